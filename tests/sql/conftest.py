@@ -21,6 +21,10 @@ HEAVY = [pytest.mark.slow, pytest.mark.sweep]
 PASSWORD = "dummy-secret"
 
 
+def heavy(test):
+    return pytest.mark.slow(pytest.mark.sweep(test))
+
+
 @dataclass
 class Db:
     conn_id: str

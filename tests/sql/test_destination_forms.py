@@ -27,14 +27,11 @@ from airflow_provider_llm._core.output.sql.values import fitted
 from airflow_provider_llm.operators import task_group
 from airflow_provider_llm.testing import OpenAIStandIn, Reply
 from tests.harness import Bench, TaskInstance, execute, tickets
+from tests.sql.conftest import heavy
 from tests.sql.test_destination import FAILURES, Night
 
 TABLE = SQLTable("triage", conn_id="sqlite", key="id")
 ANSWERS = [(0, "echo: ticket 0"), (1, "echo: ticket 1")]
-
-
-def heavy(test):
-    return pytest.mark.slow(pytest.mark.sweep(test))
 
 
 def three_tasks(bench, rows, **results):

@@ -19,7 +19,7 @@ from airflow_provider_llm._core.contract.source_options import SourceOptions
 from airflow_provider_llm._core.job.queries import rows_of
 from airflow_provider_llm._core.sources.sql_values import UNKNOWN, as_array, as_type, common_type
 from tests.harness import execute, read_output
-from tests.sql.conftest import HEAVY, PASSWORD
+from tests.sql.conftest import HEAVY, PASSWORD, heavy
 
 ID = UUID("12345678-1234-5678-1234-567812345678")
 NOON = datetime(2026, 1, 2, 12, 0, 0, 123456, tzinfo=UTC)
@@ -85,10 +85,6 @@ TYPES = {
 }
 # Their width is known only from their values.
 SIZED_BY_VALUES = {("postgres", "NUMERIC(5, 2)[]"), ("mysql", "DECIMAL(30, 4)"), ("mysql", "BIGINT UNSIGNED")}
-
-
-def heavy(test):
-    return HEAVY[0](HEAVY[1](test))
 
 
 def with_tickets(db, count=3):

@@ -15,7 +15,7 @@ from airflow_provider_llm._core.contract.requests import repeat_key, request_key
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.spool import Spool, piles_for
-from airflow_provider_llm._core.storage.tables import KEY, TableWriter, numbers
+from airflow_provider_llm._core.storage.tables import KEY, TableWriter, is_first, rows_for
 
 # A request's key today, the digest of other settings, and the key that it has under those.
 LOANS = pa.schema([("key", KEY), ("lender", pa.string()), ("lent_key", KEY)])
@@ -107,7 +107,7 @@ def borrow(
 
 
 def _offers(asked: pa.Table, stored: pa.Table) -> pa.Table:
-    found = asked.take(pc.index_in(stored["key"], asked["key"].combine_chunks()))
+    found = rows_for(asked, stored["key"])
     offers = pa.table([found["today"], found["lender"], *stored.columns], schema=_OFFERS)
     return offers.filter(offers["key"].is_valid())
 
@@ -117,5 +117,5 @@ def _best(offers: pa.Table, taken: pa.Table) -> tuple[pa.Table, pa.Table]:
     offers = offers.filter(pc.invert(pc.is_in(offers["key"], taken["key"].combine_chunks())))
     offers = offers.sort_by([("rank", "descending"), ("address", "descending")])
     keys = offers["key"].combine_chunks()
-    first = pc.equal(pc.index_in(keys, keys), numbers(0, len(keys)))
+    first = is_first(keys)
     return offers.filter(first), offers.filter(pc.invert(first))

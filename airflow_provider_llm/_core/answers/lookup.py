@@ -18,7 +18,7 @@ from airflow_provider_llm._core.planning.plan import INDEX, PlanFiles
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.spool import Spool, key_tags, piles_for
-from airflow_provider_llm._core.storage.tables import KEY, StoredTable, TableWriter, numbers
+from airflow_provider_llm._core.storage.tables import KEY, StoredTable, TableWriter, is_first
 
 KEYS = pa.schema([("key", KEY)])
 # Each request with its best stored outcome, and the one to try if today's output_type rejects that.
@@ -40,6 +40,13 @@ class Pending:
     def keys(self) -> pa.Array:
         """All of them, in memory."""
         return StoredTable(Location.local(self.file), "").read(["key"])["key"].combine_chunks()
+
+    def without(self, keys: pa.Array, scratch: Path) -> Pending:
+        wanted, rest, start = pc.invert(pc.is_in(self.keys(), keys)), PendingWriter(scratch), 0
+        for block in self.blocks():
+            rest.add(block.filter(wanted.slice(start, len(block))))
+            start += len(block)
+        return rest.close()
 
 
 @dataclass(frozen=True)
@@ -118,8 +125,7 @@ def is_failure(answers: pa.Table) -> pa.ChunkedArray:
 def _distinct(requests: pa.Table, done: pa.Table) -> pa.Table:
     """The first row of each request that is not done."""
     keys = requests["key"].combine_chunks()
-    first = pc.equal(pc.index_in(keys, keys), numbers(0, len(keys)))
-    return requests.filter(pc.and_not(first, pc.is_in(keys, done["key"].combine_chunks())))
+    return requests.filter(pc.and_not(is_first(keys), pc.is_in(keys, done["key"].combine_chunks())))
 
 
 def _with_outcomes(requests: pa.Table, candidates: pa.Table) -> pa.Table:

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from airflow_provider_llm._core.answers.lookup import Pending, PendingWriter
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.evaluation import naming
 from airflow_provider_llm._core.contract.prices import dollars
@@ -21,7 +19,7 @@ from airflow_provider_llm._core.ledger.events import Part, Planned, Try
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run import decisions
-from airflow_provider_llm._core.run.budget import Outlay, outlay, why_no_cap
+from airflow_provider_llm._core.run.budget import Outlay, outlay, why_no_cap, within
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.run.rounds import find_answers, first_parts
 from airflow_provider_llm._core.storage.locations import Location
@@ -54,7 +52,7 @@ def forecasts(entrants: Mapping[str, Entrant], by: Try, scratch: Path) -> dict[s
             run.space.ledger.suppose(planned)
             found, _ = find_answers(run.space, run.current, files, folder)
             others = claimed[files.plan.settings_digest]
-            pending = _without(found.pending, others if settings.policy.reuse else [], folder)
+            pending = found.pending.without(pa.array(others if settings.policy.reuse else [], KEY), folder)
             others += [key for block in pending.blocks(["key"]) for key in block["key"].to_pylist()]
             if name in under_way:
                 made[name] = Forecast(planned, [], taken)
@@ -72,13 +70,6 @@ def _is_under_way(entrant: Entrant, by: Try) -> bool:
     attaches = decisions.start(state.current, entrant.files.plan.fingerprint, entrant.settings, by)
     has_parts = any(turn.parts for turn in state.current.turns)
     return bool(state.open_parts) or (attaches is decisions.Start.ATTACH and has_parts)
-
-
-def _without(pending: Pending, keys: Sequence[bytes], scratch: Path) -> Pending:
-    rest, unwanted = PendingWriter(scratch), pa.array(keys, KEY)
-    for block in pending.blocks():
-        rest.add(block.filter(pc.invert(pc.is_in(block["key"], unwanted))))
-    return rest.close()
 
 
 def refusal(made: Mapping[str, Forecast], policy: Policy, dropped_usd: float) -> str | None:
@@ -100,7 +91,7 @@ def refusal(made: Mapping[str, Forecast], policy: Policy, dropped_usd: float) ->
             return f"Variant {name!r}: {reason}"
     bound = sum(part.max_cost_usd or 0.0 for part in parts)
     spent = dropped_usd + sum(forecast.taken.usd for forecast in made.values())
-    if round(spent + bound, 10) <= policy.max_cost_usd:
+    if within(spent + bound, policy.max_cost_usd):
         return None
     earlier = f", after the {dollars(spent)} of earlier tries" if spent else ""
     return (

@@ -13,7 +13,7 @@ from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.evaluation import EvaluationJob
 from airflow_provider_llm._core.job.door import Door
 from airflow_provider_llm._core.job.queries import locations_of
-from airflow_provider_llm._core.output.destination import require_outside_records, usable
+from airflow_provider_llm._core.output.destination import require_outside_records, require_writable
 from airflow_provider_llm._core.output.sheets import SHEET_EXTENSIONS, write_sheet
 from airflow_provider_llm._core.output.xlsx_writer import require_room, xlsxwriter
 from airflow_provider_llm._core.sources import would_read
@@ -67,10 +67,7 @@ class ReportFolder:
     def admit(self, rows: int, columns: int) -> None:
         if self.sheet_format == "xlsx":
             require_room(rows, columns)
-        with usable(self.folder):
-            probe = self.folder / f".{new_id()}.draft"
-            probe.write(b"")
-            probe.delete()
+        require_writable(self.folder, self.folder / f".{new_id()}.draft")
 
     def write(self, summary: Mapping[str, Any], page: str, sheet: pa.Table | None) -> None:
         if self.sheet and sheet is not None:

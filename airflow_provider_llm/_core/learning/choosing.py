@@ -27,7 +27,7 @@ def sampling_chance(tolerated: int, rows: int, requests: int) -> float:
     return min(1.0, max(misses, _LEAST_SAMPLED_MISSES) / (tolerated + 1))
 
 
-def too_risky(risks: np.ndarray, rows: np.ndarray, tolerated: int, chance: float, share: float = 1.0) -> int:
+def too_risky(risks: np.ndarray, rows: np.ndarray, tolerated: int, chance: float, share: float) -> int:
     """About how many of these requests the check will refuse. They stand for `share` of the undecided ones."""
     affordable = (allowed_misses(tolerated, chance, round(rows.sum() / share)) + 1) / chance * share
     return len(risks) - int(np.searchsorted(np.cumsum(np.sort(risks * rows)), affordable))

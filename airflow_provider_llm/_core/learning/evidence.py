@@ -19,7 +19,7 @@ from airflow_provider_llm._core.learning.classifier import MOST_EXAMPLES
 from airflow_provider_llm._core.learning.examples import Examples
 from airflow_provider_llm._core.learning.features import Features
 from airflow_provider_llm._core.learning.study_files import StudyFiles, packed, unpacked
-from airflow_provider_llm._core.storage.tables import KEY, numbers
+from airflow_provider_llm._core.storage.tables import KEY, is_first, rows_for
 
 _VECTORS = pa.schema([("key", KEY), ("vector", pa.binary())])
 _ANSWERS = pa.schema([EXAMPLES.field(name) for name in ("key", "answer", "answered_at")])
@@ -43,7 +43,7 @@ class StoredEvidence:
 
     def answers(self, places: np.ndarray) -> list[str | None]:
         keys = self.keys.take(places)
-        return _in_order(self._answers_to(keys), keys)["answer"].to_pylist()
+        return rows_for(self._answers_to(keys), keys)["answer"].to_pylist()
 
     def vectors(self, places: np.ndarray) -> np.ndarray:
         return unpacked(self._vectors_of(self.keys.take(places)))
@@ -80,9 +80,11 @@ class StoredEvidence:
         stored = stored.filter(pc.invert(pc.is_in(stored["key"], self.keys)))
         sound = [self.spelling(answer) == answer for answer in stored["answer"].to_pylist()]
         stored = stored.filter(pa.array(sound, pa.bool_()))
+        if len(stored) >= MOST_EXAMPLES:
+            return stored
         outside = self.plan_keys.drop_null()
         outside = outside.filter(pc.invert(pc.is_in(outside, pa.concat_arrays([self.keys, *stored["key"].chunks]))))
-        if len(stored) >= MOST_EXAMPLES or not len(outside):
+        if not len(outside):
             return stored
         # By key, which is a random order and the same in every round.
         more = self._answers_to(outside.unique().sort()[: 10 * MOST_EXAMPLES]).sort_by("key")
@@ -116,7 +118,7 @@ class StoredEvidence:
             )
             self.files.keep_vectors(computed)
             self._known = pa.concat_tables([self._known, computed])
-        return _in_order(self._known, keys)["vector"]
+        return rows_for(self._known, keys)["vector"]
 
     def _compute(self, keys: pa.Array) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Places among `keys`, and their vectors."""
@@ -132,10 +134,5 @@ def first_rows(keys: pa.Array, plan_keys: pa.Array) -> np.ndarray:
     return pc.index_in(keys, plan_keys).to_numpy().astype(np.int64)
 
 
-def _in_order(table: pa.Table, keys: pa.Array) -> pa.Table:
-    return table.take(pc.index_in(keys, table["key"].combine_chunks()))
-
-
 def _distinct(table: pa.Table) -> pa.Table:
-    keys = table["key"].combine_chunks()
-    return table.filter(pc.equal(pc.index_in(keys, keys), numbers(0, len(keys))))
+    return table.filter(is_first(table["key"].combine_chunks()))

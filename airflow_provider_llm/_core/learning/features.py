@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,7 @@ _THREADS = 4
 _LARGEST = float(np.finfo(np.float16).max)
 
 
-class Features:
+class Features(ABC):
     """`check` comes before any money, and raises InputError."""
 
     name: str  # examples serve only features of the same name
@@ -33,8 +34,8 @@ class Features:
     def __init__(self, files: PlanFiles) -> None:
         self.files = files
 
-    def check(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def check(self) -> None: ...
 
     def of(self, rows: np.ndarray) -> Iterator[np.ndarray]:
         """The vectors of rows of the plan, which ascend, some at a time."""
@@ -43,8 +44,8 @@ class Features:
             if len(wanted):
                 yield from self._in_chunk(chunk, wanted - starts[chunk])
 
-    def _in_chunk(self, chunk: int, places: np.ndarray) -> Iterator[np.ndarray]:
-        raise NotImplementedError
+    @abstractmethod
+    def _in_chunk(self, chunk: int, places: np.ndarray) -> Iterator[np.ndarray]: ...
 
 
 class ColumnFeatures(Features):

@@ -23,7 +23,7 @@ from airflow_provider_llm._core.output.value_counts import ValueCounts
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.spool import Spool, piles_for
-from airflow_provider_llm._core.storage.tables import KEY, few_values
+from airflow_provider_llm._core.storage.tables import KEY, few_values, rows_for
 from airflow_provider_llm._core.storage.values import python_values
 
 _SUFFIXES = (
@@ -197,7 +197,7 @@ def _deal_to_chunks(
     )
     for pile, used in Spool(_USES, scratch).add_by_key(uses(), piles):
         outcomes = _last_outcomes(stored.take(pile))
-        found = outcomes.take(pc.index_in(used["key"], outcomes["key"].combine_chunks()))
+        found = rows_for(outcomes, used["key"])
         assert not found["key"].null_count, "a request has no outcome"
         savings.add(found, used["rows"])
         blocks.pick(picks, found.append_column("chunk", used["chunk"]))

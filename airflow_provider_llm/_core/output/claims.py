@@ -16,8 +16,8 @@ from typing import Annotated
 import msgspec
 from msgspec.structs import replace
 
-from airflow_provider_llm._core.contract.errors import Interrupted
-from airflow_provider_llm._core.output.owners import Owner
+from airflow_provider_llm._core.contract.errors import InputError, Interrupted
+from airflow_provider_llm._core.output.owners import HasLeft, Owner, admitting, rival
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.storage import names
 from airflow_provider_llm._core.storage.locations import Location
@@ -89,6 +89,25 @@ class Claims:
             clock.pause(pause)
             clock.check()
             silent_for += pause
+
+    def reserve(
+        self, comer: Owner, clock: Clock, has_left: HasLeft, *, place: Location, own: str, marks: Location
+    ) -> None:
+        """Make `place` a mapped instance's for the DAG run.
+
+        A refusal advises giving each instance its `own`, or deleting the `marks` of the one that holds it.
+        """
+
+        def amend(last: Claim) -> Claim:
+            if holder := rival(last.owners, comer, has_left):
+                raise InputError(
+                    f"Mapped instance {holder.map_index} of this task has the destination {place}, and instance "
+                    f"{comer.map_index} would replace its rows. Give each instance its own {own}. If instance "
+                    f"{holder.map_index} no longer writes there, delete {marks} and clear this instance."
+                )
+            return replace(last, lease=0.0, owners=admitting(last.owners, comer))
+
+        self.take(clock, amend)
 
     @contextmanager
     def holding(self, clock: Clock, amend: Callable[[Claim], Claim]) -> Iterator[Turn]:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from airflow_provider_llm._core.answers.segments import answer_bytes
 from airflow_provider_llm._core.storage.spool import Spool
-from airflow_provider_llm._core.storage.tables import KEY, stretches
+from airflow_provider_llm._core.storage.tables import KEY, rows_for, stretches
 
 OUTPUT_ANSWER_BYTES = 16 << 20  # in one chunk of the output, which one large answer can pass
 _SIZES = pa.schema([("key", KEY), ("bytes", pa.int64())])
@@ -26,9 +26,9 @@ class DealtAnswers:
 
     def take(self, chunk: int, keys: pa.ChunkedArray) -> Iterator[tuple[slice, pa.Table]]:
         """Stretches of a chunk's rows, each with an answer for every row. A row with no key has nulls."""
-        cuts = stretches(pc.fill_null(_in_order(self._sizes.take(chunk), keys)["bytes"], 0), OUTPUT_ANSWER_BYTES)
+        cuts = stretches(pc.fill_null(rows_for(self._sizes.take(chunk), keys)["bytes"], 0), OUTPUT_ANSWER_BYTES)
         if len(cuts) <= 1:
-            yield slice(0, len(keys)), _in_order(self._answers.take(chunk), keys)
+            yield slice(0, len(keys)), rows_for(self._answers.take(chunk), keys)
             return
         again, wanted = Spool(self._answers.schema, self._scratch), [keys[cut].unique() for cut in cuts]
         for piece in self._answers.pieces(chunk):
@@ -36,8 +36,4 @@ class DealtAnswers:
                 if len(found := piece.filter(pc.is_in(piece["key"], its_keys))):
                     again.add(found, pa.repeat(number, len(found)))
         for number, cut in enumerate(cuts):
-            yield cut, _in_order(again.take(number), keys[cut])
-
-
-def _in_order(table: pa.Table, keys: pa.ChunkedArray) -> pa.Table:
-    return table.take(pc.index_in(keys, table["key"].combine_chunks()))
+            yield cut, rows_for(again.take(number), keys[cut])

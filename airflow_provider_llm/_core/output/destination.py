@@ -21,7 +21,7 @@ from airflow_provider_llm._core.output.claims import CLAIMS_FOLDER, Claim, Claim
 from airflow_provider_llm._core.output.file_answers import FILES_FOLDER, is_answer_file
 from airflow_provider_llm._core.output.flat import flattened
 from airflow_provider_llm._core.output.json_values import plain_rows
-from airflow_provider_llm._core.output.owners import HasLeft, Owner, admitting, rival
+from airflow_provider_llm._core.output.owners import HasLeft, Owner
 from airflow_provider_llm._core.output.sheets import SHEET_EXTENSIONS, admit_sheet, write_sheet
 from airflow_provider_llm._core.output.sinks import Sink
 from airflow_provider_llm._core.planning.plan import PlanFiles
@@ -76,24 +76,11 @@ class Destination(Sink):
     def reserve(self, comer: Owner | None, clock: Clock, has_left: HasLeft = lambda owner: False) -> None:
         """Prove that the folder can be written. A mapped instance does so by making it its own for the DAG run."""
         if comer is None:
-            with usable(self.folder):
-                probe = self.folder / "_probe"
-                probe.write(b"{}")
-                probe.delete()
+            require_writable(self.folder, self.folder / "_probe")
             return
-
-        def amend(last: Claim) -> Claim:
-            if holder := rival(last.owners, comer, has_left):
-                raise InputError(
-                    f"Mapped instance {holder.map_index} of this task has the destination {self.folder}, and instance "
-                    f"{comer.map_index} would replace its rows. Give each instance its own folder, as in "
-                    f'destination="{self.spelling.rstrip("/")}/{{{{ ti.map_index }}}}". If instance {holder.map_index} '
-                    f"no longer writes there, delete {self.folder / CLAIMS_FOLDER} and clear this instance."
-                )
-            return replace(last, lease=0.0, owners=admitting(last.owners, comer))
-
+        own = f'folder, as in destination="{self.spelling.rstrip("/")}/{{{{ ti.map_index }}}}"'
         with usable(self.folder):
-            self._claims.take(clock, amend)
+            self._claims.reserve(comer, clock, has_left, place=self.folder, own=own, marks=self.folder / CLAIMS_FOLDER)
 
     def build(self, number: int, table: pa.Table, column: str, scratch: Path) -> Path:
         file = scratch / self._part_name(number)
@@ -194,6 +181,12 @@ class Destination(Sink):
 def require_outside_records(place: Location, work_dir: Location | None) -> None:
     if work_dir and any(place.is_within(work_dir / name) for name in ("runs", "answers", "store", "spend")):
         raise InputError(f"The destination {place} lies among the records in work_dir.")
+
+
+def require_writable(place: Location, probe: Location) -> None:
+    with usable(place):
+        probe.write(b"{}")
+        probe.delete()
 
 
 @contextmanager

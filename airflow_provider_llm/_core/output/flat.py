@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import pyarrow as pa
 
 
@@ -15,3 +17,16 @@ def flattened(table: pa.Table, column: str) -> pa.Table:
     for offset, (field, value) in enumerate(zip(kind, values, strict=True)):
         table = table.add_column(place + offset, f"{column}__{field.name}", value)
     return table
+
+
+def write_flattened(file: Path, table: pa.Table, column: str) -> Path:
+    """A chunk that waits in scratch space until the whole table is there."""
+    table = flattened(table, column)
+    with pa.ipc.new_stream(str(file), table.schema) as writer:
+        writer.write_table(table)
+    return file
+
+
+def read_flattened(file: Path) -> pa.Table:
+    with pa.OSFile(str(file)) as stream:
+        return pa.ipc.open_stream(stream).read_all()

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_llm._core.contract.prices import total
-from airflow_provider_llm._core.storage.tables import numbers
+from airflow_provider_llm._core.storage.tables import is_first
 
 
 class Savings:
@@ -26,8 +26,7 @@ class Savings:
     def add(self, outcomes: pa.Table, rows: pa.ChunkedArray) -> None:
         """Each outcome serves that many rows. A key may repeat here, but comes in no other call."""
         if pc.any(outcomes["own"]).as_py():
-            keys = outcomes["key"].combine_chunks()
-            paid = pc.and_(outcomes["own"], pc.equal(pc.index_in(keys, keys), numbers(0, len(keys))))
+            paid = pc.and_(outcomes["own"], is_first(outcomes["key"].combine_chunks()))
             rows = pc.subtract(rows, paid.cast(pa.int64()))
         saved = pc.multiply(outcomes["worth"], rows).filter(pc.greater(rows, 0))
         self.rows += pc.sum(rows, min_count=0).as_py()

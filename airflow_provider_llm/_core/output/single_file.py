@@ -10,15 +10,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 
 from airflow_provider_llm._core.contract.errors import InputError
-from airflow_provider_llm._core.output.claims import Claim, Claims
-from airflow_provider_llm._core.output.destination import require_outside_records, usable
+from airflow_provider_llm._core.output.claims import Claims
+from airflow_provider_llm._core.output.destination import require_outside_records, require_writable, usable
 from airflow_provider_llm._core.output.file_answers import FILES_FOLDER
-from airflow_provider_llm._core.output.flat import flattened
-from airflow_provider_llm._core.output.owners import HasLeft, Owner, admitting, rival
+from airflow_provider_llm._core.output.flat import read_flattened, write_flattened
+from airflow_provider_llm._core.output.owners import HasLeft, Owner
 from airflow_provider_llm._core.output.sheets import admit_sheet, write_sheet
 from airflow_provider_llm._core.output.sinks import Sink
 from airflow_provider_llm._core.planning.plan import PlanFiles
@@ -45,33 +44,16 @@ class SingleFile(Sink):
 
     def reserve(self, comer: Owner | None, clock: Clock, has_left: HasLeft = lambda owner: False) -> None:
         """A mapped instance also makes the file its own for the DAG run, in a hidden folder beside it."""
-        with usable(self.file):
-            probe = self._draft()
-            probe.write(b"")
-            probe.delete()
+        require_writable(self.file, self._draft())
         if comer is None:
             return
-        owners = self._beside(f".{self.file.name}.owners")
-
-        def amend(last: Claim) -> Claim:
-            if holder := rival(last.owners, comer, has_left):
-                stem, extension = posixpath.splitext(self.spelling)
-                raise InputError(
-                    f"Mapped instance {holder.map_index} of this task has the destination {self.file}, and instance "
-                    f"{comer.map_index} would replace its rows. Give each instance its own file, as in "
-                    f'destination="{stem}-{{{{ ti.map_index }}}}{extension}". If instance {holder.map_index} '
-                    f"no longer writes there, delete {owners} and clear this instance."
-                )
-            return msgspec.structs.replace(last, lease=0.0, owners=admitting(last.owners, comer))
-
+        owners, (stem, extension) = self._beside(f".{self.file.name}.owners"), posixpath.splitext(self.spelling)
+        own = f'file, as in destination="{stem}-{{{{ ti.map_index }}}}{extension}"'
         with usable(self.file):
-            Claims(owners).take(clock, amend)
+            Claims(owners).reserve(comer, clock, has_left, place=self.file, own=own, marks=owners)
 
     def build(self, number: int, table: pa.Table, column: str, scratch: Path) -> Path:
-        chunk, table = scratch / f"sheet-{number}", flattened(table, column)
-        with pa.ipc.new_stream(str(chunk), table.schema) as writer:
-            writer.write_table(table)
-        return chunk
+        return write_flattened(scratch / f"sheet-{number}", table, column)
 
     def publish(
         self,
@@ -118,6 +100,5 @@ def _files_of(source: Location) -> list[Location]:
 
 def _chunks(parts: Sequence[Path]) -> Iterator[pa.Table]:
     for part in parts:
-        with pa.OSFile(str(part)) as file:
-            yield pa.ipc.open_stream(file).read_all()
+        yield read_flattened(part)
         part.unlink()

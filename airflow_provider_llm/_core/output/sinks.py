@@ -26,7 +26,8 @@ class Sink(ABC):
     def check(self, source: Location | None, work_dir: Location | None) -> None:
         """Before the source is read."""
 
-    def admit(self, files: PlanFiles, output: pa.Schema, column: str) -> None:  # noqa: B027
+    @abstractmethod
+    def admit(self, files: PlanFiles, output: pa.Schema, column: str) -> None:
         """Whether the planned rows can be written, in a table of this schema."""
 
     @abstractmethod

@@ -108,7 +108,7 @@ def _too_dear(planned: Planned, parts: Sequence[Part], spent: float) -> str | No
     bound = total([part.max_cost_usd for part in parts])
     if bound is None:
         return why_no_cap(planned, parts)
-    if _within(spent + bound, cap):
+    if within(spent + bound, cap):
         return None
     return (
         f"{counted(sum(part.requests for part in parts), 'request')} could cost {dollars(bound)}, and this run has "
@@ -147,7 +147,7 @@ def _way_out(planned: Planned, parts: Sequence[Part], needed: float, cap: float)
     )
 
     def is_refused(max_tokens: int) -> bool:
-        return not _within(needed - (now - (plan.output_tokens(max_tokens) or 0)) * token_cost, cap)
+        return not within(needed - (now - (plan.output_tokens(max_tokens) or 0)) * token_cost, cap)
 
     if fitting := bisect_left(range(1, planned.settings.generation.max_tokens), True, key=is_refused):
         return f"It would fit with max_tokens={fitting}. Or raise max_cost_usd, or lower limit."
@@ -156,5 +156,5 @@ def _way_out(planned: Planned, parts: Sequence[Part], needed: float, cap: float)
     return "No max_tokens would fit. Raise max_cost_usd, or lower limit."
 
 
-def _within(amount: float, cap: float) -> bool:
+def within(amount: float, cap: float) -> bool:
     return round(amount, 10) <= cap

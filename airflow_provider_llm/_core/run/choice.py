@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from airflow_provider_llm._core.answers.lookup import Pending, PendingWriter
+from airflow_provider_llm._core.answers.lookup import Pending
 from airflow_provider_llm._core.ledger.events import Prediction
 
 
@@ -20,10 +19,4 @@ class Choice:
     report: Prediction | None = None
 
     def among(self, pending: Pending, scratch: Path) -> Pending:
-        if self.withheld is None:
-            return pending
-        wanted, chosen, start = pc.invert(pc.is_in(pending.keys(), self.withheld)), PendingWriter(scratch), 0
-        for block in pending.blocks():
-            chosen.add(block.filter(wanted.slice(start, len(block))))
-            start += len(block)
-        return chosen.close()
+        return pending if self.withheld is None else pending.without(self.withheld, scratch)

@@ -23,7 +23,7 @@ from airflow_provider_llm._core.run.shelving import uses_of
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.spool import Spool, piles_for
-from airflow_provider_llm._core.storage.tables import MissingFile, StoredTable
+from airflow_provider_llm._core.storage.tables import MissingFile, StoredTable, rows_for
 
 
 class Lender(NamedTuple):
@@ -71,7 +71,7 @@ def record_loans(space: Workspace, owner: Pass, borrowed_file: Path, scratch: Pa
     loans, lent = Spool(LOANS, scratch).add_by_key(blocks, piles), Spool(USES, scratch)
     for pile, used in Spool(USES, scratch).add_by_key(uses_of(space, owner), piles):
         borrowed = loans.take(pile)
-        found = borrowed.take(pc.index_in(used["key"], borrowed["key"].combine_chunks()))
+        found = rows_for(borrowed, used["key"])
         digests += [digest for digest in borrowed["lender"].unique().to_pylist() if digest not in digests]
         places = pc.index_in(found["lender"], pa.array(digests, pa.string()))
         lent.add(used.set_column(0, "key", found["lent_key"]).filter(places.is_valid()), places.drop_null())

@@ -24,7 +24,7 @@ from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.spool import Spool, key_tags, piles_for
-from airflow_provider_llm._core.storage.tables import MissingFile, TableWriter
+from airflow_provider_llm._core.storage.tables import MissingFile, TableWriter, rows_for
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def _lacking(files: PlanFiles, found: Lookup, scratch: Path) -> Pending:
     piles, lacking = piles_for(files.plan.rows), PendingWriter(scratch)
     failed = Spool(KEYS, scratch).add_by_key(_failures(found, ["key", "status"]), piles)
     for pile, requests in Spool(INDEX, scratch).add_by_key(files.keyed(INDEX.names), piles):
-        lacking.add(requests.take(pc.index_in(failed.take(pile)["key"], requests["key"].combine_chunks())))
+        lacking.add(rows_for(requests, failed.take(pile)["key"]))
     for block in found.pending.blocks():
         lacking.add(block)
     return lacking.close()

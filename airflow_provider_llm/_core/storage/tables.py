@@ -157,6 +157,16 @@ def few_values(column: pa.ChunkedArray) -> list[Any]:
     return [values[place] for place in pc.index_in(column, distinct).to_pylist()]
 
 
+def rows_for(table: pa.Table, keys: pa.Array | pa.ChunkedArray) -> pa.Table:
+    """For each key, the table's first row that has it, or nulls."""
+    return table.take(pc.index_in(keys, table["key"].combine_chunks()))
+
+
+def is_first(keys: pa.Array) -> pa.Array:
+    """For each key, whether no equal one comes before it."""
+    return pc.equal(pc.index_in(keys, keys), numbers(0, len(keys)))
+
+
 def numbers(start: int, count: int) -> pa.Array:
     # Airflow's constraints may pin a PyArrow that has no `arange`.
     return pc.cumulative_sum(pa.repeat(1, count), start=start - 1)

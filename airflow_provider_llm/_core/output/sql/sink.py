@@ -16,7 +16,7 @@ from airflow_provider_llm._core.contract.database import Database
 from airflow_provider_llm._core.contract.errors import InputError, Interrupted, LLMError
 from airflow_provider_llm._core.contract.sql import SQLTable
 from airflow_provider_llm._core.contract.words import counted
-from airflow_provider_llm._core.output.flat import flattened
+from airflow_provider_llm._core.output.flat import flattened, read_flattened, write_flattened
 from airflow_provider_llm._core.output.owners import HasLeft, Owner
 from airflow_provider_llm._core.output.sinks import Sink
 from airflow_provider_llm._core.output.sql.columns import Kind, kind_of
@@ -73,10 +73,8 @@ class TableSink(Sink):
             _merge(session, sql)
 
     def build(self, number: int, table: pa.Table, column: str, scratch: Path) -> Path:
-        file, table, self._answer = scratch / f"rows-{number:06}.arrow", flattened(table, column), column
-        with pa.ipc.new_stream(str(file), table.schema) as writer:
-            writer.write_table(table)
-        return file
+        self._answer = column
+        return write_flattened(scratch / f"rows-{number:06}.arrow", table, column)
 
     def publish(
         self,
@@ -86,7 +84,7 @@ class TableSink(Sink):
         clock: Clock,
         require_current: Callable[[], None],
     ) -> None:
-        schema = _read(parts[0]).schema
+        schema = read_flattened(parts[0]).schema
         if not receipt["rows"] and not self._knows_keys(schema):
             return
         require_current()
@@ -96,7 +94,7 @@ class TableSink(Sink):
         lost: Counter[str] = Counter()
         with self._session() as session:
             session.run(sql.create_stage(sql.layout.targets))
-            session.load(self._staged(_read(part), sql, lost) for part in parts)
+            session.load(self._staged(read_flattened(part), sql, lost) for part in parts)
             self._check_keys(session, sql)
             session.lock()
             require_current()
@@ -207,8 +205,3 @@ def _merge(session: Session, sql: Statements) -> tuple[int, int]:
     """How many rows were rewritten and added. Unlike an upsert statement, these two need no unique index."""
     session.run(*sql.dialect.begin_merge)
     return session.change(sql.update()), 0 if sql.layout.lacking else session.change(sql.insert())
-
-
-def _read(part: Path) -> pa.Table:
-    with pa.OSFile(str(part)) as file:
-        return pa.ipc.open_stream(file).read_all()
