@@ -47,6 +47,9 @@ class JobArguments(Declared):
     """The column that says whose row this is, such as a customer's id, so that `forget` can erase their data."""
     limit: Setting[int | None] = None
     """Use only this many rows, from the start of the source."""
+    incremental: Setting[bool | str] = False
+    """Work only on the rows that differ from what the destination, an SQLTable, holds. True compares their values.
+    The name of a column that changes whenever its row does, such as "updated_at", compares only that column."""
     output_column: str = "answer"
     """The name of the answer's column, and the prefix of the other added columns."""
     work_dir: Templated[Path | None] = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import jinja2
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PlainValidator
 
 from airflow_provider_llm._core.contract.arguments import JobArguments, Prompt, WholeJobArguments
 from airflow_provider_llm._core.contract.closed_fields import field_values
@@ -19,12 +19,21 @@ from airflow_provider_llm._core.contract.sql import Query, SQLTable, check_query
 OutputFormat = Literal["parquet", "jsonl", "csv", "csv_exact", "xlsx"]
 
 
+def _flag_or_column(value: object) -> bool | str:
+    if isinstance(value, str) and value.strip():
+        return {"True": True, "true": True, "False": False, "false": False}.get(value, value)
+    if not isinstance(value, bool):
+        raise ValueError("must be a boolean or a column's name")
+    return value
+
+
 class TableOptions(Strict):
     source_options: SourceOptions = Field(default_factory=SourceOptions)
     inputs: str | dict[str, str] | None = None
     file_columns: tuple[str, ...] = ()
     subject_column: Annotated[str, Field(min_length=1)] | None = None
     limit: Annotated[int, Field(ge=0)] | None = None
+    incremental: Annotated[bool | str, PlainValidator(_flag_or_column)] = JobArguments.incremental
     output_column: Annotated[str, Field(min_length=1)] = JobArguments.output_column
     output_format: OutputFormat = WholeJobArguments.output_format  # type: ignore[assignment]
     estimate_only: bool = bool(WholeJobArguments.estimate_only)
@@ -79,6 +88,13 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
             raise InputError(f"{name} must be a path or a URI, not {type(arguments[name]).__name__}.")
     if "source" in arguments:
         _check_source(arguments["source"])
+    if "incremental" in arguments and fields_of(TableOptions, arguments).incremental:
+        _check_incremental(arguments)
+    if arguments.get("limit") is not None and getattr(arguments.get("destination"), "delete_missing", False):
+        raise InputError(
+            "delete_missing cannot be used with limit: the rows past the limit would be taken for missing, and "
+            "deleted. Leave one of them out."
+        )
     if "reuse" in arguments and fields_of(Policy, arguments).reuse == "any":
         _check_borrowing(fields_of(Generation, {**arguments, "prepared": "input_file" in arguments}))
     if arguments.get("min_agreement") is not None:
@@ -89,6 +105,16 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
         raise InputError("Give either input_file, or source and prompt.")
 
 
+def _check_incremental(arguments: Mapping[str, Any]) -> None:
+    if "input_file" in arguments:
+        raise InputError("incremental cannot be used with an input_file, which has no keys. Give source and prompt.")
+    if "destination" in arguments and not isinstance(arguments["destination"], SQLTable):
+        raise InputError(
+            "incremental needs an SQLTable as the destination, since only that remembers which rows were answered. "
+            "Give one, or leave incremental out: stored answers are reused either way."
+        )
+
+
 def _check_source(source: object) -> None:
     if _is_estimate(source):
         raise InputError(
@@ -97,6 +123,8 @@ def _check_source(source: object) -> None:
         )
     if isinstance(source, SQLTable):
         check_table(source)
+        if source.delete_missing:
+            raise InputError("delete_missing is for an SQLTable that is a destination. Leave it out of a source.")
     elif isinstance(source, Query):
         check_query(source)
         for name, table in source.tables.items() if isinstance(source.tables, Mapping) else ():

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from airflow_provider_llm._core.contract.arguments import EvaluationArguments, JobArguments
 from airflow_provider_llm._core.contract.declarations import declared, with_defaults
-from airflow_provider_llm._core.contract.description import TableJob, check_arguments, fields_of, is_place
+from airflow_provider_llm._core.contract.description import TableJob, TableOptions, check_arguments, fields_of, is_place
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.contract.settings import Strict
 
@@ -63,6 +63,7 @@ def _answering(arguments: Mapping[str, Any]) -> TableJob:
 
 def check_evaluation(arguments: Mapping[str, Any]) -> None:
     """Raise InputError for whatever can never work. Takes any subset of the arguments, and does no I/O."""
+    _refuse_incremental(arguments)
     if fields_of(EvaluationOptions, arguments).expected in ("", {}):
         raise InputError("expected is empty. Name the column with the right answers, or leave it out.")
     if not is_place(arguments.get("destination", "")):
@@ -87,9 +88,17 @@ def _check_overrides(overrides: object) -> None:
         if name not in own:
             hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(str(name), own, 1))
             raise InputError(f"There is no argument {name!r}.{hint}")
-    check_arguments(
-        {name: value for name, value in with_defaults(JobArguments, overrides).items() if name in overrides}
-    )
+    given = {name: value for name, value in with_defaults(JobArguments, overrides).items() if name in overrides}
+    _refuse_incremental(given)
+    check_arguments(given)
+
+
+def _refuse_incremental(arguments: Mapping[str, Any]) -> None:
+    if "incremental" in arguments and fields_of(TableOptions, {"incremental": arguments["incremental"]}).incremental:
+        raise InputError(
+            "An evaluation cannot be incremental: it draws its sample from the whole source, and writes no SQLTable. "
+            "Leave incremental out."
+        )
 
 
 @contextmanager

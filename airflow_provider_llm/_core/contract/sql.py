@@ -41,12 +41,16 @@ class Query:
 
 @dataclass
 class SQLTable:
-    """A table in the database of `conn_id`. As a destination, its rows are upserted by `key`."""
+    """A table in the database of `conn_id`. As a destination, its rows are upserted by `key`.
+
+    With `delete_missing`, the rows that we inserted are deleted once the source no longer has their keys.
+    """
 
     name: str
     _: KW_ONLY
     conn_id: str
     key: str | Sequence[str]
+    delete_missing: bool = False
 
     template_fields = ("name", "conn_id")
 
@@ -72,6 +76,8 @@ def check_table(table: SQLTable) -> None:
     keys = table._keys if isinstance(table.key, str | list | tuple) else ()
     if not keys or not all(isinstance(key, str) and key for key in keys) or len(set(keys)) < len(keys):
         raise InputError("SQLTable's key must be a column's name, or a list of different names.")
+    if not isinstance(table.delete_missing, bool):
+        raise InputError(f"SQLTable's delete_missing must be True or False, not {type(table.delete_missing).__name__}.")
 
 
 def check_query(query: Query) -> None:
