@@ -17,6 +17,7 @@ from airflow_provider_llm._airflow.access import AirflowAccess
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.contract.source_options import SourceOptions
 from airflow_provider_llm._core.job.queries import rows_of
+from airflow_provider_llm._core.sources.sql_drivers import start_query
 from airflow_provider_llm._core.sources.sql_values import UNKNOWN, as_array, as_type, common_type
 from tests.harness import execute, read_output
 from tests.sql.conftest import HEAVY, PASSWORD, heavy
@@ -150,6 +151,40 @@ def test_postgres_values_that_outgrow_their_type_are_kept(postgres, tmp_path):
     rows = read(Query(sql, conn_id="postgres"), tmp_path).read_all().to_pylist()
     assert rows[0] == {"eighth": Decimal("0.125"), "odd": "1.5", "grid": [[1]], "share": "5%"}
     assert rows[-1]["odd"] == "NaN"
+
+
+@heavy
+def test_postgres_times_read_the_same_beside_an_odd_one(postgres, tmp_path):
+    sql = f"SELECT unnest(ARRAY[{AT}, '1800-01-01 00:00+00', NULL, %(last)s]::timestamptz[]) AS at"
+    for zone in ("UTC", "Asia/Kolkata"):  # whose offset had seconds in 1800
+        postgres.run(f"ALTER DATABASE {postgres.fields['schema']} SET TimeZone TO '{zone}'")
+        for last, value in {"infinity": datetime.max.replace(tzinfo=UTC), str(NOON): NOON}.items():
+            column = read(Query(sql, conn_id="postgres", parameters={"last": last}), tmp_path).read_all()["at"]
+            assert column.to_pylist() == [NOON, datetime(1800, 1, 1, tzinfo=UTC), None, value]
+
+
+@heavy
+def test_redshift_is_not_given_a_setting_that_it_may_lack(postgres, monkeypatch):
+    def fraction():
+        with postgres.connect() as connection:
+            sql = "SELECT current_setting('cursor_tuple_fraction')"
+            return start_query("postgresql", connection, sql, None)[0].fetchone()[0]
+
+    assert fraction() == "1"
+    monkeypatch.setattr("psycopg.ConnectionInfo.server_version", 80002)
+    assert fraction() == "0.1"
+
+
+@pytest.mark.parametrize("db", ["sqlite", pytest.param("postgres", marks=HEAVY)], indirect=True)
+def test_one_connection_takes_several_queries(db):
+    with_tickets(db)
+    with db.connect() as connection:
+        dialect = AirflowAccess().database(db.conn_id).dialect
+        started = [start_query(dialect, connection, f"SELECT {name} FROM tickets", None) for name in ("text", "id")]
+        assert [pa.types.is_integer(kind_of(cursor.description[0]).type) for cursor, kind_of in started] == [
+            False,
+            True,
+        ]
 
 
 def test_parameters_are_templated_and_bound(db, memory):

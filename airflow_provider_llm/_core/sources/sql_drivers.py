@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import re
 import sys
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, date, datetime
 from typing import Any
 
 import pyarrow as pa
 
+from airflow_provider_llm._core.contract.errors import InputError
+from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.sql_text import with_dollar_names, without_parameters
 from airflow_provider_llm._core.sources.sql_values import (
     ANY_DECIMAL,
@@ -20,6 +24,7 @@ from airflow_provider_llm._core.sources.sql_values import (
     Kind,
     decimal_kind,
     list_kind,
+    struct_kind,
 )
 
 # The cursor, and the kind of a column from its entry in the cursor's description.
@@ -30,8 +35,13 @@ _TEXT, _BYTES = Kind(pa.string()), Kind(pa.binary())
 _DATE, _TIME, _LOCAL = Kind(pa.date32()), Kind(pa.time64("us")), Kind(pa.timestamp("us"))
 
 
-def start_query(dialect: str, connection: Any, sql: str, parameters: Any) -> Started:
+def start_query(dialect: str, connection: Any, sql: str, parameters: Any) -> Started | pa.RecordBatchReader:
+    """Before another query on the connection, read this one to its end and close its cursor."""
     return _STARTERS.get(dialect, _any_database)(connection, sql, parameters)
+
+
+def _new_name() -> str:
+    return f"airflow_llm_{uuid.uuid4().hex}"
 
 
 def _executed(cursor: Any, sql: str, parameters: Any = None) -> Any:
@@ -56,7 +66,9 @@ def _any_database(connection: Any, sql: str, parameters: Any) -> Started:
 def _moment(type_: pa.DataType, parse: Callable[[str], Any], first: date, last: date) -> Kind:
     """From Postgres's text, since psycopg refuses infinity."""
     ends = {"-infinity": first, "infinity": last}
-    return Kind(type_, lambda value: (ends.get(value) or parse(value)) if isinstance(value, str) else value)
+    return Kind(
+        type_, lambda value: (ends.get(value) or parse(value)) if isinstance(value, str) else value, from_text=True
+    )
 
 
 _FIRST, _LAST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
@@ -91,12 +103,15 @@ _POSTGRES = {
     for oid, kind in ((one, item), (array, list_kind(item)))
 }
 _NUMERIC = 1700
+_HAS_TUPLE_FRACTION = 8_04_00  # Redshift says that it is Postgres 8.0
 _TIMETZ_AND_RANGES = (1266, 3904, 3906, 3908, 3910, 3912, 3926)
 
 
 def _postgres(connection: Any, sql: str, parameters: Any) -> Started:
-    _executed(connection.cursor(), "SET LOCAL DateStyle TO ISO; SET LOCAL cursor_tuple_fraction TO 1")
-    cursor = connection.cursor(name="airflow_llm_source")  # a named cursor leaves the rows on the server
+    _executed(connection.cursor(), "SET LOCAL DateStyle TO ISO")
+    if connection.info.server_version >= _HAS_TUPLE_FRACTION:
+        _executed(connection.cursor(), "SET LOCAL cursor_tuple_fraction TO 1")
+    cursor = connection.cursor(name=_new_name())  # a named cursor leaves the rows on the server
     driver = sys.modules[_driver(connection)]
     if driver.__name__ == "psycopg":
         for oid in {info.oid for info in cursor.adapters.types} - {one for one, _ in _POSTGRES_LOADED}:
@@ -160,11 +175,11 @@ _AFFINITIES = {"INT": _INT, "CHAR|CLOB|TEXT": _TEXT, "BLOB": _BYTES, "REAL|FLOA|
 
 
 def _sqlite(connection: Any, sql: str, parameters: Any) -> Started:
-    sql = with_dollar_names(sql, parameters)
+    sql, view = with_dollar_names(sql, parameters), _new_name()
     try:
         # Only a view tells the declared types of a query's columns.
-        connection.execute(f"CREATE TEMP VIEW airflow_llm_source AS {without_parameters(sql)}")
-        declared = {row[1]: row[2].upper() for row in connection.execute("PRAGMA table_info(airflow_llm_source)")}
+        connection.execute(f"CREATE TEMP VIEW {view} AS {without_parameters(sql)}")
+        declared = {row[1]: row[2].upper() for row in connection.execute(f"PRAGMA table_info({view})")}
     except connection.Error:  # running the query says what is wrong
         declared = {}
 
@@ -179,4 +194,68 @@ def _sqlite(connection: Any, sql: str, parameters: Any) -> Started:
     return _executed(connection.cursor(), sql, parameters), kind_of
 
 
-_STARTERS = {"postgresql": _postgres, "mysql": _mysql, "snowflake": _snowflake, "sqlite": _sqlite}
+_BIGQUERY = {
+    **dict.fromkeys(("BOOL", "BOOLEAN"), _BOOL),
+    **dict.fromkeys(("INT64", "INTEGER"), _INT),
+    **dict.fromkeys(("FLOAT64", "FLOAT"), _FLOAT),
+    **dict.fromkeys(("STRING", "GEOGRAPHY"), _TEXT),
+    "BYTES": _BYTES,
+    "DATE": _DATE,
+    "TIME": _TIME,
+    "DATETIME": _LOCAL,
+    "TIMESTAMP": Kind(ZONED),
+    "NUMERIC": decimal_kind(38, 9),
+    "BIGNUMERIC": decimal_kind(76, 38),
+    # The client parses JSON, and then cannot make Arrow of it. So its rows are read, and not its batches.
+    "JSON": Kind(JSON.type, lambda value: json.dumps(value, ensure_ascii=False)),
+}
+
+
+def _bigquery(connection: Any, sql: str, parameters: Any) -> Started:
+    from google.cloud.bigquery import QueryJobConfig  # type: ignore[import-not-found,import-untyped,unused-ignore]
+
+    def field_kind(field: Any) -> Kind:
+        if field.field_type in ("RECORD", "STRUCT"):
+            kind = struct_kind({inner.name: field_kind(inner) for inner in field.fields})
+        elif field.field_type in _BIGQUERY:
+            kind = _BIGQUERY[field.field_type]
+        else:
+            raise InputError(f"BigQuery's {field.field_type} in {field.name!r} cannot be read. Cast it to STRING.")
+        return list_kind(kind) if field.mode == "REPEATED" else kind
+
+    cursor = connection.cursor()
+    cursor.execute(sql, parameters or None, job_id=_new_name(), job_config=QueryJobConfig(use_legacy_sql=False))
+    # The cursor's description does not tell an array from one value.
+    kinds = {field.name: field_kind(field) for field in cursor.query_job.result(max_results=0).schema}
+    return cursor, lambda column: kinds[column[0]]
+
+
+def _databricks(connection: Any, sql: str, parameters: Any) -> pa.RecordBatchReader:
+    cursor = _executed(connection.cursor(), sql, parameters)
+    first = cursor.fetchmany_arrow(limits.OBJECT_ROWS)
+
+    def type_of(type_: pa.DataType, column: Sequence[Any]) -> pa.DataType:
+        if column[1] == "variant":
+            return JSON.type
+        return ZONED if pa.types.is_timestamp(type_) and type_.tz else type_
+
+    names = [column[0] for column in cursor.description]
+    types = first.schema.types or [pa.string()] * len(names)  # a result without rows may come without columns
+    schema = pa.schema(zip(names, map(type_of, types, cursor.description), strict=True))
+
+    def batches(table: pa.Table) -> Iterator[pa.RecordBatch]:
+        while len(table):
+            yield from table.rename_columns(names).cast(schema).to_batches()
+            table = cursor.fetchmany_arrow(limits.OBJECT_ROWS)
+
+    return pa.RecordBatchReader.from_batches(schema, batches(first))
+
+
+_STARTERS: dict[str, Callable[[Any, str, Any], Started | pa.RecordBatchReader]] = {
+    "postgresql": _postgres,
+    "mysql": _mysql,
+    "snowflake": _snowflake,
+    "sqlite": _sqlite,
+    "gcpbigquery": _bigquery,
+    "databricks": _databricks,
+}

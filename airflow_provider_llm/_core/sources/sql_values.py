@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -21,12 +21,13 @@ class Kind(NamedTuple):
     type: pa.DataType
     parse: Callable[[Any], Any] | None = None
     binding: bool = True  # otherwise the values decide, and `type` is for a column that has none
+    from_text: bool = False  # the values are text, of which Arrow reads all but the odd ones faster than `parse`
 
 
 UNKNOWN = Kind(pa.string(), binding=False)
 ANY_DECIMAL = Kind(pa.decimal128(38, 9), binding=False)
 JSON = Kind(pa.json_(), lambda value: value if isinstance(value, str) else as_text(value))
-UUIDS = Kind(pa.uuid(), lambda value: (value if isinstance(value, UUID) else UUID(value)).bytes)
+UUIDS = Kind(pa.uuid(), lambda value: bytes.fromhex(str(value).replace("-", "")))
 
 
 def decimal_kind(precision: int | None, scale: int | None) -> Kind:
@@ -44,9 +45,19 @@ def list_kind(item: Kind) -> Kind:
     return Kind(pa.list_(item.type), parse if item.parse else None, item.binding)
 
 
+def struct_kind(fields: Mapping[str, Kind]) -> Kind:
+    def parse(value: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: _parsed([value[name]], kind)[0] for name, kind in fields.items()}
+
+    return Kind(pa.struct({name: _storage(kind.type) for name, kind in fields.items()}), parse)
+
+
 def as_array(values: Sequence[Any], kind: Kind) -> pa.Array:
+    if kind.from_text:
+        with suppress(*_UNFIT):
+            return pa.array(values, pa.string()).cast(kind.type)
     with suppress(*_UNFIT):
-        parsed = [None if value is None else kind.parse(value) for value in values] if kind.parse else values
+        parsed = _parsed(values, kind)
         if kind.binding:
             with suppress(*_UNFIT):
                 return pa.array(parsed, _storage(kind.type)).cast(kind.type)
@@ -84,6 +95,10 @@ def as_text(value: Any) -> str:
         return ",".join(sorted(value))
     # A whole number reads the same whether or not its batch made a float of it.
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def _parsed(values: Sequence[Any], kind: Kind) -> Sequence[Any]:
+    return [None if value is None else kind.parse(value) for value in values] if kind.parse else values
 
 
 def _texts(values: Sequence[Any]) -> pa.Array:
