@@ -119,15 +119,15 @@ class Template:
             raise InputError(f"The {name} template is broken on line {error.lineno}: {error.message}") from None
         names = [node.name for node in tree.find_all(nodes.Name)]
         uses = _column_uses(tree)
-        self.name = name
+        self.name, self.text, self.environment = name, text, environment
         self.columns = list(dict.fromkeys(uses))
         self.uses_whole_row = names.count("row") > len(uses)
-        self._context = {name: context[name] for name in names if name in context}
-        self.pieces = pieces_of(tree, environment, self._context)
+        self.context = {name: context[name] for name in names if name in context}
+        self.pieces = pieces_of(tree, environment, self.context)
 
     def __call__(self, row: Row) -> str:
         try:
-            return self._template.render(self._context, row=row)
+            return self._template.render(self.context, row=row)
         except SecurityError:
             raise InputError(f"The {self.name} template uses an attribute that Jinja forbids.") from None
         except jinja2.UndefinedError as error:
@@ -151,13 +151,13 @@ class Inputs:
     uses_whole_row = False
 
     def __init__(self, columns: str | Mapping[str, str]) -> None:
-        self._names = {"inputs": columns} if isinstance(columns, str) else dict(columns)
-        self.columns = list(self._names.values())
+        self.names = {"inputs": columns} if isinstance(columns, str) else dict(columns)
+        self.columns = list(self.names.values())
 
     def __call__(self, row: Row) -> Any:
-        values = {name: row[column] for name, column in self._names.items()}
+        values = {name: row[column] for name, column in self.names.items()}
         if null := next((name for name, value in values.items() if is_null(value)), None):
-            raise Skip(f"{self._names[null]} is null")
+            raise Skip(f"{self.names[null]} is null")
         only = values.get("inputs") if len(values) == 1 else None
         return only if isinstance(only, str) else values
 
@@ -185,10 +185,10 @@ class Prompter:
 
         self._prompt = compiled("prompt", prompt)
         self._system = compiled("system", system) if system else None
-        parts = [part for part in (self._prompt, self._system) if part]
+        self.parts = parts = [part for part in (self._prompt, self._system) if part]
         templates = [part for part in parts if isinstance(part, Template | Inputs)]
         self.columns = list(dict.fromkeys(name for template in templates for name in template.columns))
-        self._file_columns, self._read_file = list(file_columns), read_file
+        self.file_columns, self._read_file = list(file_columns), read_file
         self.columns += [name for name in file_columns if name not in self.columns]
         self.uses_whole_row = len(templates) < len(parts) or any(t.uses_whole_row for t in templates)
         self.description = {"prompt": _describe(prompt), "system": _describe(system)}
@@ -201,7 +201,7 @@ class Prompter:
     def in_bulk(self, table: pa.Table) -> tuple[str | None, list[str | None]] | None:
         """Where it can be had quickly: one system text, and each row's prompt or None to ask for it singly."""
         prompt, system = getattr(self._prompt, "pieces", None), getattr(self._system, "pieces", None)
-        if not isinstance(self._prompt, Template) or not prompt or self._file_columns or not self._prompt.columns:
+        if not isinstance(self._prompt, Template) or not prompt or self.file_columns or not self._prompt.columns:
             return None
         if self._system and (system is None or any(isinstance(piece, Cell) for piece in system)):
             return None
@@ -210,7 +210,7 @@ class Prompter:
 
     def __call__(self, row: Row) -> tuple[Any, Any]:
         """The system text and the prompt, as the template or function gave them."""
-        files = self._files(row) if self._file_columns else None
+        files = self._files(row) if self.file_columns else None
         if files and not isinstance(self._prompt, Template):
             row, files = Row(row | files), None
         given = row.copy()  # a function may change its row
@@ -234,7 +234,7 @@ class Prompter:
 
     def _files(self, row: Row) -> dict[str, bytes | None]:
         assert self._read_file is not None
-        return {match_column(name, list(row)) or name: self._read_file(row[name]) for name in self._file_columns}
+        return {match_column(name, list(row)) or name: self._read_file(row[name]) for name in self.file_columns}
 
 
 def _has_content(value: object) -> bool:
