@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from argparse import Namespace
+from typing import Any
 
 from airflow_provider_llm._calls.call_door import CallDoor
 from airflow_provider_llm._cli.access import command_access
@@ -13,15 +14,36 @@ from airflow_provider_llm._core.contract.arguments import CallArguments
 from airflow_provider_llm._core.contract.declarations import with_defaults
 from airflow_provider_llm._core.contract.description import TableJob
 from airflow_provider_llm._core.contract.errors import InputError
+from airflow_provider_llm._core.contract.sql import SQLTable, table_spelled
 from airflow_provider_llm._core.job import steps
 
 
 def run_command(arguments: Namespace) -> None:
     if not arguments.destination and not arguments.estimate_only:
         raise InputError("--destination is missing: name the folder that the table is written to.")
-    job, console = TableJob.of(with_defaults(CallArguments, vars(arguments))), plain_console(stderr=True)
+    given = vars(arguments) | _sql_tables(arguments)
+    job, console = TableJob.of(with_defaults(CallArguments, given)), plain_console(stderr=True)
     with command_access(arguments.conn_id, console) as access:
         receipt, error = steps.execute(job, CallDoor(job, access, console))
     print(json.dumps(receipt, indent=2) if arguments.json else summary(receipt))
     if error:
         raise error
+
+
+def _sql_tables(arguments: Namespace) -> dict[str, Any]:
+    """The source and the destination, where they are spelt sql://CONN_ID/TABLE."""
+    tables = {}
+    for role in ("source", "destination"):
+        if spelled := table_spelled(getattr(arguments, role) or ""):
+            conn_id, name = spelled
+            if not (conn_id and name) or "@" in conn_id:  # the text is not quoted, since it may hold a password
+                raise InputError(f"The {role} must read sql://CONN_ID/TABLE, with the id of an Airflow connection.")
+            if not arguments.key:
+                raise InputError(f"--key is missing: name the columns that identify a row of {name}.")
+            deletes = role == "destination" and arguments.delete_missing
+            tables[role] = SQLTable(name, conn_id=conn_id, key=arguments.key, delete_missing=deletes)
+    if arguments.key is not None and not tables:
+        raise InputError("--key needs a SOURCE or a --destination that reads sql://CONN_ID/TABLE.")
+    if arguments.delete_missing and "destination" not in tables:
+        raise InputError("--delete-missing needs --destination sql://CONN_ID/TABLE.")
+    return tables

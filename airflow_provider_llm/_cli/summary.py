@@ -10,6 +10,12 @@ from airflow_provider_llm._core.contract.prices import cost_in_words, dollars
 from airflow_provider_llm._core.job.receipts import cache_use
 from airflow_provider_llm._core.status.prediction import prediction_in_words
 
+_TABLE_COUNTS = {
+    **{name: name for name in ("unchanged", "added", "rewritten", "deleted")},
+    "left": "left as others changed them",
+    "remembered_failures": "had failed before",
+}
+
 
 def summary(receipt: Mapping[str, Any], leave_out: Collection[str] = ()) -> str:
     lines = _estimate(receipt) if "estimate" in receipt else _outcome(receipt)
@@ -29,6 +35,7 @@ def _outcome(receipt: Mapping[str, Any]) -> dict[str, str]:
         "Predicted": prediction_in_words(receipt),
         "Cache": cache_use(receipt),
         "Jobs": ", ".join(receipt["jobs"]),
+        "Table": ", ".join(f"{receipt[key]:,} {words}" for key, words in _TABLE_COUNTS.items() if receipt.get(key)),
         "Output": receipt["destination"],
     }
 

@@ -22,10 +22,19 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
     add_flag(group, "embedding_column", type=text, metavar="NAME")
 
     group = parser.add_argument_group("output")
-    add_flag(group, "destination", type=text, metavar="PLACE")
+    group.add_argument(
+        "--destination", type=text, metavar="PLACE", help="A folder, a .csv or .xlsx file, or sql://CONN_ID/TABLE."
+    )
     add_flag(group, "output_format", choices=OUTPUT_FORMATS)
     add_flag(group, "output_column", metavar="NAME")
     group.add_argument("--json", action="store_true", help="Print only the receipt on stdout.")
+
+    group = parser.add_argument_group("SQL tables", "SOURCE and --destination may be sql://CONN_ID/TABLE.")
+    group.add_argument("--key", type=_names, metavar="A,B", help="The columns that identify a row.")
+    add_flag(group, "incremental", type=text, nargs="?", const=True, metavar="COLUMN")
+    group.add_argument(
+        "--delete-missing", action="store_true", help="Delete the destination's rows that the source no longer has."
+    )
 
 
 def add_job_flags(parser: ArgumentParser, *, needs_prompt: bool) -> None:
@@ -70,8 +79,12 @@ def add_flag(group: _ArgumentGroup, name: str, owner: type = CallArguments, **pa
     group.add_argument(f"--{name.replace('_', '-')}", help=meaning, **parsing)
 
 
+def _names(given: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, map(str.strip, given.split(",")))))
+
+
 def _labels(given: str) -> Any:
-    labels = tuple(dict.fromkeys(filter(None, map(str.strip, given.split(",")))))
+    labels = _names(given)
     if len(labels) < 2:
         raise ArgumentTypeError("needs at least two different labels, separated by commas")
     return Literal[labels]
