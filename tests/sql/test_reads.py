@@ -1,11 +1,17 @@
 """Whether a query reads a table, on real databases."""
 
+import os
+import subprocess
+from pathlib import Path
+
 import pytest
+from tenacity import Retrying, stop_after_delay, wait_fixed
 
 from airflow_provider_llm._airflow.access import AirflowAccess
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.sources.sql_reads import Reads, reads_table
-from tests.sql.conftest import _named, heavy, running_postgres
+from tests.servers.support import free_port, serving
+from tests.sql.conftest import _data_folder, _named, heavy, running_postgres
 
 NO, ALSO, ONLY, UNKNOWN = Reads
 EVERYWHERE = {
@@ -131,6 +137,26 @@ def test_postgres_tells_another_server_and_needs_no_privilege(postgres, monkeypa
     with running_postgres() as fields:
         far = with_tables(_named(monkeypatch, "far", conn_type="postgres", **fields))
         assert reads(far, "TABLE t", destination=postgres) is NO
+
+
+@heavy
+def test_a_postgres_replica_is_the_same_database_until_it_is_promoted(monkeypatch):
+    with running_postgres() as fields, _data_folder() as data:
+        primary = with_tables(_named(monkeypatch, "postgres", **fields))
+        [(folder,)] = primary.run("SELECT setting FROM pg_config WHERE name = 'BINDIR'")
+        user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"] if os.getuid() == 0 else []
+        if user:
+            os.chown(data, 65534, 65534)
+        options = ["-h", "127.0.0.1", "-p", str(fields["port"]), "-U", "tester", "-R", "-N", "-c", "fast"]
+        subprocess.run([*user, Path(folder, "pg_basebackup"), "-D", data, *options], check=True, cwd=data)
+        port = free_port()
+        server = [*user, Path(folder, "postgres"), "-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
+        with serving(server, f"tcp://127.0.0.1:{port}"):
+            replica = _named(monkeypatch, "replica", **{**primary.fields, "port": port})
+            Retrying(stop=stop_after_delay(60), wait=wait_fixed(0.1), reraise=True)(replica.run, "SELECT 1")
+            assert reads(replica, "TABLE outer_view", destination=primary) is ONLY
+            replica.run("SELECT pg_promote()")
+            assert reads(replica, "TABLE outer_view", destination=primary) is NO
 
 
 @heavy
