@@ -143,3 +143,11 @@ def snowflake(monkeypatch):
 )
 def db(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def night(request, memory):
+    """On SQLite, unless `nights.on` names other databases."""
+    from tests.sql.nights import Night
+
+    return Night(memory, request.getfixturevalue(getattr(request, "param", "sqlite")))

@@ -1,0 +1,15 @@
+CREATE TABLE tickets (id integer, text character varying(200), price numeric, updated_at timestamp without time zone, PRIMARY KEY (id));
+INSERT INTO tickets VALUES (1, 'a', '12.5', '2026-01-01 00:00:01');
+INSERT INTO tickets VALUES (2, 'b', '12.5', '2026-01-01 00:00:02');
+INSERT INTO tickets VALUES (3, 'c', '12.5', '2026-01-01 00:00:03');
+INSERT INTO tickets VALUES (4, 'bad', '12.5', '2026-01-01 00:00:04');
+CREATE TABLE triage (id bigint, text text, price numeric(38,1), updated_at timestamp without time zone, answer__category text, answer__urgent boolean, answer_status text, answer_error text, answer_raw text, answer_model text, answer_input_tokens bigint, answer_output_tokens bigint, answer_cost_usd double precision, answer_reused boolean, PRIMARY KEY (id));
+INSERT INTO triage VALUES (1, 'a', '12.5', '2026-01-01 00:00:01', 'billing', True, 'ok', NULL, '{"category": "billing", "urgent": true}', 'echo', 1, 10, 2.55e-05, False);
+INSERT INTO triage VALUES (2, 'b', '12.5', '2026-01-01 00:00:02', 'billing', False, 'ok', NULL, '{"category": "billing", "urgent": false}', 'echo', 1, 10, 2.55e-05, False);
+INSERT INTO triage VALUES (3, 'c', '12.5', '2026-01-01 00:00:03', 'billing', False, 'ok', NULL, '{"category": "billing", "urgent": false}', 'echo', 1, 10, 2.55e-05, False);
+INSERT INTO triage VALUES (4, 'bad', '12.5', '2026-01-01 00:00:04', NULL, NULL, 'refused', NULL, 'no', 'echo', 1, 1, 3e-06, False);
+CREATE TABLE notes (id integer, text character varying(200), price numeric, updated_at timestamp without time zone, answer__category text, answer__urgent boolean, answer_status text, answer_error text, answer_raw text, answer_model text, answer_input_tokens bigint, answer_output_tokens bigint, answer_cost_usd double precision, answer_reused boolean, PRIMARY KEY (id));
+INSERT INTO notes VALUES (1, 'a', '12.5', '2026-01-01 00:00:01', 'billing', True, 'ok', NULL, '{"category": "billing", "urgent": true}', 'echo', 1, 10, 2.55e-05, False);
+INSERT INTO notes VALUES (2, 'b', '12.5', '2026-01-01 00:00:02', 'billing', False, 'ok', NULL, '{"category": "billing", "urgent": false}', 'echo', 1, 10, 2.55e-05, False);
+INSERT INTO notes VALUES (3, 'c', '12.5', '2026-01-01 00:00:03', 'billing', False, 'ok', NULL, '{"category": "billing", "urgent": false}', 'echo', 1, 10, 2.55e-05, False);
+INSERT INTO notes VALUES (4, 'bad', '12.5', '2026-01-01 00:00:04', NULL, NULL, 'refused', NULL, 'no', 'echo', 1, 1, 3e-06, False);

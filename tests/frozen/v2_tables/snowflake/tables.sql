@@ -1,0 +1,15 @@
+CREATE TABLE tickets (ID NUMBER(38,0), TEXT VARCHAR(200), PRICE NUMBER(10,2), UPDATED_AT TIMESTAMP_NTZ(9), PRIMARY KEY (ID));
+INSERT INTO tickets VALUES (1, 'a', '12.50', '2026-01-01 00:00:01');
+INSERT INTO tickets VALUES (2, 'b', '12.50', '2026-01-01 00:00:02');
+INSERT INTO tickets VALUES (3, 'c', '12.50', '2026-01-01 00:00:03');
+INSERT INTO tickets VALUES (4, 'bad', '12.50', '2026-01-01 00:00:04');
+CREATE TABLE triage (ID NUMBER(38,0), TEXT VARCHAR(16777216), PRICE NUMBER(38,2), UPDATED_AT TIMESTAMP_NTZ(9), ANSWER__CATEGORY VARCHAR(16777216), ANSWER__URGENT BOOLEAN, ANSWER_STATUS VARCHAR(16777216), ANSWER_ERROR VARCHAR(16777216), ANSWER_RAW VARCHAR(16777216), ANSWER_MODEL VARCHAR(16777216), ANSWER_INPUT_TOKENS NUMBER(38,0), ANSWER_OUTPUT_TOKENS NUMBER(38,0), ANSWER_COST_USD FLOAT, ANSWER_REUSED BOOLEAN, PRIMARY KEY (ID));
+INSERT INTO triage VALUES (1, 'a', '12.50', '2026-01-01 00:00:01', 'billing', True, 'ok', NULL, '{"category": "billing", "urgent": true}', 'echo', 1, 10, 2.55e-05, False);
+INSERT INTO triage VALUES (2, 'b', '12.50', '2026-01-01 00:00:02', 'billing', False, 'ok', NULL, '{"category": "billing", "urgent": false}', 'echo', 1, 10, 2.55e-05, False);
+INSERT INTO triage VALUES (3, 'c', '12.50', '2026-01-01 00:00:03', 'billing', False, 'ok', NULL, '{"category": "billing", "urgent": false}', 'echo', 1, 10, 2.55e-05, False);
+INSERT INTO triage VALUES (4, 'bad', '12.50', '2026-01-01 00:00:04', NULL, NULL, 'refused', NULL, 'no', 'echo', 1, 1, 3e-06, False);
+CREATE TABLE notes (ID NUMBER(38,0), TEXT VARCHAR(200), PRICE NUMBER(10,2), UPDATED_AT TIMESTAMP_NTZ(9), ANSWER__CATEGORY VARCHAR(16777216), ANSWER__URGENT BOOLEAN, ANSWER_STATUS VARCHAR(16777216), ANSWER_ERROR VARCHAR(16777216), ANSWER_RAW VARCHAR(16777216), ANSWER_MODEL VARCHAR(16777216), ANSWER_INPUT_TOKENS NUMBER(38,0), ANSWER_OUTPUT_TOKENS NUMBER(38,0), ANSWER_COST_USD FLOAT, ANSWER_REUSED BOOLEAN, PRIMARY KEY (ID));
+INSERT INTO notes VALUES (1, 'a', '12.50', '2026-01-01 00:00:01', 'billing', True, 'ok', NULL, '{"category": "billing", "urgent": true}', 'echo', 1, 10, 2.55e-05, False);
+INSERT INTO notes VALUES (2, 'b', '12.50', '2026-01-01 00:00:02', 'billing', False, 'ok', NULL, '{"category": "billing", "urgent": false}', 'echo', 1, 10, 2.55e-05, False);
+INSERT INTO notes VALUES (3, 'c', '12.50', '2026-01-01 00:00:03', 'billing', False, 'ok', NULL, '{"category": "billing", "urgent": false}', 'echo', 1, 10, 2.55e-05, False);
+INSERT INTO notes VALUES (4, 'bad', '12.50', '2026-01-01 00:00:04', NULL, NULL, 'refused', NULL, 'no', 'echo', 1, 1, 3e-06, False);

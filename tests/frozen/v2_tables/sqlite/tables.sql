@@ -1,0 +1,15 @@
+CREATE TABLE tickets (id INTEGER PRIMARY KEY, text VARCHAR(200), price NUMERIC, updated_at TIMESTAMP);
+INSERT INTO tickets VALUES (1, 'a', 12.5, '2026-01-01 00:00:01');
+INSERT INTO tickets VALUES (2, 'b', 12.5, '2026-01-01 00:00:02');
+INSERT INTO tickets VALUES (3, 'c', 12.5, '2026-01-01 00:00:03');
+INSERT INTO tickets VALUES (4, 'bad', 12.5, '2026-01-01 00:00:04');
+CREATE TABLE "triage" ("id" BIGINT, "text" TEXT, "price" REAL, "updated_at" TEXT, "answer__category" TEXT, "answer__urgent" BOOLEAN, "answer_status" TEXT, "answer_error" TEXT, "answer_raw" TEXT, "answer_model" TEXT, "answer_input_tokens" BIGINT, "answer_output_tokens" BIGINT, "answer_cost_usd" REAL, "answer_reused" BOOLEAN, PRIMARY KEY ("id"));
+INSERT INTO triage VALUES (1, 'a', 12.5, '2026-01-01 00:00:01', 'billing', 1, 'ok', NULL, '{"category": "billing", "urgent": true}', 'echo', 1, 10, 2.55e-05, 0);
+INSERT INTO triage VALUES (2, 'b', 12.5, '2026-01-01 00:00:02', 'billing', 0, 'ok', NULL, '{"category": "billing", "urgent": false}', 'echo', 1, 10, 2.55e-05, 0);
+INSERT INTO triage VALUES (3, 'c', 12.5, '2026-01-01 00:00:03', 'billing', 0, 'ok', NULL, '{"category": "billing", "urgent": false}', 'echo', 1, 10, 2.55e-05, 0);
+INSERT INTO triage VALUES (4, 'bad', 12.5, '2026-01-01 00:00:04', NULL, NULL, 'refused', NULL, 'no', 'echo', 1, 1, 3e-06, 0);
+CREATE TABLE notes (id INTEGER PRIMARY KEY, text VARCHAR(200), price NUMERIC, updated_at TIMESTAMP, "answer__category" TEXT, "answer__urgent" BOOLEAN, "answer_status" TEXT, "answer_error" TEXT, "answer_raw" TEXT, "answer_model" TEXT, "answer_input_tokens" BIGINT, "answer_output_tokens" BIGINT, "answer_cost_usd" REAL, "answer_reused" BOOLEAN);
+INSERT INTO notes VALUES (1, 'a', 12.5, '2026-01-01 00:00:01', 'billing', 1, 'ok', NULL, '{"category": "billing", "urgent": true}', 'echo', 1, 10, 2.55e-05, 0);
+INSERT INTO notes VALUES (2, 'b', 12.5, '2026-01-01 00:00:02', 'billing', 0, 'ok', NULL, '{"category": "billing", "urgent": false}', 'echo', 1, 10, 2.55e-05, 0);
+INSERT INTO notes VALUES (3, 'c', 12.5, '2026-01-01 00:00:03', 'billing', 0, 'ok', NULL, '{"category": "billing", "urgent": false}', 'echo', 1, 10, 2.55e-05, 0);
+INSERT INTO notes VALUES (4, 'bad', 12.5, '2026-01-01 00:00:04', NULL, NULL, 'refused', NULL, 'no', 'echo', 1, 1, 3e-06, 0);
