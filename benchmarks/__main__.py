@@ -7,13 +7,25 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import frames, history, imports, live_throughput, postgres, predicting, real_triggerer, tables, triggers
+from benchmarks import (
+    frames,
+    history,
+    imports,
+    incremental,
+    live_throughput,
+    postgres,
+    predicting,
+    real_triggerer,
+    tables,
+    triggers,
+)
 
 BENCHMARKS: dict[str, Callable[[], object]] = {
     "peer": tables.against_the_peer,
     "peer-in-airflow": partial(tables.against_the_peer, "dag.test"),
     "million": tables.a_million_rows,
     "postgres": postgres.main,
+    "incremental": incremental.main,
     "ten-million": tables.ten_million_rows,
     "large-answers": tables.large_answers,
     "daily-runs": history.daily_runs,

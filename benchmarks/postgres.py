@@ -22,22 +22,30 @@ def main(rows: int = 1_000_000) -> None:
         files = report("Parquet to Parquet", run_once("ours", folder, service, rows))
         for name in ("work", "out"):
             shutil.rmtree(folder / name)
-        server = _fill(fields, folder / "source.parquet")
-        before = _cpu_seconds(server)
-        with mock.patch.dict(os.environ, AIRFLOW_CONN_WAREHOUSE=json.dumps({"conn_type": "postgres", **fields})):
+        server = fill(fields, folder / "source.parquet")
+        before = cpu_seconds(server)
+        with as_warehouse(fields):
             tables = report("Postgres to Postgres", run_once("postgres", folder, service, rows, "second"))
-        in_server = _cpu_seconds(server) - before
+        in_server = cpu_seconds(server) - before
     print(
         f"Time x{tables['wall'] / files['wall']:.2f}, CPU x{tables['cpu'] / files['cpu']:.2f}, "
         f"or x{(tables['cpu'] + in_server) / files['cpu']:.2f} with the server's {in_server:.0f} CPU s"
     )
 
 
-def _fill(fields: dict[str, Any], source: Path) -> psutil.Process:
+def as_warehouse(fields: dict[str, Any]) -> Any:
+    return mock.patch.dict(os.environ, AIRFLOW_CONN_WAREHOUSE=json.dumps({"conn_type": "postgres", **fields}))
+
+
+def connect(fields: dict[str, Any]) -> psycopg.Connection[Any]:
+    return psycopg.connect(host=fields["host"], port=fields["port"], user=fields["login"], dbname=fields["schema"])
+
+
+def fill(fields: dict[str, Any], source: Path) -> psutil.Process:
     """Returns the server's main process."""
-    with psycopg.connect(host=fields["host"], port=fields["port"], user=fields["login"], dbname=fields["schema"]) as db:
-        db.execute("CREATE TABLE tickets (id bigint PRIMARY KEY, text text)")
-        with db.cursor().copy("COPY tickets FROM STDIN (FREEZE)") as copy:
+    with connect(fields) as db:
+        db.execute("CREATE TABLE tickets (id bigint PRIMARY KEY, text text, updated_at timestamptz DEFAULT now())")
+        with db.cursor().copy("COPY tickets (id, text) FROM STDIN (FREEZE)") as copy:
             # A group at a time: on Linux, a worker's peak memory starts from the peak of the process that spawned it.
             file = pq.ParquetFile(source)
             for batch in map(file.read_row_group, range(file.num_row_groups)):
@@ -46,5 +54,5 @@ def _fill(fields: dict[str, Any], source: Path) -> psutil.Process:
         return psutil.Process(psutil.Process(db.info.backend_pid).ppid())
 
 
-def _cpu_seconds(server: psutil.Process) -> float:
+def cpu_seconds(server: psutil.Process) -> float:
     return sum(sum(process.cpu_times()[:4]) for process in [server, *server.children()])

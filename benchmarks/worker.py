@@ -43,6 +43,16 @@ def ours(folder: Path, service: dict[str, Any], **changes: Any) -> Any:
     )
 
 
+def nightly(folder: Path, service: dict[str, Any], incremental: bool | str) -> Any:
+    return ours(
+        folder,
+        service,
+        source=Query("SELECT id, text, updated_at FROM tickets", conn_id="warehouse"),
+        destination=SQLTable("triage", conn_id="warehouse", key="id", delete_missing=True),
+        incremental=incremental,
+    )
+
+
 def peer(folder: Path, service: dict[str, Any]) -> Any:
     """It takes a list of prompts and leaves JSONL. Joining that back to the table is not counted against it."""
 
@@ -67,6 +77,8 @@ TASKS: dict[str, Callable[..., Any]] = {
         source=Query("SELECT id, text FROM tickets", conn_id="warehouse"),
         destination=SQLTable("triage", conn_id="warehouse", key="id"),
     ),
+    "column": partial(nightly, incremental="updated_at"),
+    "values": partial(nightly, incremental=True),
     "batch": partial(ours, output_type=str, mode="batch"),
     "live": partial(ours, output_type=str, mode="live"),
 }

@@ -1,9 +1,9 @@
-"""Triages the open tickets in Postgres and upserts the answers into the table `triage`.
+"""Keeps the Postgres table `triage` up to date, with a row and its answer for each ticket.
 
-Only new and edited tickets are bought and rewritten. Needs the connections `openai_default` and `warehouse`, which
-leads to a Postgres database with the table `tickets (id, text, status)`.
+Only new and edited tickets are read, bought and written, and a deleted ticket's row is removed. Needs the connections
+`openai_default` and `warehouse`, which leads to a database with the table `tickets (id, text, updated_at)`.
 
-It starts paused. Unpausing it runs it at once, and then each night. Every run reads the tickets that are open now, so
+It starts paused. Unpausing it runs it at once, and then each night. Every run reads the tickets as they are now, so
 a backfill buys nothing more.
 """
 
@@ -33,12 +33,13 @@ with DAG(
 ):
     LLMTableOperator(
         task_id="triage",
-        source=Query("SELECT id, text FROM tickets WHERE status = 'open'", conn_id="warehouse"),
+        source=Query("SELECT id, text, updated_at FROM tickets", conn_id="warehouse"),
         prompt="Triage this support ticket: {{ row.text }}",
         output_type=Triage,
         model="openai:gpt-5-mini",
         conn_id="openai_default",
-        destination=SQLTable("triage", conn_id="warehouse", key="id"),
+        destination=SQLTable("triage", conn_id="warehouse", key="id", delete_missing=True),
+        incremental="updated_at",
         max_cost_usd=20,
         poll_interval=10,
         deferrable=True,

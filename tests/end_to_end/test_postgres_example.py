@@ -5,12 +5,13 @@ import pytest
 
 from airflow_provider_llm.testing import OpenAIStandIn
 from tests.sql.conftest import running_postgres
+from tests.sql.nights import tally
 
 ANSWER = json.dumps({"category": "billing", "urgent": False, "summary": "A summary"})
 
 
 @pytest.mark.slow
-def test_editing_ten_tickets_buys_ten_answers_and_rewrites_ten_rows(lone_scene):
+def test_editing_ten_tickets_reads_buys_and_rewrites_ten_rows(lone_scene):
     cluster = lone_scene.cluster
 
     def night():
@@ -26,8 +27,8 @@ def test_editing_ten_tickets_buys_ten_answers_and_rewrites_ten_rows(lone_scene):
         OpenAIStandIn(lambda call: ANSWER) as openai,
     ):
         db.autocommit = True
-        db.execute("CREATE TABLE tickets (id int PRIMARY KEY, text text, status text)")
-        db.execute("INSERT INTO tickets SELECT n, 'ticket ' || n, 'open' FROM generate_series(1, 200) AS n")
+        db.execute("CREATE TABLE tickets (id int PRIMARY KEY, text text, updated_at timestamptz)")
+        db.execute("INSERT INTO tickets SELECT n, 'ticket ' || n, now() FROM generate_series(1, 200) AS n")
         cluster.add_connection("warehouse", {"conn_type": "postgres", **fields})
         if cluster.api.find("/connections/openai_default"):
             cluster.api.call("DELETE", "/connections/openai_default")
@@ -37,14 +38,15 @@ def test_editing_ten_tickets_buys_ten_answers_and_rewrites_ten_rows(lone_scene):
             assert (len(first), openai.bill.total) == (200, 200)
             assert all(cost > 0 and category == "billing" for _, _, cost, category in first)
 
-            db.execute("UPDATE tickets SET text = text || ', edited' WHERE id <= 10")
+            db.execute("UPDATE tickets SET text = text || ', edited', updated_at = now() WHERE id <= 10")
             second, task = night()
             assert (sorted(row[0] for row in second - first), openai.bill.total) == (list(range(1, 11)), 210)
-            assert "0 rows added, 10 rewritten, 190 unchanged" in task.log()
+            assert tally(task.xcom()) == {"rows": 10, "rewritten": 10, "unchanged": 190}
 
-            db.execute("UPDATE tickets SET status = 'closed'")
+            db.execute("DELETE FROM tickets WHERE id > 150")
             third, task = night()
-            assert (third, task.xcom()["rows"], openai.bill.total) == (second, 0, 210)
+            assert (third, openai.bill.total) == ({row for row in second if row[0] <= 150}, 210)
+            assert tally(task.xcom()) == {"unchanged": 150, "deleted": 50}
         finally:
             for name in ("warehouse", "openai_default"):
                 cluster.api.call("DELETE", f"/connections/{name}")
