@@ -26,7 +26,7 @@ from tests.frozen.make_sample import ARGUMENTS, EVALUATION, KILLED_ROWS, REPLIES
 from tests.harness import TaskInstance, read_output, run_task
 from tests.predicting.conftest import PREDICTING, agreement, respond
 
-SAMPLES = sorted((Path(__file__).parent / "frozen").glob("v*"))
+SAMPLES = sorted((Path(__file__).parent / "frozen").glob("v[0-9]"))
 STATUSES = ["truncated", "refused", "invalid", "error", *["ok"] * 8, "skipped"]
 
 

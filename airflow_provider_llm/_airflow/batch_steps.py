@@ -12,8 +12,16 @@ import msgspec
 import pyarrow as pa
 
 from airflow_provider_llm._airflow.access import AirflowAccess
-from airflow_provider_llm._airflow.arguments import DeclaredTask, not_a_job
-from airflow_provider_llm._airflow.execution import Context, airflow_errors, explained, supervised, task_run, this_try
+from airflow_provider_llm._airflow.arguments import DeclaredTask, not_a_job, revealed
+from airflow_provider_llm._airflow.execution import (
+    Context,
+    airflow_errors,
+    explained,
+    logical_date,
+    supervised,
+    task_run,
+    this_try,
+)
 from airflow_provider_llm._airflow.handle import Handle
 from airflow_provider_llm._airflow.reporting import announce_run
 from airflow_provider_llm._airflow.table_steps import publish
@@ -24,16 +32,18 @@ from airflow_provider_llm._core.contract.backend import BatchBackend
 from airflow_provider_llm._core.contract.description import TableOptions, fields_of, is_place
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.contract.settings import Policy, Target, checked
-from airflow_provider_llm._core.contract.sql import SQLTable
+from airflow_provider_llm._core.contract.sql import Query, SQLTable
 from airflow_provider_llm._core.direct import foreign
 from airflow_provider_llm._core.job import steps
 from airflow_provider_llm._core.job.destinations import destination_at
 from airflow_provider_llm._core.job.receipts import Outcome
+from airflow_provider_llm._core.job.table_plan import MAPPED_DELETES, read_late
 from airflow_provider_llm._core.output.json_values import for_xcom, plain_rows
 from airflow_provider_llm._core.output.owners import Owner
 from airflow_provider_llm._core.output.single_file import SingleFile
 from airflow_provider_llm._core.output.sinks import Sink
 from airflow_provider_llm._core.output.sql.sink import TableSink
+from airflow_provider_llm._core.planning.plan import Plan
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.storage.locations import Location
@@ -72,6 +82,8 @@ def results(task: LLMBatchResultsOperator, context: Context) -> list[dict[str, A
     if destination := destination_of(task, conn_id):
         destination.check(None, None)
     if isinstance(task.job, str):
+        if isinstance(destination, TableSink) and destination.connector.table.delete_missing:
+            raise InputError("delete_missing needs a source, which a job that was made elsewhere does not have.")
         task._has_begun = True
         answer_type = answer_type_for(task.output_type or str)
         clock = Clock()
@@ -82,6 +94,7 @@ def results(task: LLMBatchResultsOperator, context: Context) -> list[dict[str, A
         if isinstance(destination, SingleFile):
             destination.check(_source_of(task, handle, context), None)
         planned = run.current.planned
+        read_late_for(task, context, handle, planned.plan, destination)
         steps.admit(
             destination,
             run.space.plan_files(planned),
@@ -99,27 +112,42 @@ def results(task: LLMBatchResultsOperator, context: Context) -> list[dict[str, A
     return rows.rows if return_rows else receipt
 
 
-def _written_later(task: Any, context: Context) -> list[Sink]:
-    """The files and tables of the results tasks that take this task's handle, as far as they can be known now."""
+def read_late_for(task: Any, context: Context, handle: Handle, plan: Plan, destination: Sink | None) -> None:
+    if isinstance(destination, TableSink):
+        if destination.connector.table.delete_missing and task_run(context).map_index >= 0:
+            raise InputError(MAPPED_DELETES)
+        source = _creators_source(task, handle)
+        source = task.render_template(source, context) if isinstance(revealed(source), Query | SQLTable) else None
+        read_late(destination, plan, source, AirflowAccess(), handle.task, logical_date(context))
+
+
+def _written_later(task: Any, context: Context) -> list[Sink | None]:
+    """For each results task that takes this task's handle, its file or table if that can be known now."""
     sinks: list[Sink | None] = []
-    for other in task.downstream_list if task.has_dag() else ():
-        creator, place = getattr(getattr(other, "job", None), "operator", None), getattr(other, "destination", None)
-        if getattr(creator, "task_id", None) != task.task_id:
+    for other in task.get_flat_relatives(upstream=False) if task.has_dag() else ():
+        given = getattr(other, "partial_kwargs", None) or vars(other)
+        creator, place, sink = getattr(given.get("job"), "operator", None), given.get("destination"), None
+        if getattr(creator, "task_id", None) != task.task_id or "destination" not in other.template_fields:
             continue
         if isinstance(place, SQLTable) and not _ABOUT_ITS_TASK.search(str(place)):
-            sinks.append(destination_at(other.render_template(place, context), "parquet", AirflowAccess()))
+            sink = destination_at(task.render_template(place, context), "parquet", AirflowAccess())
         elif is_place(place):
             with suppress(Exception):  # its templates may name what only that task has
                 output_format = fields_of(TableOptions, other._arguments()).output_format
                 access = AirflowAccess(other.conn_id or task.conn_id)
-                sinks.append(destination_at(task.render_template(place, context), output_format, access))
-    return [sink for sink in sinks if isinstance(sink, SingleFile | TableSink)]
+                sink = destination_at(task.render_template(place, context), output_format, access)
+        sinks.append(sink if isinstance(sink, SingleFile | TableSink) else None)
+    return sinks
+
+
+def _creators_source(task: Any, handle: Handle) -> Any:
+    creator = task.dag.task_dict.get(handle.task.task_id) if task.has_dag() else None
+    return getattr(creator, "partial_kwargs", {}).get("source", getattr(creator, "source", None))
 
 
 def _source_of(task: Any, handle: Handle, context: Context) -> Location | None:
     """The files that the create task read, where the DAG names them."""
-    creator = task.dag.task_dict.get(handle.task.task_id) if task.has_dag() else None
-    source = getattr(creator, "partial_kwargs", {}).get("source", getattr(creator, "source", None))
+    source = _creators_source(task, handle)
     if not is_place(source):
         return None
     with suppress(Exception):  # its template may name what only that task has

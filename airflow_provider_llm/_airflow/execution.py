@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import datetime
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -37,6 +38,10 @@ def task_run(context: Context) -> TaskRun:
     ti = _instance(context)
     map_index = -1 if ti.map_index is None else ti.map_index
     return TaskRun(dag_id=ti.dag_id, task_id=ti.task_id, run_id=ti.run_id, map_index=map_index)
+
+
+def logical_date(context: Context) -> datetime | None:
+    return context.get("logical_date") or getattr(context.get("dag_run"), "logical_date", None)
 
 
 def this_try(context: Context, id_: str | None = None) -> Try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_provider_llm._airflow.batch_steps import destination_of, open_run
+from airflow_provider_llm._airflow.batch_steps import destination_of, open_run, read_late_for
 from airflow_provider_llm._airflow.execution import Context, airflow_errors, explained, supervised
 from airflow_provider_llm._airflow.table_steps import publish
 from airflow_provider_llm._airflow.task_door import TaskDoor
@@ -38,4 +38,5 @@ def merge(task: Any, context: Context) -> dict[str, Any]:
     with supervised(task, context, handle, run):
         run.complete()
         destination = destination_of(task, handle.conn_id)
+        read_late_for(task, context, handle, run.current.planned.plan, destination)
         return publish(context, steps.finish(run, handle.output_column, destination))

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from airflow_provider_llm._airflow.access import AirflowAccess
 from airflow_provider_llm._airflow.arguments import TableTask
-from airflow_provider_llm._airflow.execution import Context, supervised, task_run, this_try, watch_of
+from airflow_provider_llm._airflow.execution import Context, logical_date, supervised, task_run, this_try, watch_of
 from airflow_provider_llm._airflow.handle import Handle
 from airflow_provider_llm._airflow.reporting import announce_run, warn_if_not_shared
 from airflow_provider_llm._backends import backends
@@ -46,6 +46,7 @@ class TaskDoor(Door):
         work_dir = access.work_dir(handle.work_dir if handle else self.job.work_dir)
         super().__init__(access, backends(access), work_dir, this_try(context))
         self._task, self._context, self._defers = task, context, defers
+        self.logical_date = logical_date(context)
         if handle is None:
             warn_if_not_shared(work_dir, task)
             column = self.job.table.output_column

@@ -42,12 +42,11 @@ class CallDoor(Door):
 
     def task_run(self, plan: Plan | None) -> TaskRun | None:
         """The same call is the same run, so repeating it finds the jobs that it left running."""
-        if isinstance(self._job.destination, SQLTable):
-            name = str(self._job.destination)
-        elif self._job.destination is not None:
-            name = str(self.access.location(self._job.destination))
-        elif plan is not None:
-            name = digest([plan.fingerprint, plan.settings_digest, self._job.settings.policy.reuse_scope])
+        place, scope = self._job.destination, self._job.settings.policy.reuse_scope
+        if place is not None and not isinstance(place, SQLTable):
+            name = str(self.access.location(place))
+        elif plan is not None:  # several calls may write to one table
+            name = digest([plan.fingerprint, plan.settings_digest, scope])
         else:
             return None
         return TaskRun(dag_id="airflow-llm", task_id=self.command, run_id=name)

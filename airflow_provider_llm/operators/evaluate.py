@@ -33,8 +33,8 @@ class LLMEvaluateOperator(TableTask, Deferrable, EvaluationArguments, constructo
     def _check(self, arguments: dict[str, Any]) -> None:
         given: object = self.variants
         variants = given.literal() if isinstance(given, Variants) else {}
-        super()._check(arguments)
         check_evaluation({"variants": variants} | arguments)
+        super()._check(arguments)
         for name, overrides in variants.items():
             if model := (overrides or {}).get("model"):
                 with naming(name):

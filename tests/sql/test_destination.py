@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from airflow_provider_llm import LLMError, SQLTable
 from airflow_provider_llm._airflow.access import AirflowAccess
 from airflow_provider_llm._core.contract.errors import Interrupted
-from airflow_provider_llm._core.output.sql import sink
+from airflow_provider_llm._core.output.sql.merge import Merge
 from airflow_provider_llm._core.output.sql.session import Session
 from airflow_provider_llm.testing import Reply
 from tests.arrow_columns import LEAVES, WRAPPERS
@@ -116,17 +116,18 @@ def test_a_bad_night_replaces_nothing(night):
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, Interrupted])
 def test_a_try_that_ends_halfway_leaves_the_old_rows(night, monkeypatch, fault):
     night.run(tickets(2))
-    before, merge = night.read("*"), sink._merge
+    before, carry_out = night.read("*"), Merge.carry_out
 
-    def cut_short(session, sql):
-        if any(merge(session, sql)):
+    def cut_short(merge, actions):
+        carry_out(merge, actions)
+        if merge.figures["added"]:
             raise fault("stopped")
 
     rows = [{"id": n, "text": f"new {n}"} for n in range(3)]
-    monkeypatch.setattr(sink, "_merge", cut_short)
+    monkeypatch.setattr(Merge, "carry_out", cut_short)
     with pytest.raises((fault, *FAILURES), match="stopped"):
         night.run(rows)
-    monkeypatch.setattr(sink, "_merge", merge)
+    monkeypatch.setattr(Merge, "carry_out", carry_out)
     assert night.read("*") == before
     assert night.run(rows)["sent"] == 0
     assert night.read("text") == [(row["text"],) for row in rows]

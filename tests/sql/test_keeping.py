@@ -78,7 +78,7 @@ def test_a_row_of_ours_that_is_deleted_meanwhile_does_not_come_back(night):
         return "again"
 
     night.service.respond = respond
-    night.run(night.query("SELECT id, text FROM triage"), output_column="second")
+    night.run(night.query("SELECT id, text FROM triage"), output_column="second", prompt="{{ row.text }}?")
     assert night.read("id, answer, second") == [(0, "echo: ticket 0", "again")]
 
 

@@ -42,6 +42,9 @@ def bigquery(monkeypatch, schema, rows):
             taken, self.rows = self.rows[:size], self.rows[size:]
             return taken
 
+        def close(self):
+            self.rows = []
+
     hook = Fake(project_id="dummy", location="EU", get_client=lambda project_id, location: None)
     dbapi = Fake(connect=lambda client, prefer_bqstorage_client: Fake(cursor=Cursor, close=list))
     installed(monkeypatch, "gcpbigquery", hook, "google.cloud.bigquery", dbapi=dbapi, QueryJobConfig=Fake)

@@ -48,6 +48,13 @@ def failed_rows(counts: Mapping[str, int]) -> tuple[int, int]:
     return asked - counts["ok"], asked
 
 
+def failed_share(receipt: Mapping[str, Any]) -> float:
+    """What max_failed_fraction is held against."""
+    failed, asked = (count - receipt.get("remembered_failures", 0) for count in failed_rows(receipt["counts"]))
+    # Or a retry, which finds only the failures left to do, would judge them alone.
+    return failed and failed / (asked + receipt.get("earlier_rows", 0))
+
+
 def failure(message: object, code: object, http_status: int | None = None, id: str | None = None) -> Result:
     return Result(
         id=id,

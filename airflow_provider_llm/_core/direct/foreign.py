@@ -83,7 +83,8 @@ def write_results(
     """One row for each result, under its `id`."""
     remaining = iter(results)
     first = list(islice(remaining, _ROWS_PER_PART))
-    assembly = Assembly(VectorAnswer() if any(result.embedding for result in first) else answer_type, "answer")
+    answer_type = VectorAnswer() if any(result.embedding for result in first) else answer_type
+    assembly = Assembly(answer_type, "answer", destination=destination)
     tokens = {"input_tokens": 0, "output_tokens": 0}
 
     def table(part: list[Result]) -> pa.Table:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from datetime import datetime
 from typing import Any
 
 from airflow_provider_llm._core.contract.backend import Access, Backends
@@ -19,6 +20,7 @@ from airflow_provider_llm._core.storage.names import TaskRun
 class Door(ABC):
     # A task is one piece of work for good. Calls that share a name start another each time one finishes.
     repeats = False
+    logical_date: datetime | None = None
 
     def __init__(self, access: Access, backends: Backends, work_dir: Location, by: Try) -> None:
         self.access = access

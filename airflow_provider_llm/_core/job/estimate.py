@@ -16,12 +16,15 @@ from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.contract.prices import cost_in_words, total
 from airflow_provider_llm._core.contract.results import PREDICTED
 from airflow_provider_llm._core.contract.settings import Settings
+from airflow_provider_llm._core.contract.sql import SQLTable
 from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.job.destinations import destination_at
 from airflow_provider_llm._core.job.door import Door
 from airflow_provider_llm._core.job.expectation import expected_cost
-from airflow_provider_llm._core.job.inputs import plan_job, settings_of
+from airflow_provider_llm._core.job.inputs import settings_of
 from airflow_provider_llm._core.job.opening import open_run
 from airflow_provider_llm._core.job.receipts import Receipt, receipt
+from airflow_provider_llm._core.job.table_plan import plan_of
 from airflow_provider_llm._core.ledger.events import Planned
 from airflow_provider_llm._core.run.announcing import changed_settings, last_shelf, log_lookup, warn_of_buying_again
 from airflow_provider_llm._core.run.budget import budget_problem, output_bound
@@ -39,7 +42,10 @@ def estimate(job: TableJob, door: Door) -> Receipt:
     """What a run would send and could cost. Nothing is sent or stored."""
     settings: Settings = settings_of(job)
     with scratch_folder() as scratch:
-        files = plan_job(job, settings, door, scratch)
+        table = (
+            destination_at(job.destination, "parquet", door.access) if isinstance(job.destination, SQLTable) else None
+        )
+        files = plan_of(job, settings, door, table, scratch)
         run = open_run(job, door, files.plan)
         planned = run.describe(files.plan, settings, door.by)
         run.space.ledger.suppose(planned)
@@ -68,7 +74,10 @@ def estimate(job: TableJob, door: Door) -> Receipt:
     if problem := budget_problem(run.space.state, planned, parts, run.space.elsewhere(), changed):
         verdict = "could be stopped between two rounds" if settings.policy.predicts else "would be refused"
         log.warning(f"A real run {verdict}. {problem}")
-    return receipt(rows=plan.rows, reused=plan.rows - plan.unsent - to_send, changed=list(changed), estimate=figures)
+    skipped = {"unchanged": plan.reading.unchanged} if plan.reading else {}
+    return skipped | receipt(
+        rows=plan.rows, reused=plan.rows - plan.unsent - to_send, changed=list(changed), estimate=figures
+    )
 
 
 def estimate_in_words(figures: Mapping[str, Any]) -> str:

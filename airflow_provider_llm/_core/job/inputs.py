@@ -30,6 +30,7 @@ class Opened(NamedTuple):
 
     rows: Source
     place: Location | None  # where relative paths in its cells start from
+    is_whole: bool = True  # false for the rows that changed
 
 
 def settings_of(job: TableJob) -> Settings:
@@ -57,6 +58,7 @@ def plan_job(job: TableJob, settings: Settings, door: Door, scratch: Path) -> Pl
         (task_answer_type(backend) or AnswerType).chunk_rows,
         table.limit,
         table.subject_column,
+        job.source.is_whole if isinstance(job.source, Opened) else True,
     )
     if settings.policy.predicts:
         with needs_extra("predict"):
@@ -69,7 +71,8 @@ def plan_job(job: TableJob, settings: Settings, door: Door, scratch: Path) -> Pl
 def _rows_and_prompter(job: TableJob, settings: Settings, door: Door, scratch: Path) -> tuple[Source, Prompter]:
     if isinstance(job.source, Opened):
         prompter = prompter_of(job, job.source.place, door)
-        require_columns(prompter.columns, job.source.rows.schema.names, job.source.place or "The source")
+        if names := job.source.rows.schema.names:
+            require_columns(prompter.columns, names, job.source.place or "The source")
         return job.source.rows, prompter
     options, limit = job.table.source_options, job.table.limit
     source = rows_of(source_of(job), door.access, options, scratch, limit)
@@ -85,13 +88,17 @@ def _rows_and_prompter(job: TableJob, settings: Settings, door: Door, scratch: P
 def prompter_of(job: TableJob, source: object, door: Door) -> Prompter:
     backend = door.backends.get(job.settings.target, settings_of(job).generation)
     files, labels = job.table.file_columns, labels_of(job.output_type)
-    reader = FileReader(door.access.location, source_folder(source) if files and isinstance(source, Location) else None)
     columns = job.table.inputs or {name: name for name in backend.input_names}
     prompt: Any = Inputs(columns) if columns and not job.prompt else job.prompt
     names, filters = door.template_context()
     if labels:
         names = {**names, "choices": list(labels)}
-    return Prompter(prompt, with_labels(job.system, labels), names, filters, files, reader)
+    return Prompter(prompt, with_labels(job.system, labels), names, filters, files, file_reader(job, source, door))
+
+
+def file_reader(job: TableJob, source: object, door: Door) -> FileReader:
+    has_base = job.table.file_columns and isinstance(source, Location)
+    return FileReader(door.access.location, source_folder(source) if has_base else None)  # type: ignore[arg-type]
 
 
 def _check_columns(source_columns: Sequence[str], output_column: str, marks_predictions: bool) -> None:

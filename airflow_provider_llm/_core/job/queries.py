@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_llm._core.contract.backend import Access
+from airflow_provider_llm._core.contract.database import Database
 from airflow_provider_llm._core.contract.description import is_place, is_receipt
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.source_options import SourceOptions
@@ -28,19 +29,37 @@ def locations_of(source: Any, access: Access) -> Iterator[Location]:
         yield access.location(source)
 
 
+def query_of(source: Any, access: Access) -> tuple[Database, str, Any] | None:
+    """The statement and its parameters, if the source is one query in a database."""
+    if isinstance(source, Query):
+        return (
+            (access.database(source.conn_id), source.sql, _parameters(source)) if source.conn_id is not None else None
+        )
+    table = (source.conn_id, source.name) if isinstance(source, SQLTable) else None
+    if table := table or (table_spelled(source["destination"]) if is_receipt(source) else None):
+        database = access.database(table[0])
+        return database, f"SELECT * FROM {database.quote_table(table[1])}", None
+    return None
+
+
+def queries_of(source: Any, access: Access) -> Iterator[tuple[Database, str, Any]]:
+    """All that the source runs in databases."""
+    if query := query_of(source, access):
+        yield query
+    elif isinstance(source, Query):
+        for table in (source.tables or {}).values():
+            yield from queries_of(table, access)
+
+
 def rows_of(source: Any, access: Access, options: SourceOptions, scratch: Path, limit: int | None = None) -> object:
     """A Location, or the rows themselves. This is where a query is run."""
-    if isinstance(source, SQLTable):
-        return _whole_table(source.conn_id, source.name, source._keys, access, scratch, limit)
-    if is_receipt(source) and (table := table_spelled(source["destination"])):
-        return _whole_table(*table, (), access, scratch, limit)
+    if query := query_of(source, access):
+        database, sql, parameters = query
+        if isinstance(source, SQLTable):
+            sql += _order_by(source, database, sql, scratch)
+        return read_query(database, sql, parameters, scratch, limit)
     if not isinstance(source, Query):
         return next(locations_of(source, access), source)
-    parameters = source.parameters
-    if parameters is not None:  # drivers differ in which other mappings and sequences they take
-        parameters = tuple(parameters) if isinstance(parameters, Sequence) else dict(parameters)
-    if source.conn_id is not None:
-        return read_query(access.database(source.conn_id), source.sql, parameters, scratch, limit)
     from airflow_provider_llm._core.sources.sql_tables import query_tables  # loads DuckDB
 
     # The options describe the user's files, not another task's output. It is the result that is split.
@@ -54,18 +73,19 @@ def rows_of(source: Any, access: Access, options: SourceOptions, scratch: Path, 
         )
         for name, given in (source.tables or {}).items()
     }
-    return query_tables(source.sql, parameters, tables, scratch, limit)
+    return query_tables(source.sql, _parameters(source), tables, scratch, limit)
 
 
-def _whole_table(
-    conn_id: str, name: str, keys: Sequence[str], access: Access, scratch: Path, limit: int | None
-) -> object:
-    database = access.database(conn_id)
-    sql = f"SELECT * FROM {database.quote_table(name)}"
-    if keys:
-        columns = read_query(database, f"{sql} WHERE 1 = 0", None, scratch, 0).schema.names
-        found = [column for key in keys if (column := match_column(key, columns))]
-        if len(found) < len(keys):
-            raise InputError(f"The table {name} lacks a column of the key {listed(keys)}. It has: {listed(columns)}.")
-        sql += " ORDER BY " + ", ".join(map(database.quote, found))
-    return read_query(database, sql, None, scratch, limit)
+def _parameters(query: Query) -> Any:
+    """Drivers differ in which other mappings and sequences they take."""
+    if query.parameters is None:
+        return None
+    return tuple(query.parameters) if isinstance(query.parameters, Sequence) else dict(query.parameters)
+
+
+def _order_by(table: SQLTable, database: Database, sql: str, scratch: Path) -> str:
+    keys, columns = table._keys, read_query(database, f"{sql} WHERE 1 = 0", None, scratch, 0).schema.names
+    found = [column for key in keys if (column := match_column(key, columns))]
+    if len(found) < len(keys):
+        raise InputError(f"The table {table.name} lacks a column of the key {listed(keys)}. It has: {listed(columns)}.")
+    return " ORDER BY " + ", ".join(map(database.quote, found))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.contract.prices import dollars
-from airflow_provider_llm._core.contract.results import failed_rows
+from airflow_provider_llm._core.contract.results import failed_rows, failed_share
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.ledger.state import State
 from airflow_provider_llm._core.output.assembly import Assembly
@@ -101,7 +101,7 @@ def cache_use(made: Mapping[str, Any]) -> str:
 def conclude(made: Receipt, assembly: Assembly, max_failed_fraction: float, destination: Sink | None) -> Outcome:
     counts = ", ".join(f"{count:,} {status}" for status, count in made["counts"].items() if count)
     where = f" Output: {made['destination']}" if made["destination"] else ""
-    if is_withheld(destination, made["counts"], max_failed_fraction):
+    if is_withheld(destination, made, max_failed_fraction):
         where = f" {made['destination']} was not written."
     log.info(
         f"{counted(made['rows'], 'row')} ({counts or 'none'}): {made['sent']:,} sent, {made['reused']:,} reused, "
@@ -118,8 +118,12 @@ def conclude(made: Receipt, assembly: Assembly, max_failed_fraction: float, dest
     failed, asked = failed_rows(made["counts"])
     if not failed:
         return Outcome(made, None)
-    summary = f"{failed:,} of {counted(asked, 'row')} failed. {assembly.reasons.summary()}"
-    if failed / asked <= max_failed_fraction:
+    summary = (
+        f"{failed:,} of {counted(asked + made.get('earlier_rows', 0), 'row')} failed. {assembly.reasons.summary()}"
+    )
+    if remembered := made.get("remembered_failures"):
+        summary += f" {remembered:,} of them had failed on an earlier night, and do not count."
+    if failed_share(made) <= max_failed_fraction:
         log.warning(summary)
         return Outcome(made, None)
     advice = f"That is over max_failed_fraction={max_failed_fraction:g}. The good answers are kept."

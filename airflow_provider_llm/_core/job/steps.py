@@ -17,10 +17,11 @@ from airflow_provider_llm._core.contract.settings import Policy
 from airflow_provider_llm._core.job.destinations import destination_at
 from airflow_provider_llm._core.job.door import Door
 from airflow_provider_llm._core.job.estimate import estimate
-from airflow_provider_llm._core.job.inputs import plan_job, settings_of, source_of
+from airflow_provider_llm._core.job.inputs import settings_of, source_of
 from airflow_provider_llm._core.job.opening import open_run
 from airflow_provider_llm._core.job.queries import locations_of
 from airflow_provider_llm._core.job.receipts import Outcome, conclude, receipt_of
+from airflow_provider_llm._core.job.table_plan import plan_of, read_late
 from airflow_provider_llm._core.ledger.events import Finished
 from airflow_provider_llm._core.output.assembly import Assembly
 from airflow_provider_llm._core.output.delivery import EachTable, deliver, is_withheld
@@ -51,9 +52,12 @@ def execute(job: TableJob, door: Door, each: EachTable | None = None) -> Outcome
 
 
 def begin(
-    job: TableJob, door: Door, *, has_reader: bool = False, writes: bool = True, later: Sequence[Sink] = ()
+    job: TableJob, door: Door, *, has_reader: bool = False, writes: bool = True, later: Sequence[Sink | None] = ()
 ) -> Run:
-    """Check the destination, plan the table, and attach to the run or start it. Other tasks will write `later`."""
+    """Check the destination, plan the table, and attach to the run or start it.
+
+    Other tasks will write `later`, where None stands for a place that is not known yet.
+    """
     sweep_scratch()
     try:
         return _begin(job, door, has_reader, writes, later)
@@ -64,10 +68,11 @@ def begin(
         raise
 
 
-def _begin(job: TableJob, door: Door, has_reader: bool, writes: bool, later: Sequence[Sink]) -> Run:
+def _begin(job: TableJob, door: Door, has_reader: bool, writes: bool, later: Sequence[Sink | None]) -> Run:
     settings = settings_of(job)
     destination = destination_at(job.destination, job.table.output_format, door.access)
-    sinks = [destination, *later] if destination else later
+    places = [destination, *later] if destination else later
+    sinks = list(filter(None, places))
     for sink in sinks:
         sources: list[Location | None] = [*locations_of(source_of(job), door.access)]
         for source in sources or [None]:
@@ -78,9 +83,10 @@ def _begin(job: TableJob, door: Door, has_reader: bool, writes: bool, later: Seq
         if own := task_answer_type(door.backends.get(settings.target, settings.generation)):
             _require_place_for(own.has_files, destination)
     with scratch_folder() as scratch:
-        files = plan_job(job, settings, door, scratch)
+        files = plan_of(job, settings, door, places[0] if len(places) == 1 else None, scratch)
         run = open_run(job, door, files.plan)
         for sink in sinks:
+            read_late(sink, files.plan, job.source, door.access, door.task_run(None), door.logical_date)
             own = task_answer_type(door.backends.get(settings.target, settings.generation))
             admit(sink, files, own or answer_type_for(job.output_type), job.table.output_column, settings.policy)
         if destination:
@@ -107,6 +113,9 @@ def go_on(job: TableJob, door: Door, run: Run, each: EachTable | None = None) ->
         current, destination = run.current, destination_at(job.destination, job.table.output_format, door.access)
         try:
             door.complete(run)
+            read_late(
+                destination, current.planned.plan, job.source, door.access, door.task_run(None), door.logical_date
+            )
             outcome = finish(run, job.table.output_column, destination, each)
         except MissingFile:
             _require_current(run, current.id)
@@ -139,7 +148,10 @@ def finish(
     answer_type = space.required_judge(current.planned)
     _require_place_for(answer_type.has_files, destination)
     own_buyers = [*(owner.id for owner in space.state.passes), *space.state.parts]
-    assembly = Assembly(answer_type, column, own_buyers, current.policy.min_agreement is not None)
+    assembly = Assembly(answer_type, column, own_buyers, current.policy.min_agreement is not None, destination)
+    files = space.plan_files(current.planned)
+    if destination:
+        destination.expect(files)
     priced = current.planned.tariff.live is not None
     tolerated = current.policy.max_failed_fraction if max_failed_fraction is None else max_failed_fraction
     with scratch_folder() as scratch:
@@ -147,14 +159,14 @@ def finish(
         answers = restored(
             space.answer_files(current), space.old_folder(current.planned), space.shelf(current.planned), scratch
         )
-        tables = assembly.tables(space.plan_files(current.planned), list(answers), priced, scratch)
+        tables = assembly.tables(files, list(answers), priced, scratch)
         spelling = destination.spelling if destination else None
         make_receipt = partial(receipt_of, space.state, assembly, spelling, space.clock.now)
         require_current = partial(_require_current, run, current.id)
         made = deliver(
             tables, column, make_receipt, destination, each, scratch, space.clock, require_current, tolerated
         )
-    withheld = is_withheld(destination, made["counts"], tolerated)
+    withheld = is_withheld(destination, made, tolerated)
     assembly.samples.store(space.folder, current.id, assembly.reasons, withheld=withheld)
     if not space.ledger.append(Finished(pass_id=current.id, receipt=made, saved_rows=assembly.savings.rows)):
         require_current()  # another try of the same pass may have finished it, which is no failure

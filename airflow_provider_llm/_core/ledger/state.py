@@ -10,7 +10,7 @@ from typing import Any
 
 from airflow_provider_llm._core.contract.backend import Submission
 from airflow_provider_llm._core.contract.prices import total
-from airflow_provider_llm._core.contract.results import failed_rows
+from airflow_provider_llm._core.contract.results import failed_share
 from airflow_provider_llm._core.contract.settings import Policy
 from airflow_provider_llm._core.ledger import events
 from airflow_provider_llm._core.ledger.events import Event, Part, Record, StopCause, Try
@@ -92,10 +92,7 @@ class Pass:
 
     @property
     def succeeded(self) -> bool:
-        if self.receipt is None:
-            return False
-        failed, asked = failed_rows(self.receipt["counts"])
-        return not failed or failed / asked <= self.policy.max_failed_fraction
+        return self.receipt is not None and failed_share(self.receipt) <= self.policy.max_failed_fraction
 
 
 @dataclass(eq=False)

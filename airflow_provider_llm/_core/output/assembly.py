@@ -19,6 +19,7 @@ from airflow_provider_llm._core.output.dealing import DealtAnswers
 from airflow_provider_llm._core.output.json_values import plain_values
 from airflow_provider_llm._core.output.samples import Samples
 from airflow_provider_llm._core.output.savings import Savings
+from airflow_provider_llm._core.output.sinks import Sink
 from airflow_provider_llm._core.output.value_counts import ValueCounts
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.storage.locations import Location
@@ -50,12 +51,15 @@ _PICKED = pa.schema(
         ("input_tokens", pa.int64()),
         ("output_tokens", pa.int64()),
         ("cost_usd", pa.float64()),
+        ("retry", pa.bool_()),
+        ("final", pa.bool_()),
+        ("own", pa.bool_()),
     ]
 )
 _USES = pa.schema([("key", KEY), ("chunk", pa.int64()), ("rows", pa.int64())])
 _ANSWERS = pa.schema([*map(SEGMENT.field, _NARROW), ("address", pa.int64()), ("own", pa.bool_())])
 _SUMS = ("input_tokens", "output_tokens", "cost_usd")
-_PICKS = pa.schema([*map(SEGMENT.field, ("row", *_SUMS)), ("address", pa.int64()), ("chunk", pa.int64())])
+_PICKS = pa.schema([*map(_ANSWERS.field, ("row", *_SUMS, "address", "own")), ("chunk", pa.int64())])
 _ANSWERED = 1 << 60
 
 
@@ -67,7 +71,12 @@ class Assembly:
     """Iterate once. The counts and reasons are complete afterwards."""
 
     def __init__(
-        self, answer_type: AnswerType, column: str, own_buyers: Iterable[str] = (), marks_predictions: bool = False
+        self,
+        answer_type: AnswerType,
+        column: str,
+        own_buyers: Iterable[str] = (),
+        marks_predictions: bool = False,
+        destination: Sink | None = None,
     ) -> None:
         self.counts = Counter(dict.fromkeys(ROW_STATUSES, 0))
         self.reused = self.predicted = 0
@@ -77,6 +86,7 @@ class Assembly:
         self.value_counts = ValueCounts(answer_type.closed_fields)
         self._answer_type = answer_type
         self._names = output_columns(column, marks_predictions)
+        self._destination = destination
         self._learnt = False
 
     def tables(
@@ -124,6 +134,10 @@ class Assembly:
         requests: pa.Table | None = None,
     ) -> pa.Table:
         values = self._values(answers, statuses, errors)
+        if self._destination and (misfits := self._destination.misfits(values, answers, self._names[0])):
+            for place, reason in misfits.items():
+                statuses[place], errors[place] = "invalid", reason
+            values = values.take(pa.array([None if at in misfits else at for at in range(len(values))], pa.int64()))
         rows_before, wants_answers = self.counts.total(), self.samples.wanted(None)
         for place, status in enumerate(statuses):
             if (status == "ok" and not wants_answers) or status == "skipped":

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from airflow_provider_llm._core.contract.results import failed_rows
+from airflow_provider_llm._core.contract.results import failed_share
 from airflow_provider_llm._core.output.sinks import Sink
 from airflow_provider_llm._core.run.clock import Clock
 
@@ -35,11 +35,12 @@ def deliver(
         if destination:
             parts.append(destination.build(number, table, column, scratch))
     receipt = make_receipt()
-    if destination and not is_withheld(destination, receipt["counts"], max_failed_fraction):
-        destination.publish(parts, scratch, receipt, clock, require_current)
+    if destination:
+        receipt |= destination.figures(receipt)
+    if destination and not is_withheld(destination, receipt, max_failed_fraction):
+        receipt |= destination.publish(parts, scratch, receipt, clock, require_current) or {}
     return receipt
 
 
-def is_withheld(destination: Sink | None, counts: Mapping[str, int], max_failed_fraction: float) -> bool:
-    failed, asked = failed_rows(counts)
-    return bool(destination and not destination.takes_failed_runs and failed and failed / asked > max_failed_fraction)
+def is_withheld(destination: Sink | None, receipt: Mapping[str, Any], max_failed_fraction: float) -> bool:
+    return bool(destination and not destination.takes_failed_runs and failed_share(receipt) > max_failed_fraction)

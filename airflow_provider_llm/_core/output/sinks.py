@@ -34,6 +34,17 @@ class Sink(ABC):
     def reserve(self, comer: Owner | None, clock: Clock, has_left: HasLeft = lambda owner: False) -> None:
         """Prove that the place can be written."""
 
+    def expect(self, files: PlanFiles) -> None:  # noqa: B027
+        """The table that follows is this plan's."""
+
+    def misfits(self, values: pa.Array, outcomes: pa.Table, column: str) -> dict[int, str]:
+        """Shown the answers of each chunk before it is built. By row, why one cannot be kept here."""
+        return {}
+
+    def figures(self, receipt: Mapping[str, Any]) -> dict[str, Any]:
+        """What it adds to the receipt, once all chunks are built."""
+        return {}
+
     @abstractmethod
     def build(self, number: int, table: pa.Table, column: str, scratch: Path) -> Path:
         """Prepare one chunk of the table in scratch space."""
@@ -46,5 +57,5 @@ class Sink(ABC):
         receipt: Mapping[str, Any],
         clock: Clock,
         require_current: Callable[[], None],
-    ) -> None:
-        """Put the built chunks in place. `require_current` raises if they are out of date."""
+    ) -> Mapping[str, Any] | None:
+        """Put the built chunks in place, and update `figures`. `require_current` raises if they are out of date."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 import base64
 import posixpath
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import filetype
 
 from airflow_provider_llm._core.contract.errors import InputError, RowError
 from airflow_provider_llm._core.contract.requests import File
+from airflow_provider_llm._core.sources.folders import version_of
 from airflow_provider_llm._core.storage.locations import Location
 
 MAX_FILE_BYTES = 70_000_000  # 100 MB as base64
@@ -38,6 +40,14 @@ class FileReader:
             return file.fs.cat_file(file.path)
         except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError) as error:
             raise RowError(f"The file cannot be read ({type(error).__name__}).", "bad_file") from None
+
+    def version(self, cell: object) -> str | None:
+        """Changes when the file that the cell names does."""
+        with suppress(OSError, ValueError):  # reading it says what is wrong
+            if isinstance(cell, str) and cell.strip():
+                file = self._file(cell)
+                return version_of(file.fs.info(file.path))
+        return None
 
     def _file(self, cell: str) -> Location:
         if self.base and cell.startswith(below := self.base.uri.rstrip("/") + "/"):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Literal
 
 import msgspec
 import pyarrow as pa
@@ -49,6 +50,31 @@ class Bounds(Strict):
     surcharge: str | None = None
 
 
+class Reading(Strict):
+    """How the source was read for an SQLTable. Times are in microseconds."""
+
+    table: str
+    keys: tuple[str, ...]
+    at: int  # by the table's clock, before the read
+    logical_date: int | None = None
+    writer: str
+    run: str
+    reads: Literal["no", "also", "only"] = "no"  # whether the source reads the table itself
+    settings: str  # a digest of all that shapes a row's output, apart from its values
+    incremental: bool = False
+    skips: bool = False  # whether a row that looks unchanged is left out of the plan
+    retries_failures: bool = False
+    delete_missing: bool = False
+    split: bool = False
+    version_column: str | None = None
+    query: str = "0" * 6  # a digest, which starts each version
+    restamps: bool = True  # whether a new version alone is recorded in the user's own rows
+    carries: bool = True  # whether the source's columns are written in any row
+    unchanged: int = 0  # rows that are not in the plan
+    earlier_rows: int = 0  # of those, the ones that an earlier try of this run answered
+    other_chunks: int = 0  # files of keys that are not in the plan, but are to be deleted or given a version
+
+
 class Plan(Strict):
     id: str
     fingerprint: str
@@ -63,6 +89,7 @@ class Plan(Strict):
     bounds: Bounds = Bounds()
     # A digest for each setting, to tell the user which one changed.
     setting_digests: dict[str, str]
+    reading: Reading | None = None
 
     @property
     def rows(self) -> int:
@@ -89,11 +116,15 @@ class PlanFiles:
         """The columns of `requests` by which `forget` finds a row."""
         return ["key", "subject"] if self.plan.has_subjects else ["key"]
 
-    def source_rows(self, chunk: int) -> pa.Table:
-        return self._table(chunk_name("rows", chunk)).read()
+    def source_rows(self, chunk: int, columns: Sequence[str] | None = None) -> pa.Table:
+        return self.read("rows", chunk, columns)
+
+    def read(self, kind: str, chunk: int, columns: Sequence[str] | None = None) -> pa.Table:
+        way_out = "Restore it, or delete the run's folder once none of its jobs is running."
+        return StoredTable(self.folder / chunk_name(kind, chunk), way_out).read(columns)
 
     def requests(self, chunk: int, columns: Sequence[str] | None = None) -> pa.Table:
-        return self._table(chunk_name("requests", chunk)).read(columns)
+        return self.read("requests", chunk, columns)
 
     def keyed(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """The rows that have a request, a chunk at a time."""
@@ -117,11 +148,6 @@ class PlanFiles:
                 )
                 place += 1
 
-    def _table(self, name: str) -> StoredTable:
-        return StoredTable(
-            self.folder / name, "Restore it, or delete the run's folder once none of its jobs is running."
-        )
-
 
 def chunk_name(kind: str, chunk: int) -> str:
     return f"{kind}-{chunk:05}.parquet"
@@ -142,9 +168,9 @@ def place_of(request_id: str | None, prefix: str, count: int) -> int | None:
     return place if 0 <= place < count else None
 
 
-def fingerprint(folder: Location) -> str:
+def fingerprint(files: Iterable[Location]) -> str:
     combined = hashlib.sha256()
-    for file in folder.files():
+    for file in files:
         with file.local_path.open("rb") as stream:
             combined.update(hashlib.file_digest(stream, "sha256").digest())
     return combined.hexdigest()[:32]

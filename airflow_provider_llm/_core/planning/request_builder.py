@@ -54,19 +54,13 @@ def make_plan(
     rows_per_chunk: int,
     limit: int | None = None,
     subject_column: str | None = None,
+    is_whole: bool = True,
 ) -> PlanFiles:
-    """Write the plan to scratch space. Nothing is stored or sent."""
+    """Write the plan to scratch space. Nothing is stored or sent. `is_whole` is false for a table's changed rows."""
     subjects = subject_column_in(source.schema, subject_column)
     folder = scratch / "plan"
     folder.mkdir()
-    generation = backend.generation
-    identity = {
-        "service": backend.target.service,
-        **backend.identity(),
-        "task": generation.task,
-        "request_params": generation.request_params,
-        "output_type": generation.output_schema,
-    }
+    identity = identity_of(backend)
     builder = _RequestBuilder(prompter, backend, settings_digest(identity), rows_per_chunk)
     chunk_rows: list[int] = []
     longest_input = 0
@@ -82,13 +76,13 @@ def make_plan(
         write_table(folder / chunk_name("rows", 0), pa.Table.from_batches([], source.schema))
         write_table(folder / chunk_name("requests", 0), no_requests.empty_table())
         chunk_rows.append(0)
-    builder.report()
+    builder.report(is_whole)
     if builder.sampled:
         _separate_repeats(folder, len(chunk_rows), scratch)
     location = Location.local(folder)
     plan = Plan(
         id=new_id(),
-        fingerprint=fingerprint(location),
+        fingerprint=fingerprint(location.files()),
         settings_digest=builder.settings,
         chunk_rows=tuple(chunk_rows),
         unsent=builder.skipped + builder.errors.total(),
@@ -100,6 +94,17 @@ def make_plan(
         setting_digests={name: digest(value) for name, value in (identity | prompter.description).items()},
     )
     return PlanFiles(plan, location)
+
+
+def identity_of(backend: Backend) -> dict[str, Any]:
+    """The settings that are part of every request's key."""
+    return {
+        "service": backend.target.service,
+        **backend.identity(),
+        "task": backend.generation.task,
+        "request_params": backend.generation.request_params,
+        "output_type": backend.generation.output_schema,
+    }
 
 
 def _require_storable(rows: pa.Table) -> None:
@@ -191,12 +196,12 @@ class _RequestBuilder:
         key = request_key(self.settings, system, encoded, is_text=is_text)
         return key, size, self.meter.input_tokens(request, sent), system, encoded, is_text, None, None
 
-    def report(self) -> None:
+    def report(self, is_whole: bool) -> None:
         if not self.errors:
             return
         reason, failed = self.errors.most_common(1)[0][0], self.errors.total()
         # One bad row is a bad row. When all of several fail, the fault is in the prompt or the settings.
-        if failed + self.skipped == self._rows and failed > 1:
+        if is_whole and failed + self.skipped == self._rows and failed > 1:
             rows = f"{'any of ' * (self._rows > 1)}the {counted(self._rows, 'row')}"
             raise InputError(f"No request could be built from {rows}. {reason}")
         log.warning("No request could be built from %s. The commonest reason: %s", counted(failed, "row"), reason)

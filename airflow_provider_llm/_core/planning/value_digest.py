@@ -92,7 +92,7 @@ class Digester:
                 return [_pure("builtins", value.__name__), value.__self__]
             case MethodType():
                 return [value.__func__, value.__self__]
-            case classmethod() | staticmethod() | _Cached():  # type: ignore[misc]
+            case classmethod() | staticmethod() | _Cached():
                 return [value.__wrapped__]
             case property():
                 return [value.fget]

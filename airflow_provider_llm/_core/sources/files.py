@@ -27,7 +27,8 @@ def open_files(source: Location, needed: Collection[str], scratch: Path, options
     listed, hidden = list_source(source, documents=options.format == "files")
     parts = zip(listed, _parts(listed, needed, scratch, options), strict=True)
     members = [Member(str(entry.location), part, entry.partition) for entry, part in parts if part]
-    if hidden and not any(next(member.part.read(), None) for member in members):
+    # Every document is a row, so none is opened to find that out.
+    if hidden and not any(options.format == "files" or next(member.part.read(), None) for member in members):
         raise InputError(f"The source {source} has no rows, but it passed over {hidden}. {HIDDEN_RULE}")
     if hidden:
         log.warning("Passed over %s. %s", hidden, HIDDEN_RULE)

@@ -5,8 +5,14 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
 
+from airflow_provider_llm._core.sources.batches import changed
 from airflow_provider_llm._core.storage.locations import Location
+
+_CHANGE_MARKS = ("mtime", "created", "ETag", "etag", "generation")
 
 
 def kind_of(place: Location) -> str | None:
@@ -32,6 +38,32 @@ def entries_of(folder: Location) -> list[tuple[str, bool]]:
             if entry["name"].strip("/") != folder.path.strip("/")
         }
     return sorted(entries, key=lambda entry: (_natural(entry[0]), entry))
+
+
+def version_of(facts: Mapping[str, Any]) -> str | None:
+    """From what a file system says of a file. On a disk, `created` moves even where `mtime` is put back."""
+    marks = [f"{facts[name]}" for name in _CHANGE_MARKS if facts.get(name) is not None]
+    return " ".join([str(facts.get("size")), *marks]) if marks else None
+
+
+def versions_of(files: Sequence[Location]) -> list[str | None]:
+    """With one listing for each folder, and no file opened."""
+
+    @lru_cache(64)
+    def listing(folder: str) -> dict[str, Any]:
+        return {posixpath.basename(entry["name"]): entry for entry in files[0].fs.ls(folder, detail=True)}
+
+    def facts(file: Location) -> Mapping[str, Any]:
+        return (
+            file.fs.info(os.path.realpath(file.path))
+            if file.is_local
+            else listing(posixpath.dirname(file.path))[file.name]
+        )
+
+    try:
+        return [version_of(facts(file)) for file in files]
+    except (FileNotFoundError, KeyError):
+        raise changed("The source") from None
 
 
 def _natural(name: str) -> list[str | int]:

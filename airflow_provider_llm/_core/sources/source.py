@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -50,14 +50,22 @@ class Source:
 
 
 def open_source(
-    source: object, *, needed: Collection[str], scratch: Path, options: SourceOptions, limit: int | None = None
+    source: object,
+    *,
+    needed: Collection[str],
+    scratch: Path,
+    options: SourceOptions,
+    limit: int | None = None,
+    only: Container[str] | None = None,
 ) -> Source:
     """Find the source's columns and check that `needed` are among them, as `match_column` sees it.
 
     What can be read only once is copied to `scratch`, no further than `limit` rows. Other sources keep all their rows.
+    `only` names the files to keep.
     """
     if isinstance(source, Location):
         origin, members = str(source), open_files(source, _before_split(needed, options), scratch, options)
+        members = [member for member in members if only is None or member.origin in only]
     else:
         origin, part = open_in_memory(source, scratch, limit)
         members = [Member(origin, part, {})] if part else []

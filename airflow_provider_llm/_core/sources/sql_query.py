@@ -32,23 +32,34 @@ _DUCKDB |= {f"{name}[]": list_kind(kind) for name, kind in _DUCKDB.items()}
 def read_query(database: Database, sql: str, parameters: Any, scratch: Path, limit: int | None) -> pa.RecordBatchReader:
     origin = f"The query on {database.conn_id!r}"
     with database.connect() as connection, explained(origin, parameters, database.secrets):
-        if database.dialect == "duckdb":
-            connection.execute("SET TimeZone = 'UTC'")
-            return read_duckdb(connection, sql, parameters, origin, scratch, limit)
-        cursor, kind_of = start_query(database.dialect, connection, sql, parameters)
-        if cursor.description is None and database.dialect != "postgresql":
-            raise _no_select(origin)
-        # psycopg2 describes a server's cursor only once it has fetched from it.
-        rows = cursor.fetchmany(_FIRST_ROWS)
-        columns = list(cursor.description)
-        result = _Result([column[0] for column in columns], [kind_of(column) for column in columns], origin, scratch)
-        while rows:
-            cells = zip(*(row.values() for row in rows) if isinstance(rows[0], Mapping) else rows, strict=True)
-            size = result.add([as_array(values, kind) for values, kind in zip(cells, result.kinds, strict=True)])
-            if limit is not None and result.rows >= limit:
-                break
-            fitting = math.ceil(len(rows) * limits.BATCH_BYTES / max(size, 1))
-            rows = cursor.fetchmany(min(fitting, 4 * len(rows), _MOST_ROWS))
+        return fetch(database.dialect, connection, sql, parameters, origin, scratch, limit)
+
+
+def fetch(
+    dialect: str, connection: Any, sql: str, parameters: Any, origin: str, scratch: Path, limit: int | None = None
+) -> pa.RecordBatchReader:
+    """On a connection that stays open. A driver's errors are raised as they are."""
+    if dialect == "duckdb":
+        connection.execute("SET TimeZone = 'UTC'")
+        return read_duckdb(connection, sql, parameters, origin, scratch, limit)
+    started = start_query(dialect, connection, sql, parameters)
+    if isinstance(started, pa.RecordBatchReader):
+        return _copied(started, [None] * len(started.schema), origin, scratch, limit)
+    cursor, kind_of = started
+    if cursor.description is None and dialect != "postgresql":
+        raise _no_select(origin)
+    # psycopg2 describes a server's cursor only once it has fetched from it.
+    rows = cursor.fetchmany(_FIRST_ROWS)
+    columns = list(cursor.description)
+    result = _Result([column[0] for column in columns], [kind_of(column) for column in columns], origin, scratch)
+    while rows:
+        cells = zip(*(row.values() for row in rows) if isinstance(rows[0], Mapping) else rows, strict=True)
+        size = result.add([as_array(values, kind) for values, kind in zip(cells, result.kinds, strict=True)])
+        if limit is not None and result.rows >= limit:
+            return result.reader()  # some drivers would read the rest to close the cursor
+        fitting = math.ceil(len(rows) * limits.BATCH_BYTES / max(size, 1))
+        rows = cursor.fetchmany(min(fitting, 4 * len(rows), _MOST_ROWS))
+    cursor.close()
     return result.reader()
 
 
@@ -62,7 +73,12 @@ def read_duckdb(
         raise _no_select(origin)
     relation = connection.sql(sql, params=parameters or None)
     declared = [_DUCKDB.get(str(column[1])) for column in relation.description]
-    reader = relation.to_arrow_reader(limits.OBJECT_ROWS)
+    return _copied(relation.to_arrow_reader(limits.OBJECT_ROWS), declared, origin, scratch, limit)
+
+
+def _copied(
+    reader: pa.RecordBatchReader, declared: Sequence[Kind | None], origin: str, scratch: Path, limit: int | None
+) -> pa.RecordBatchReader:
     kinds = [kind or Kind(field.type) for kind, field in zip(declared, reader.schema, strict=True)]
     result = _Result(reader.schema.names, kinds, origin, scratch)
     for batch in reader:

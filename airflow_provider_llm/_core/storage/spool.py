@@ -39,6 +39,16 @@ class Spool:
         if self._held_bytes > _HELD_BYTES:
             self._spill()
 
+    def append(self, table: pa.Table) -> None:
+        """To pile 0, for rows that only wait."""
+        self.add(table, pa.repeat(0, len(table)))
+
+    def add_by_text(self, tables: Iterable[pa.Table], column: str, piles: int) -> Spool:
+        """As `add_by_key`, for values that are no hashes. The piles mean nothing to another process."""
+        for table in tables:
+            self.add(table, pa.array([hash(value) % piles for value in table[column].to_pylist()], pa.int64()))
+        return self
+
     def add_by_key(self, tables: Iterable[pa.Table], piles: int) -> Spool:
         """Equal keys meet in piles of the same number."""
         for table in tables:

@@ -47,6 +47,7 @@ class Column:
     required: bool = False
     has_default: bool = False
     generated: bool = False
+    moves: bool = False  # takes the time of each update, unless it is assigned
 
 
 _ITEMS = (Kind.NULL, Kind.BOOL, Kind.INT, Kind.FLOAT, Kind.TEXT)

@@ -3,47 +3,73 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from airflow_provider_llm._core.output.sql import columns, loading
 from airflow_provider_llm._core.output.sql.columns import Column, Kind
+
+# The comment on a table that we created. Only such a table's columns are ever widened.
+SIGNATURE = "Created by airflow-provider-llm"
+_WAIT_SECONDS = 1  # for a lock. Other sessions queue behind a waiting change, so it gives up soon and tries again
+_COPY_COLUMN = (
+    "ALTER TABLE {table} {add} {spare} {type}",
+    "UPDATE {table} SET {spare} = CAST({column} AS {type})",
+    "ALTER TABLE {table} DROP COLUMN {column}",
+    "ALTER TABLE {table} RENAME COLUMN {spare} TO {column}",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
     title: str
     load: loading.Loader
-    # Gives each column's name and type, and whether it is required, has a default and is generated.
+    # Gives each column's name and type, and whether it is required, has a default, is generated and moves by
+    # itself in an update.
     # Its parameters are the database, the schema and the table, of which the first two may be null.
     describe: str
+    read_comment: str  # with the same parameters
+    now: str  # as text, in UTC
+    # What differs on a server whose version has that word.
+    flavours: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     read_type: Callable[[str, str], Column] = columns.declared_column
     types: Mapping[Kind, str]  # of new columns. What is missing becomes JSON, if it is nested, or else text
     text_key: str | None = None
     max_key_bytes: int | None = None
     max_name_bytes: int | None = None
     max_decimal: tuple[int, int] = (38, 37)  # digits, and those after the point
+    any_decimal: str | None = None  # takes every scale
     holds_nul: bool = True
     holds_nan: bool = True
     holds_infinity: bool = True
     table_options: str = ""
+    primary_key: str = "PRIMARY KEY"
+    comment: str | None = "COMMENT ON TABLE {table} IS '{text}'"
     add_column: str = "ADD COLUMN"
+    retype: tuple[str, ...] = ("ALTER TABLE {table} ALTER COLUMN {column} TYPE {type} USING CAST({column} AS {type})",)
 
     busy: str | None = None  # in the error of a database that another process has open
     one_thread: bool = False  # has no lock on which the writers of one process could wait
     setup: tuple[str, ...] = ()
     begin_staging: tuple[str, ...] = ()
     stage_options: str = ""
-    analyze: str | None = None
     drop_stage: str = "DROP TABLE {stage}"
+    analyze: str | None = None
     lock: tuple[str, ...] = ()  # waits for the table's other writers
     locks_first: bool = False  # a read of the table would block the holder's ALTER, while we wait for the holder
     begin_merge: tuple[str, ...] = ()  # where no transaction is open by then, or a change of columns would end it
 
-    json_from_text: str | None = None  # where JSON is staged as text
+    enforces_keys: bool = True
+
+    from_text: Mapping[Kind, str] = field(default_factory=dict)  # of the kinds that are staged as text
+    as_text: str = "CAST({} AS TEXT)"
     exact_text: str = "{}"  # compares by character, whatever the column's collation
+    # A time as microseconds, where a trigger's idea of now is the same all through a transaction.
+    microseconds: str | None = None
     differs: str = "{} IS DISTINCT FROM {}"
-    update: str = "UPDATE {table} AS t SET {changes} FROM {stage} AS s WHERE {match} AND ({differs})"
+    update: str = "UPDATE {table} AS t SET {changes} FROM {staged} WHERE {match}"
     updated_column: str = "{}"
+    delete: str = "DELETE FROM {table} AS t USING {staged} WHERE {match}"
     insert_options: str = ""
 
 
@@ -69,14 +95,20 @@ DIALECTS = {
                 (SELECT 'enum(' || string_agg(quote_literal(enumlabel), ',') || ')'
                  FROM pg_enum WHERE enumtypid = y.oid),
                 CASE typtype WHEN 'd' THEN format_type(typbasetype, typtypmod) ELSE format_type(y.oid, atttypmod) END
-            ) AS declared, attnotnull, atthasdef OR attidentity <> '' AS filled, attgenerated <> '' AS generated
+            ) AS declared, attnotnull, atthasdef OR attidentity <> '' AS filled, attgenerated <> '' AS generated,
+                false AS moves
             FROM pg_attribute JOIN pg_type y ON y.oid = atttypid
             WHERE attnum > 0 AND NOT attisdropped
             AND attrelid = to_regclass(concat_ws('.', quote_ident(%s), quote_ident(%s), quote_ident(%s)))""",
+        read_comment="""
+            SELECT obj_description(
+                to_regclass(concat_ws('.', quote_ident(%s), quote_ident(%s), quote_ident(%s))), 'pg_class')""",
+        now="to_char(clock_timestamp(), 'YYYY-MM-DD HH24:MI:SS.US')",
         types=_STANDARD | {Kind.BYTES: "BYTEA", Kind.UUID: "UUID", Kind.JSON: "JSONB", Kind.ARRAY: "{item}[]"},
         max_key_bytes=2_600,
         max_name_bytes=63,
         max_decimal=(76, 76),
+        any_decimal="NUMERIC",
         holds_nul=False,
         begin_staging=(
             "BEGIN",
@@ -86,9 +118,10 @@ DIALECTS = {
         ),
         stage_options="ON COMMIT DROP",  # or a pooled connection would keep it
         analyze="ANALYZE {stage} ({keys})",
-        lock=("SELECT pg_advisory_xact_lock({number})",),
+        lock=("SELECT pg_advisory_xact_lock({number})", f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s'"),
         locks_first=True,
         exact_text="CAST({} AS text)",
+        microseconds="CASE WHEN isfinite({0}) THEN CAST(EXTRACT(EPOCH FROM {0}) * 1000000 AS bigint) END",
         insert_options="OVERRIDING SYSTEM VALUE",
     ),
     "mysql": Dialect(
@@ -96,9 +129,15 @@ DIALECTS = {
         load=loading.insert_rows,
         describe="""
             SELECT column_name, CONCAT(column_type, COALESCE(CONCAT(' COLLATE ', collation_name), '')),
-                is_nullable = 'NO', column_default IS NOT NULL OR extra = 'auto_increment', generation_expression <> ''
+                is_nullable = 'NO', column_default IS NOT NULL OR extra = 'auto_increment', generation_expression <> '',
+                LOCATE('on update', LOWER(extra)) > 0
             FROM information_schema.columns
             WHERE %s IS NULL AND table_schema = COALESCE(%s, DATABASE()) AND table_name = %s""",
+        read_comment="""
+            SELECT table_comment FROM information_schema.tables
+            WHERE %s IS NULL AND table_schema = COALESCE(%s, DATABASE()) AND table_name = %s""",
+        now="CAST(UTC_TIMESTAMP(6) AS CHAR)",
+        flavours={"MariaDB": {"text_key": "VARCHAR({length}) CHARACTER SET utf8mb4 COLLATE utf8mb4_nopad_bin"}},
         read_type=columns.mysql_column,
         types=_STANDARD
         | {
@@ -117,41 +156,63 @@ DIALECTS = {
         holds_nan=False,
         holds_infinity=False,
         table_options="ENGINE=InnoDB",
-        setup=("SET NAMES utf8mb4", "SET time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO'"),
+        comment="ALTER TABLE {table} COMMENT = '{text}'",
+        retype=("ALTER TABLE {table} MODIFY {column} {type}",),
+        setup=(
+            "SET NAMES utf8mb4",
+            "SET time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO'",
+            f"SET lock_wait_timeout = {_WAIT_SECONDS}, innodb_lock_wait_timeout = {_WAIT_SECONDS}",
+            # Or reading the table into a statement would lock the rows that it passes.
+            "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
+        ),
         begin_staging=("BEGIN",),
         drop_stage="DROP TEMPORARY TABLE {stage}",
-        stage_options="(INDEX ({keys}))",
+        stage_options="(PRIMARY KEY ({number}), INDEX ({keys}))",  # some servers demand the first
         lock=("COMMIT", "SELECT GET_LOCK('airflow-llm-{number}', 86400)"),
         begin_merge=("BEGIN",),
+        as_text="CAST({} AS CHAR)",
         exact_text="CAST({} AS BINARY)",
         differs="NOT ({} <=> {})",
-        update="UPDATE {table} AS t JOIN {stage} AS s ON {match} SET {changes} WHERE {differs}",
+        update="UPDATE {table} AS t, {staged} SET {changes} WHERE {match}",
+        delete="DELETE t FROM {table} AS t, {staged} WHERE {match}",
         updated_column="t.{}",
     ),
     "sqlite": Dialect(
         title="SQLite",
         load=loading.insert_rows,
         describe="""
-            SELECT name, type, "notnull" AND NOT (pk AND upper(type) = 'INTEGER'), dflt_value IS NOT NULL, hidden > 1
+            SELECT name, type, "notnull" AND NOT (pk AND upper(type) = 'INTEGER'), dflt_value IS NOT NULL, hidden > 1, 0
             FROM (SELECT ? AS db, ? AS s, ? AS t), pragma_table_xinfo(t, COALESCE(s, 'main'))""",
+        read_comment="SELECT sql FROM sqlite_master WHERE ? IS NULL AND COALESCE(?, 'main') = 'main' AND name = ?",
+        now="strftime('%Y-%m-%d %H:%M:%f', 'now')",
         read_type=columns.sqlite_column,
         types=_STANDARD | {Kind.FLOAT: "REAL", Kind.DECIMAL: "TEXT"},
         holds_nan=False,
+        primary_key=f'CONSTRAINT "{SIGNATURE}" PRIMARY KEY',  # it has no comments
+        comment=None,
+        retype=_COPY_COLUMN,
         setup=("PRAGMA busy_timeout = 600000",),
         begin_staging=("BEGIN",),
-        lock=("COMMIT", "BEGIN IMMEDIATE"),
+        lock=("COMMIT", "BEGIN IMMEDIATE", f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000}"),
         exact_text="{} COLLATE BINARY",
         differs="{} IS NOT {}",
+        delete="DELETE FROM {table} AS t WHERE ({identity}) IN "
+        "(SELECT {identity} FROM {table} AS t, {staged} WHERE {match})",
     ),
     "duckdb": Dialect(
         title="DuckDB",
         load=loading.scan_arrow,
         describe="""
-            SELECT column_name, data_type, is_nullable = 'NO', column_default IS NOT NULL, false
+            SELECT column_name, data_type, is_nullable = 'NO', column_default IS NOT NULL, false, false
             FROM information_schema.columns, (SELECT lower(?::TEXT) AS db, lower(?::TEXT) AS s, lower(?::TEXT) AS t)
             WHERE lower(table_name) = t AND (lower(table_catalog), lower(table_schema)) IN (
                 (COALESCE(db, lower(current_database())), COALESCE(s, current_schema())), (COALESCE(db, s), 'main'))
             AND (db IS NULL OR lower(table_schema) = s)""",
+        read_comment="""
+            SELECT comment FROM duckdb_tables(), (SELECT lower(?::TEXT) AS db, lower(?::TEXT) AS s, lower(?::TEXT) AS t)
+            WHERE lower(table_name) = t AND (lower(database_name), lower(schema_name)) IN (
+                (COALESCE(db, lower(current_database())), COALESCE(s, current_schema())), (COALESCE(db, s), 'main'))""",
+        now="strftime(now(), '%Y-%m-%d %H:%M:%S.%f')",
         types=_STANDARD | {Kind.UUID: "UUID", Kind.JSON: "JSON", Kind.ARRAY: "{item}[]"},
         busy="Could not set lock",
         one_thread=True,
@@ -166,16 +227,24 @@ DIALECTS = {
             SELECT column_name, data_type || COALESCE('(' || character_maximum_length || ')',
                 IFF(data_type = 'NUMBER', '(' || numeric_precision || ',' || numeric_scale || ')', '')) AS declared,
                 is_nullable = 'NO' AS required, column_default IS NOT NULL OR is_identity = 'YES' AS filled,
-                false AS generated
+                false AS generated, false AS moves
             FROM {database}information_schema.columns
             WHERE table_catalog = COALESCE(%s, CURRENT_DATABASE()) AND table_schema = COALESCE(%s, CURRENT_SCHEMA())
             AND table_name = %s""",
+        read_comment="""
+            SELECT comment FROM {database}information_schema.tables
+            WHERE table_catalog = COALESCE(%s, CURRENT_DATABASE()) AND table_schema = COALESCE(%s, CURRENT_SCHEMA())
+            AND table_name = %s""",
+        now="TO_VARCHAR(SYSDATE(), 'YYYY-MM-DD HH24:MI:SS.FF6')",
         read_type=columns.snowflake_column,
         types=_STANDARD
         | {Kind.BYTES: "BINARY", Kind.TIMESTAMP: "TIMESTAMP_NTZ", Kind.INSTANT: "TIMESTAMP_TZ", Kind.JSON: "VARIANT"},
         max_name_bytes=255,
         add_column="ADD COLUMN IF NOT EXISTS",
         begin_merge=("BEGIN",),
-        json_from_text="PARSE_JSON({})",
+        retype=_COPY_COLUMN,
+        enforces_keys=False,
+        # The connector's upload would take bytes for text.
+        from_text={Kind.JSON: "PARSE_JSON({})", Kind.BYTES: "TO_BINARY({}, 'HEX')"},
     ),
 }

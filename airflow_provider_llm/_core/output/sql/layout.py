@@ -10,20 +10,22 @@ from enum import Enum, auto
 import pyarrow as pa
 
 from airflow_provider_llm._core.contract.errors import InputError
-from airflow_provider_llm._core.output.assembly import output_columns
 from airflow_provider_llm._core.output.sql.columns import Column, Kind, kind_of
 from airflow_provider_llm._core.output.sql.dialects import Dialect
+from airflow_provider_llm._core.output.sql.state import LONGEST_STATE
 
 
 class Role(Enum):
     KEY = auto()
     SOURCE = auto()
-    ANSWER = auto()
-    BILL = auto()  # differs between a bought answer and the same one reused, so it is no reason to rewrite a row
+    VALUE = auto()  # the answer itself, or one of its fields
+    VERDICT = auto()  # the status, the error and the state, which are decided row by row
+    ORIGIN = auto()  # where the answer came from, and what it cost
 
 
-_BILL = ("_input_tokens", "_output_tokens", "_cost_usd", "_reused")
-_NEVER_NULL = ("_status", "_reused", "_predicted")
+_VERDICT = ("_status", "_error", "_state")
+_ORIGIN = ("_raw", "_model", "_input_tokens", "_output_tokens", "_cost_usd", "_reused", "_predicted", "_at")
+_NEVER_NULL = ("_status", "_reused", "_predicted", "_state", "_at")
 _KEY_CHARACTERS = 750  # of four bytes each, in MySQL's index of 3,072 bytes
 _NUMBERS, _MOMENTS = {Kind.INT, Kind.FLOAT, Kind.DECIMAL}, {Kind.TIMESTAMP, Kind.INSTANT}
 _ALSO_FITS: dict[Kind, set[Kind]] = {
@@ -56,14 +58,29 @@ class Target:
 class Layout:
     targets: tuple[Target, ...]
     answer: str
-    exists: bool
+    existing: tuple[Column, ...]
     lacking: tuple[str, ...]  # required columns that the output does not have, so that no row can be added
 
     def having(self, *roles: Role) -> list[Target]:
         return [target for target in self.targets if target.role in roles]
 
-    def added(self, suffix: str) -> Target | None:
-        return next((target for target in self.targets if target.field.name == self.answer + suffix), None)
+    def added(self, suffix: str) -> Target:
+        return next(target for target in self.targets if target.field.name == self.answer + suffix)
+
+    def found(self, suffix: str) -> Column | None:
+        return column_named(self.answer + suffix, self.existing)
+
+    @property
+    def retired(self) -> list[Column]:
+        """Those that are named like an answer's, and that today's answer does not have."""
+        written = {target.column.name for target in self.targets}
+        alike = (column for column in self.existing if role_of(column.name, self.answer) is Role.VALUE)
+        return [column for column in alike if column.name not in written and not column.generated]
+
+
+def column_named(name: str, columns: Sequence[Column]) -> Column | None:
+    by_name = {column.name.lower(): column for column in columns} | {column.name: column for column in columns}
+    return by_name.get(name) or by_name.get(name.lower())
 
 
 def layout_of(
@@ -78,30 +95,29 @@ def layout_of(
     [(name, count)] = Counter(name.lower() for name in output.names).most_common(1)
     if count > 1:
         raise InputError(f"Two columns would be named {name!r}, apart from letter case. Rename one in the source.")
-    by_name = {column.name.lower(): column for column in existing} | {column.name: column for column in existing}
     targets = []
     for field in output:
-        role = Role.KEY if field.name in keys else _role(field.name, answer)
-        found = by_name.get(field.name) or by_name.get(field.name.lower())
+        role = Role.KEY if field.name in keys else role_of(field.name, answer)
+        found = column_named(field.name, existing)
         if role is Role.KEY and existing and (found is None or found.generated):
             raise InputError(f"The table has no column for the key {field.name!r} that can be written.")
-        if found and found.generated:
+        if found and found.generated and role is not Role.VERDICT:
             continue
         if found:
             _require_fit(field, found, role, answer, dialect)
         name = fold(field.name) if field.name.islower() else field.name
-        column = found or _new_column(name, field.type, role, len(keys), dialect)
+        column = found or new_column(name, field.type, role, len(keys), dialect)
         if role is Role.KEY and dialect.max_key_bytes:
             column = replace(column, max_bytes=dialect.max_key_bytes // len(keys))
         targets.append(Target(field, column, role, is_new=found is None))
     written = {target.column.name for target in targets}
     lacking = (c.name for c in existing if c.required and not (c.has_default or c.generated or c.name in written))
-    return Layout(tuple(targets), answer, bool(existing), tuple(lacking))
+    return Layout(tuple(targets), answer, tuple(existing), tuple(lacking))
 
 
 def key_names(keys: Sequence[str], output: pa.Schema, answer: str) -> list[str]:
     """As the source spells them. Some databases give every name in capitals."""
-    names = [name for name in output.names if _role(name, answer) is Role.SOURCE]
+    names = [name for name in output.names if role_of(name, answer) is Role.SOURCE]
     by_name = {name.lower(): name for name in names} | {name: name for name in names}
     for key in keys:
         if key not in by_name and key.lower() not in by_name:
@@ -109,13 +125,15 @@ def key_names(keys: Sequence[str], output: pa.Schema, answer: str) -> list[str]:
     return [by_name.get(key) or by_name[key.lower()] for key in keys]
 
 
-def _role(name: str, answer: str) -> Role:
-    if name in output_columns(answer, marks_predictions=True) or name.startswith(f"{answer}__"):
-        return Role.BILL if name.removeprefix(answer) in _BILL else Role.ANSWER
-    return Role.SOURCE
+def role_of(name: str, answer: str) -> Role:
+    name, answer = name.lower(), answer.lower()
+    suffix = name.removeprefix(answer) if name.startswith(answer) else None
+    if suffix is not None and (not suffix or suffix.startswith("__")):
+        return Role.VALUE
+    return Role.VERDICT if suffix in _VERDICT else Role.ORIGIN if suffix in _ORIGIN else Role.SOURCE
 
 
-def _new_column(name: str, type_: pa.DataType, role: Role, keys: int, dialect: Dialect) -> Column:
+def new_column(name: str, type_: pa.DataType, role: Role, keys: int, dialect: Dialect) -> Column:
     if not name or "\0" in name or len(name.encode()) > (dialect.max_name_bytes or len(name.encode())):
         raise InputError(f"{name!r} is too long for a column's name in {dialect.title}, is empty or holds NUL.")
     declared = _sql_type(type_, dialect)
@@ -139,6 +157,8 @@ def _sql_type(type_: pa.DataType, dialect: Dialect) -> str:
     if kind is Kind.ARRAY:
         single = type_.value_type == pa.float32()
         return template.format(item="REAL" if single else _sql_type(type_.value_type, dialect))
+    if kind is Kind.DECIMAL and dialect.any_decimal:
+        return dialect.any_decimal
     if kind is Kind.DECIMAL:
         digits, scale = 20, 0  # of a uint64
         if pa.types.is_decimal(type_):
@@ -149,24 +169,33 @@ def _sql_type(type_: pa.DataType, dialect: Dialect) -> str:
     return template
 
 
-def _require_fit(field: pa.Field, column: Column, role: Role, answer: str, dialect: Dialect) -> None:
-    kind, from_source = kind_of(field.type), role in (Role.KEY, Role.SOURCE)
-    fitting = {kind, Kind.NULL, dialect.read_type("", _sql_type(field.type, dialect)).kind, *_ALSO_FITS.get(kind, ())}
-    if from_source:
-        fitting |= {Kind.TEXT, Kind.JSON, *_MAY_FIT.get(kind, ())}
-    fits = column.kind in fitting and (column.kind is not Kind.OTHER or from_source)
-    fits &= from_source or kind is not Kind.FLOAT or column.scale != 0
-    holds = str(kind)
+def takes(column: Column, type_: pa.DataType, role: Role, dialect: Dialect) -> bool:
+    """Whether values of that type may go into the column. A source's are then tried one by one."""
+    kind, from_source = kind_of(type_), role in (Role.KEY, Role.SOURCE)
     if kind is Kind.ARRAY and column.kind in (Kind.ARRAY, Kind.VECTOR):
-        item, size = kind_of(field.type.value_type), getattr(field.type, "list_size", None)
-        wanted = column.item or Kind.FLOAT
-        fits = item in (wanted, Kind.NULL) or (item, wanted) == (Kind.INT, Kind.FLOAT)
-        fits &= not (size and column.length) or size == column.length
-        holds = f"lists of {f'{size} ' if size else ''}{item}"
-    if not fits:
+        item, size, wanted = kind_of(type_.value_type), getattr(type_, "list_size", None), column.item or Kind.FLOAT
+        as_text = from_source and wanted is Kind.TEXT
+        fits = item in (wanted, Kind.NULL) or (item, wanted) == (Kind.INT, Kind.FLOAT) or as_text
+        return fits and (not (size and column.length) or size == column.length)
+    fitting = {kind, Kind.NULL, dialect.read_type("", _sql_type(type_, dialect)).kind, *_ALSO_FITS.get(kind, ())}
+    if from_source:
+        return column.kind in fitting | {Kind.TEXT, Kind.JSON, *_MAY_FIT.get(kind, ())}
+    return column.kind in fitting - {Kind.OTHER} and (kind is not Kind.FLOAT or column.scale != 0)
+
+
+def _require_fit(field: pa.Field, column: Column, role: Role, answer: str, dialect: Dialect) -> None:
+    suffix, holds = field.name.removeprefix(answer), str(kind_of(field.type))
+    fits = takes(column, field.type, role, dialect)
+    if kind_of(field.type) is Kind.ARRAY:
+        size = getattr(field.type, "list_size", None)
+        holds = f"lists of {f'{size} ' if size else ''}{kind_of(field.type.value_type)}"
+    if role is Role.VERDICT and suffix == "_state":
+        room = min(filter(None, (column.length, column.max_bytes, LONGEST_STATE)))
+        fits, holds = column.kind in (Kind.TEXT, Kind.NULL) and room == LONGEST_STATE, "texts of up to 1,000 characters"
+    if not fits or column.generated:
         raise InputError(
             f"The table's column {column.name!r} has the type {column.declared}, but {field.name!r} holds {holds}. "
             "Change the column's type, or write to another table."
         )
-    if column.required and not from_source and field.name.removeprefix(answer) not in _NEVER_NULL:
+    if column.required and role not in (Role.KEY, Role.SOURCE) and suffix not in _NEVER_NULL:
         raise InputError(f"The table's column {column.name!r} is NOT NULL, but some rows leave it empty. Allow nulls.")

@@ -53,14 +53,19 @@ def write_frames(link: Link, stage: str, table: pa.Table) -> None:
     import pandas as pd
     from snowflake.connector import pandas_tools
 
-    frame = table.to_pandas(types_mapper=pd.ArrowDtype)
+    columns = [_hex(column) if kind_of(column.type) is Kind.BYTES else column for column in table.columns]
+    frame = pa.table(columns, table.column_names).to_pandas(types_mapper=pd.ArrowDtype)
     pandas_tools.write_pandas(link.connection, frame, stage, use_logical_type=True)
+
+
+def _hex(values: pa.Array | pa.ChunkedArray, prefix: str = "") -> pa.Array:
+    return pa.array([None if data is None else prefix + data.hex() for data in values.to_pylist()], pa.string())
 
 
 def _postgres_literals(column: pa.ChunkedArray) -> pa.Array:
     values = column.combine_chunks()
     if kind_of(values.type) is Kind.BYTES:
-        return pa.array([None if data is None else rf"\x{data.hex()}" for data in values.to_pylist()], pa.string())
+        return _hex(values, r"\x")
     if kind_of(values.type) is not Kind.ARRAY:
         return values
     items = pc.replace_substring_regex(values.values.cast(pa.string()), r'["\\]', r"\\\0")

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -13,68 +12,154 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_llm._core.contract.database import Database
-from airflow_provider_llm._core.contract.errors import InputError, Interrupted, LLMError
+from airflow_provider_llm._core.contract.errors import InputError, LLMError
+from airflow_provider_llm._core.contract.requests import digest
+from airflow_provider_llm._core.contract.results import PREDICTED
 from airflow_provider_llm._core.contract.sql import SQLTable
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.output.flat import flattened, read_flattened, write_flattened
 from airflow_provider_llm._core.output.owners import HasLeft, Owner
 from airflow_provider_llm._core.output.sinks import Sink
-from airflow_provider_llm._core.output.sql.columns import Kind, kind_of
-from airflow_provider_llm._core.output.sql.dialects import DIALECTS
-from airflow_provider_llm._core.output.sql.layout import Role, Target, key_names, layout_of
-from airflow_provider_llm._core.output.sql.session import Session, session_with
-from airflow_provider_llm._core.output.sql.statements import Statements
-from airflow_provider_llm._core.output.sql.values import fitted, storable
-from airflow_provider_llm._core.planning.plan import PlanFiles
+from airflow_provider_llm._core.output.sql import state as states
+from airflow_provider_llm._core.output.sql.changes import Action, writer_name
+from airflow_provider_llm._core.output.sql.columns import Column, Kind, kind_of
+from airflow_provider_llm._core.output.sql.digests import cells, digests
+from airflow_provider_llm._core.output.sql.layout import Role, column_named, new_column, role_of
+from airflow_provider_llm._core.output.sql.merge import Merge
+from airflow_provider_llm._core.output.sql.review import MARKS
+from airflow_provider_llm._core.output.sql.session import Connector, Session
+from airflow_provider_llm._core.output.sql.stage import Stage, require_room, source_values, statements
+from airflow_provider_llm._core.output.sql.statements import STAGE, Statements
+from airflow_provider_llm._core.output.sql.values import lost_rows
+from airflow_provider_llm._core.output.sql.widening import widen
+from airflow_provider_llm._core.planning.plan import PlanFiles, Reading
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.names import new_id
+from airflow_provider_llm._core.storage.scratch import scratch_folder
+from airflow_provider_llm._core.storage.tables import StoredTable, write_table
 
 log = logging.getLogger(__name__)
+
+_INSTANT = pa.timestamp("us", "UTC")
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class TableSink(Sink):
     takes_files = False
-    takes_failed_runs = False
 
     def __init__(self, table: SQLTable, database: Database) -> None:
-        if database.dialect not in DIALECTS:
-            raise InputError(
-                f"The connection {table.conn_id!r} leads to a {database.dialect} database. An SQLTable can be written "
-                f"in {', '.join(dialect.title for dialect in DIALECTS.values())}. Write to a folder instead."
-            )
         self.spelling = str(table)
-        self._table, self._database, self._dialect = table, database, DIALECTS[database.dialect]
-        self._answer = ""
+        self.connector = Connector(table, database)
+        self.reading: Reading | None = None  # for a plan that was made without this table in view
+        self._table, self._answer = table, ""
+        self._files: PlanFiles | None = None
+        self._marks: Iterator[pa.Table] = iter(())
+        self._chunk = self._outcomes = MARKS.empty_table()
+        self._columns: list[Column] | None = None
+        self._remembered = 0
+
+    @property
+    def takes_failed_runs(self) -> bool:  # type: ignore[override]
+        return self._reading.incremental
+
+    def begin_reading(self, **facts: Any) -> Reading:
+        """Of a source that is read from now on."""
+        unknown = {
+            "writer": writer_name(digest(""), is_task=False),
+            "run": digest(new_id())[:6],
+            "settings": states.NOTHING,
+        }
+        at = self.connector.run(Session.now)
+        return Reading(table=self.spelling, keys=self._table._keys, at=at, **unknown | facts)
 
     def check(self, source: Location | None, work_dir: Location | None) -> None:
-        with self._session() as session:
-            session.columns()
+        self.connector.run(Session.columns)
 
     def reserve(self, comer: Owner | None, clock: Clock, has_left: HasLeft = lambda owner: False) -> None:
         """`admit` has proved it, and mapped instances may share a table."""
 
+    def expect(self, files: PlanFiles) -> None:
+        if files.plan.reading and files.plan.reading.table == self.spelling:
+            self.reading, self._files = files.plan.reading, files
+            self._marks = filter(len, (files.read("marks", chunk) for chunk in files.chunks))
+        elif self._table.delete_missing:
+            raise InputError(
+                "delete_missing must be known when the source is read. Give the create task one results task, whose "
+                "table's name does not depend on that task or on an XCom."
+            )
+
     def admit(self, files: PlanFiles, output: pa.Schema, column: str) -> None:
         """Try the source's rows, then rehearse the whole write with no rows and undo it."""
-        schema, self._answer = flattened(pa.Table.from_batches([], output), column).schema, column
-        if not files.plan.rows and not self._knows_keys(schema):
+        self.expect(files)
+        self._answer = column
+        schema = self._schema(flattened(pa.Table.from_batches([], output), column).schema, files.plan.rows)
+        if schema is None:
             return
-        with self._session() as session:
-            sql = self._statements(session, schema)
-            tried = [t for t in sql.layout.having(Role.KEY, Role.SOURCE) if not t.is_new or t.role is Role.KEY]
+
+        def carried(chunk: int, names: Sequence[str]) -> pa.Table:
+            rows = files.source_rows(chunk, names)
+            return rows.filter(files.read("marks", chunk, ["carries"])["carries"]) if self._files else rows
+
+        def rehearse(session: Session) -> None:
+            sql = statements(self.connector, session, schema, column)
+            _require_no_answers_of_the_users(session, sql)
+            keys = sql.layout.having(Role.KEY)
+            tried = keys + [target for target in sql.layout.having(Role.SOURCE) if not target.is_new]
             # Only the database can tell whether a text is one of its own special values.
-            staged = [t for t in tried if t.role is Role.KEY or t.column.kind is Kind.OTHER]
-            session.run(sql.create_stage(staged))
-            rows = (self._source_values(files.source_rows(chunk), tried) for chunk in files.chunks)
-            session.load(pa.table({sql.staged_name(t): values[t] for t in staged}) for values in rows)
-            self._check_keys(session, sql)
-            session.drop_stage()
-            sql = self._extend(session, schema)
-            session.run(sql.create_stage(sql.layout.targets))
-            _merge(session, sql)
+            staged = keys + [target for target in tried[len(keys) :] if target.column.kind is Kind.OTHER]
+            stage, new_rows = Stage(session, sql, staged), 0
+            for chunk in files.chunks if files.plan.rows else ():
+                values = source_values(carried(chunk, [t.field.name for t in tried]), tried, session.dialect)
+                if not self._files or staged != keys:  # the keys of a plan with marks have been tried
+                    stage.load(chunk, values)
+                if self._files:
+                    new_rows += pc.sum(pc.invert(files.read("marks", chunk, ["had"])["had"]), min_count=0).as_py()
+            if not self._files:
+                stage.check_keys()
+            require_room(sql, new_rows)
+            session.drop(STAGE)
+            sql, reading = self._extend(session, schema), self._reading
+            actions = {Action.UPDATE: True, Action.UPDATE_ALL: reading.carries}
+            actions |= {
+                Action.INSERT: reading.carries and not sql.layout.lacking,
+                Action.DELETE: reading.other_chunks > 0,
+            }
+            with scratch_folder() as scratch:
+                Merge(session, sql, reading, scratch).carry_out(action for action in actions if actions[action])
+
+        self.widen(schema, column, lambda name: (carried(chunk, [name])[name] for chunk in files.chunks))
+        self.connector.run(rehearse, writes=True)
+
+    def widen(self, fields: pa.Schema, answer: str, values: Callable[[str], Iterator[pa.ChunkedArray]]) -> None:
+        names = {column.name.lower() for column in self._existing()}
+        has_old_answers = f"{answer}_reused".lower() in names and f"{answer}_state".lower() not in names
+        if names:
+            widen(self.connector, fields, answer, values, has_old_answers and self._reading.reads == "no")
+        self._columns = None
+
+    def misfits(self, values: pa.Array, outcomes: pa.Table, column: str) -> dict[int, str]:
+        self._outcomes, flat, dialect = outcomes, flattened(pa.table({column: values}), column), self.connector.dialect
+        reasons: dict[int, str] = {}
+        for field, given in zip(flat.schema, flat.columns, strict=True):
+            kept_in = column_named(field.name, self._existing()) or new_column(
+                field.name, field.type, Role.VALUE, 1, dialect
+            )
+            reason = f"The table's column {kept_in.name!r} ({kept_in.declared}) cannot hold this answer."
+            reasons |= dict.fromkeys(lost_rows(given, kept_in, dialect), reason)
+        return reasons
 
     def build(self, number: int, table: pa.Table, column: str, scratch: Path) -> Path:
-        self._answer = column
-        return write_flattened(scratch / f"rows-{number:06}.arrow", table, column)
+        self._answer, file = column, scratch / f"rows-{number:06}.arrow"
+        marks = self._marks_of(table)
+        standings, remembered = _standings(table[f"{column}_status"], self._outcomes, marks)
+        self._remembered += remembered * self._reading.incremental
+        write_table(file.with_suffix(".parquet"), marks.append_column("standing", standings))
+        return write_flattened(file, table, column)
+
+    def figures(self, receipt: Mapping[str, Any]) -> dict[str, Any]:
+        counts = dict.fromkeys(("added", "rewritten", "deleted", "left"), 0) | {"unchanged": self._reading.unchanged}
+        return counts | {"remembered_failures": self._remembered, "earlier_rows": self._reading.earlier_rows}
 
     def publish(
         self,
@@ -83,125 +168,150 @@ class TableSink(Sink):
         receipt: Mapping[str, Any],
         clock: Clock,
         require_current: Callable[[], None],
-    ) -> None:
-        schema = read_flattened(parts[0]).schema
-        if not receipt["rows"] and not self._knows_keys(schema):
-            return
-        require_current()
-        with self._session() as session:
+    ) -> Mapping[str, Any]:
+        figures, reading = self.figures(receipt), self._reading
+        schema = self._schema(read_flattened(parts[0]).schema, receipt["rows"])
+
+        def extend(session: Session) -> Statements:
+            assert schema is not None
+            clock.check()
+            if not self._files:
+                _require_no_answers_of_the_users(session, statements(self.connector, session, schema, self._answer))
             sql = self._extend(session, schema)
             session.run("COMMIT")  # on its own, since readers wait for as long as a change of columns is open
-        lost: Counter[str] = Counter()
-        with self._session() as session:
-            session.run(sql.create_stage(sql.layout.targets))
-            session.load(self._staged(read_flattened(part), sql, lost) for part in parts)
-            self._check_keys(session, sql)
-            session.lock()
+            return sql
+
+        def write(session: Session) -> Merge:
+            clock.check()
+            merge = Merge(session, sql, reading, scratch)
+            for number in range(reading.other_chunks if self._files else 0):
+                merge.add_others(self._files.read("others", number))  # type: ignore[union-attr]
+            for part in parts if receipt["rows"] else ():
+                marks = StoredTable(Location.local(part.with_suffix(".parquet")), "").read()
+                if was_absent:  # it was dropped since the source was read, which is no word on any one row
+                    marks = marks.set_column(
+                        MARKS.names.index("had"), "had", pc.and_(marks["had"], reading.reads != "no")
+                    )
+                merge.add_rows(self._completed(read_flattened(part)), marks)
+            merge.write(require_current)
+            return merge
+
+        if schema is not None:
             require_current()
-            rewritten, added = _merge(session, sql)
-            # A newer try waits for the lock, so it writes after this one.
-            require_current()
-            session.run("COMMIT")
-        same = max(0, receipt["rows"] - added - rewritten)
-        log.info(f"{self._table.name}: {counted(added, 'row')} added, {rewritten:,} rewritten, {same:,} unchanged.")
-        for name, count in lost.items():
-            log.warning(f"The column {name!r} cannot hold {count:,} of its values, which were written as nulls.")
+            was_absent = not self.connector.run(Session.columns)
+            sql = self.connector.run(extend, writes=True)
+            merge = self.connector.run(write, writes=True)
+            figures |= {name: figures[name] + count for name, count in merge.figures.items()}
+            for name, count in merge.lost.items():
+                log.warning(f"The column {name!r} cannot hold {count:,} of its values, which were written as nulls.")
+        log.info(f"{self._table.name}: {changes_in_words(figures)}.")
+        return figures
 
-    @contextmanager
-    def _session(self) -> Iterator[Session]:
-        try:
-            with session_with(self._database, self._dialect, self._table.name) as session:
-                yield session
-        except Interrupted:
-            raise
-        except LLMError as error:
-            raise type(error)(f"The table {self._table.name} was not written. {error}") from None
+    @property
+    def _reading(self) -> Reading:
+        self.reading = self.reading or self.begin_reading()
+        return self.reading
 
-    def _knows_keys(self, schema: pa.Schema) -> bool:
-        """A source with no rows may have no columns, or no types."""
-        typed = {field.name.lower() for field in schema if kind_of(field.type) is not Kind.NULL}
-        return typed.issuperset(key.lower() for key in self._table._keys)
+    def _existing(self) -> list[Column]:
+        if self._columns is None:
+            self._columns = self.connector.run(Session.columns)
+        return self._columns
 
-    def _statements(self, session: Session, schema: pa.Schema) -> Statements:
-        keys, database = key_names(self._table._keys, schema, self._answer), self._database
-        existing, mark = session.columns(), f"{self._answer}_predicted"
+    def _schema(self, output: pa.Schema, rows: int) -> pa.Schema | None:
+        """Of what is written to the table. None if nothing is."""
+        reading, answer, keys = self._reading, self._answer, [key.lower() for key in self._table._keys]
+        fields = [
+            f for f in output if reading.carries or f.name.lower() in keys or role_of(f.name, answer) is not Role.SOURCE
+        ]
+        if not rows:
+            # A source with no rows may have no columns, or no types.
+            typed = {field.name.lower() for field in output if kind_of(field.type) is not Kind.NULL}
+            if not reading.other_chunks and (self._existing() or not typed.issuperset(keys)):
+                return None
+            fields = list(output)
+            if reading.other_chunks:
+                own = [field for field in output if role_of(field.name, answer) in (Role.VERDICT, Role.ORIGIN)]
+                fields = [*(pa.field(key, pa.null()) for key in self._table._keys), *own]
         # A real answer that replaces a prediction must not keep its mark.
-        if mark not in schema.names and mark.lower() in (column.name.lower() for column in existing):
-            schema = schema.append(pa.field(mark, pa.bool_()))
-        layout = layout_of(schema, self._answer, keys, existing, self._dialect, database.fold)
-        return Statements(database.quote_table(self._table.name), layout, self._dialect, database.quote)
+        if f"{answer}_predicted" not in output.names and column_named(f"{answer}_predicted", self._existing()):
+            fields.append(pa.field(f"{answer}_predicted", pa.bool_()))
+        return pa.schema([*fields, (f"{answer}_at", _INSTANT), (f"{answer}_state", pa.string())])
+
+    def _completed(self, rows: pa.Table) -> pa.Table:
+        at = pa.scalar(_EPOCH + timedelta(microseconds=self._reading.at), _INSTANT)
+        for name, value in {f"{self._answer}_at": at, f"{self._answer}_predicted": False}.items():
+            rows = rows if name in rows.column_names else rows.append_column(name, pa.repeat(value, len(rows)))
+        return rows
+
+    def _marks_of(self, table: pa.Table) -> pa.Table:
+        """The output comes in the plan's order, and no piece of it spans two chunks."""
+        if self._files:
+            held = self._chunk if len(self._chunk) else next(self._marks, self._chunk)
+            self._chunk = held[len(table) :]
+            return held[: len(table)]
+        names = sorted(name for name in table.column_names if role_of(name, self._answer) is Role.SOURCE)
+        values = digests([cells(table[name]) for name in names], len(table), names)
+        is_own = self._reading.reads == "only"
+        same = {"version": "", "request": states.NOTHING, "chunks": 1, "had": is_own, "carries": not is_own}
+        blank = {field.name: False if field.type == pa.bool_() else 0 for field in MARKS}
+        columns = {name: pa.repeat(value, len(table)) for name, value in (blank | same).items()}
+        return pa.table(columns | {"values": values, "asked": values}).cast(MARKS)
 
     def _extend(self, session: Session, schema: pa.Schema) -> Statements:
         """Create the table, or add the columns that it lacks."""
         session.lock()
-        session.run(*self._statements(session, schema).extend_table())
-        sql = self._statements(session, schema)
+        session.run(*statements(self.connector, session, schema, self._answer).extend_table())
+        sql = statements(self.connector, session, schema, self._answer)
         if any(target.is_new for target in sql.layout.targets):
             raise LLMError("Another task created it at the same moment, with other columns. Try again.")
         return sql
 
-    def _check_keys(self, session: Session, sql: Statements) -> None:
-        key, layout = f"the key ({', '.join(self._table._keys)})", sql.layout
-        session.run(*sql.analyze())
-        alike = "The table's collation may take texts that differ by case, accents or trailing spaces for the same."
-        has_text = layout.exists and any(target.column.kind is Kind.TEXT for target in layout.having(Role.KEY))
-        if count := session.count(sql.count_repeated_keys()):
-            advice = alike if has_text else "Each row needs its own."
-            raise InputError(f"{count:,} of the values of {key} are repeated. {advice}")
-        if has_text and (count := session.count(sql.count_confused_keys())):
+
+def changes_in_words(figures: Mapping[str, Any]) -> str:
+    words = f"{counted(figures['added'], 'row')} added, {figures['rewritten']:,} rewritten"
+    words += f", {figures['unchanged']:,} unchanged"
+    words += f", {figures['deleted']:,} deleted" * bool(figures["deleted"])
+    left = f", {figures['left']:,} left as they were, since a later run wrote them or they were deleted meanwhile"
+    return words + left * bool(figures["left"])
+
+
+def _standings(statuses: pa.ChunkedArray, outcomes: pa.Table, marks: pa.Table) -> tuple[pa.Array, int]:
+    """Where each row stands after tonight, and how many of the failures are those of earlier nights."""
+
+    def flag(name: str) -> pa.Array:
+        return outcomes[name].fill_null(False) if name in outcomes.column_names else pa.repeat(False, len(outcomes))
+
+    stored, failed = outcomes["status"], pc.invert(pc.is_in(statuses, pa.array(["ok", "skipped"])))
+    is_own_fault = pc.and_(flag("final"), pc.equal(stored, statuses).fill_null(False))
+    standings = pc.case_when(
+        pc.make_struct(
+            pc.and_(failed, pc.or_(is_own_fault, marks["unreadable"])),
+            failed,
+            pc.equal(stored, PREDICTED),
+            field_names=list("abc"),
+        ),
+        states.FAILED,
+        states.AGAIN,
+        states.PREDICTED,
+        states.ANSWERED,
+    )
+    is_passing = pc.and_(flag("retry"), pc.equal(statuses, "error"))
+    is_reused = pc.and_not(pc.and_(is_own_fault, stored.is_valid()), flag("own"))
+    remembered = pc.and_(failed, pc.or_(is_reused, pc.and_not(marks["failed_before"], is_passing)))
+    return standings, pc.sum(remembered, min_count=0).as_py()
+
+
+def _require_no_answers_of_the_users(session: Session, sql: Statements) -> None:
+    layout = sql.layout
+    if not layout.existing or (layout.found("_state") and session.count(sql.any_row(sql.is_stated))):
+        return
+    suspects = [layout.found("_at"), layout.found("_state")]
+    if not session.count(sql.any_row(sql.is_unstated)):
+        suspects += [target.column for target in layout.having(Role.VALUE) if not target.is_new]
+        suspects += map(layout.found, ("", "_error", "_raw", "_model"))
+    for column in filter(None, suspects):
+        if not column.generated and session.count(sql.any_row(f"{sql.is_filled(column)} AND {sql.status_kind} < 2")):
             raise InputError(
-                f"In {counted(count, 'row')}, {key} would overwrite a row that spells it differently. {alike}"
+                f"Its column {column.name!r} holds values that this provider did not write, and they would be "
+                "overwritten. Set output_column to another name."
             )
-        if layout.lacking and (count := session.count(sql.count_new_keys())):
-            raise InputError(
-                f"{counted(count, 'row is', 'rows are')} new to it, "
-                f"and its column {layout.lacking[0]!r} is NOT NULL and has no default. "
-                "Add that column to the source, or allow nulls."
-            )
-
-    def _source_values(self, rows: pa.Table, targets: Iterable[Target]) -> dict[Target, pa.Array]:
-        """Raises if a column's own limits would lose a value."""
-        columns = {}
-        for target in targets:
-            given, column = storable(rows[target.field.name], self._dialect), target.column
-            columns[target] = values = fitted(given, column, self._dialect)
-            if (target.role is Role.KEY or column.required) and given.null_count:
-                what = "a key" if target.role is Role.KEY else "NOT NULL"
-                raise InputError(f"The column {target.field.name!r} is {what}, but is null in some rows of the source.")
-            if values.null_count > given.null_count and target.role is Role.KEY:
-                raise InputError(
-                    f"The key {column.name!r} ({column.declared}) cannot hold some of the source's values, "
-                    f"which are too long or of another type."
-                )
-            if values.null_count > given.null_count:
-                raise InputError(
-                    f"The table's column {column.name!r} has the type {column.declared}, which cannot hold some of "
-                    f"the source's values of {target.field.name!r}. Widen the column, or change the source."
-                )
-        return columns
-
-    def _staged(self, rows: pa.Table, sql: Statements, lost: Counter[str]) -> pa.Table:
-        """Each row that loses a value says so in its error column."""
-        layout, dialect = sql.layout, self._dialect
-        columns = self._source_values(rows, layout.having(Role.KEY))
-        if (mark := layout.added("_predicted")) and mark.field.name not in rows.column_names:
-            rows = rows.append_column(mark.field, pa.repeat(False, len(rows)))
-        errors = rows[f"{self._answer}_error"].combine_chunks()
-        for target in layout.having(Role.SOURCE, Role.ANSWER, Role.BILL):
-            given, name = rows[target.field.name], target.column.name
-            columns[target] = values = fitted(storable(given, dialect), target.column, dialect)
-            if values.null_count > given.null_count:
-                gone = pc.and_(given.is_valid(), values.is_null())
-                lost[name] += pc.sum(gone).as_py()
-                note = f"The column {name!r} cannot hold this row's value."
-                noted = pc.coalesce(pc.binary_join_element_wise(errors, note, " "), note)
-                errors = pc.if_else(gone.combine_chunks(), noted, errors)
-        if target_of_errors := layout.added("_error"):
-            columns[target_of_errors] = fitted(errors, target_of_errors.column, dialect)
-        return pa.table({sql.staged_name(target): columns[target] for target in layout.targets})
-
-
-def _merge(session: Session, sql: Statements) -> tuple[int, int]:
-    """How many rows were rewritten and added. Unlike an upsert statement, these two need no unique index."""
-    session.run(*sql.dialect.begin_merge)
-    return session.change(sql.update()), 0 if sql.layout.lacking else session.change(sql.insert())

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from airflow_provider_llm._core.output.json_values import plain_values, text_values
 from airflow_provider_llm._core.output.sql.columns import Column, Kind, kind_of
 from airflow_provider_llm._core.output.sql.dialects import Dialect
+from airflow_provider_llm._core.storage.tables import numbers
 
 _ARROW_TYPES = {
     Kind.BOOL: pa.bool_(),
@@ -36,9 +37,9 @@ _ESCAPED_NUL = re.compile(r"(?<!\\)((?:\\\\)*)\\u0000")
 _WIDE = Context(prec=400, rounding=ROUND_HALF_UP)
 
 
-def storable(column: pa.ChunkedArray, dialect: Dialect) -> pa.Array:
+def storable(column: pa.Array | pa.ChunkedArray, dialect: Dialect) -> pa.Array:
     """Without what no column of the database can hold. Each kind of value gets one Arrow type."""
-    values = column.combine_chunks()
+    values = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     kind = kind_of(values.type)
@@ -73,6 +74,21 @@ def fitted(values: pa.Array, column: Column, dialect: Dialect) -> pa.Array:
     if values.type == pa.string() and not dialect.holds_nul and _has_nul(values):
         values = pc.replace_substring(values, "\0", "\ufffd")
     return _within_limits(values, column)
+
+
+def lost_rows(given: pa.Array | pa.ChunkedArray, column: Column, dialect: Dialect) -> list[int]:
+    """Those whose value, or an item of it, the column cannot hold."""
+    values = storable(given, dialect)
+    if column.kind is Kind.VECTOR and kind_of(values.type) is Kind.ARRAY:
+        kept = _where(_fits_vector(values, column), values)
+    else:
+        kept = fitted(values, column, dialect)
+    rows = pc.indices_nonzero(pc.and_(given.is_valid(), kept.is_null())).to_pylist() if kept.null_count else []
+    if column.kind is Kind.ARRAY and kept.null_count < len(kept):
+        values = values.cast(pa.list_(values.type.value_type))
+        gone = pc.and_(values.flatten().is_valid(), kept.flatten().is_null())
+        rows += pc.list_parent_indices(values).filter(gone).unique().to_pylist()
+    return rows
 
 
 def _has_nul(texts: pa.Array) -> bool:
@@ -147,10 +163,15 @@ def _lists(values: pa.Array, column: Column, dialect: Dialect) -> pa.Array:
 def _vectors(values: pa.Array, column: Column) -> pa.Array:
     """As "[1,2,3]", which pgvector and DuckDB both read."""
     texts = pc.binary_join(values.cast(pa.list_(pa.float32())).cast(pa.list_(pa.string())), ",")
-    texts = _where(pc.invert(pc.match_substring_regex(texts, "^$|nan|inf")), texts)
-    if column.length:
-        texts = _where(pc.equal(pc.list_value_length(values), column.length), texts)
-    return pc.binary_join_element_wise("[", texts, "]", "")
+    return pc.binary_join_element_wise("[", _where(_fits_vector(values, column), texts), "]", "")
+
+
+def _fits_vector(values: pa.Array, column: Column) -> pa.Array:
+    vectors = values.cast(pa.list_(pa.float32()))
+    lengths = pc.list_value_length(vectors).fill_null(0)
+    odd = pc.list_parent_indices(vectors).filter(pc.invert(pc.is_finite(vectors.flatten()).fill_null(False)))
+    is_long_enough = pc.equal(lengths, column.length) if column.length else pc.greater(lengths, 0)
+    return pc.and_not(is_long_enough, pc.is_in(numbers(0, len(values)), odd))
 
 
 def _decimals(values: pa.Array, column: Column) -> pa.Array:
