@@ -274,7 +274,8 @@ def test_an_answer_that_outgrows_the_users_column_is_null_and_says_so(night):
         assert night.read("answer") == [("echo: ticket 0",)]  # these enforce no length
         return
     night.db.run("CREATE TABLE triage (id INTEGER, answer VARCHAR(8))")
-    night.run([{"id": 1, "text": "a"}, {"id": 2, "text": "long text"}])
+    night.run([{"id": 1, "text": "a"}, {"id": 2, "text": "long text"}], max_failed_fraction=0.5)
+    assert night.read("answer_status") == [("ok",), ("invalid",)]
     short, long = night.read("answer, answer_raw, answer_error")
     assert (short, long[:2]) == (("echo: a", "echo: a", None), (None, "echo: long text"))
     assert "cannot hold" in long[2]

@@ -169,7 +169,7 @@ def test_postgres_own_types_in_the_users_table(memory, postgres, driver):
     night.refuses([row | {"ip": "nowhere"}], "refused the rows")
     night.refuses([row | {"price": 1000}], "cannot hold some")
     for _ in range(2):
-        night.run([row, row | {"id": 2, "text": "b", "n": []}])
+        night.run([row, row | {"id": 2, "text": "b", "n": []}], max_failed_fraction=0.5)
     assert night.read("host(ip), wait, doc, n, answer::text, twice") == [
         ("127.0.0.1", timedelta(1, 2), {}, [1, None], "echo: a", 2),
         ("127.0.0.1", timedelta(1, 2), {}, [], None, 4),

@@ -26,7 +26,6 @@ from airflow_provider_llm._core.job.queries import locations_of, queries_of, que
 from airflow_provider_llm._core.output.sinks import Sink
 from airflow_provider_llm._core.output.sql import state as states
 from airflow_provider_llm._core.output.sql.changes import writer_name
-from airflow_provider_llm._core.output.sql.columns import Column
 from airflow_provider_llm._core.output.sql.comparison import Comparison, Keys, Scan
 from airflow_provider_llm._core.output.sql.digests import cells, digests, key_cells, versions
 from airflow_provider_llm._core.output.sql.layout import Role, column_named, key_names, role_of
@@ -145,7 +144,9 @@ class _Night:
             }
         )
         # Before the source, so that a key which is deleted while that is read is known to have been there.
-        self._stored_keys, self._scan = sink.connector.run(self._scanned)
+        self._stored_keys = [column_named(key, sink.columns()) for key in keys]
+        is_needed = column or is_split or begun.delete_missing or begun.reads != "no"
+        self._scan = sink.connector.run(self._scanned) if is_needed and all(self._stored_keys) else None
 
     def compare(self) -> tuple[Source, Comparison, Reading]:
         """The rows to work on."""
@@ -161,18 +162,10 @@ class _Night:
         rows = comparison.select(source, keys, self._marker(columns), columns, job.table.limit)
         return rows, comparison, self._reading
 
-    def _scanned(self, session: Session) -> tuple[list[Column | None], Scan | None]:
-        reading, existing = self._reading, session.columns()
-        keys = [column_named(key, existing) for key in reading.keys]
-        if not all(keys) or not (
-            reading.incremental or reading.delete_missing or reading.split or reading.reads != "no"
-        ):
-            return keys, None
-        sql = statements(
-            self._sink.connector, session, pa.schema((key, pa.null()) for key in reading.keys), self._answer
-        )
-        rows = session.fetch(sql.scan(), self._scratch)
-        return keys, Scan(rows.schema, _tables(rows))
+    def _scanned(self, session: Session) -> Scan:
+        keys = pa.schema((key, pa.null()) for key in self._reading.keys)
+        rows = session.fetch(statements(self._sink.connector, session, keys, self._answer).scan(), self._scratch)
+        return Scan(rows.schema, _tables(rows))
 
     def _comparison(self, names: Sequence[str]) -> Comparison:
         job, policy, dialect = self._job, self._settings.policy, self._sink.connector.dialect

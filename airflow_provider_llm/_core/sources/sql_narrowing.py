@@ -9,18 +9,18 @@ from typing import Any
 from uuid import UUID
 
 from airflow_provider_llm._core.contract.database import Database
+from airflow_provider_llm._core.sources.sql_text import without_semicolon
 
 # The databases that take any query as a subquery, each with the longest list of values that we put in one.
 MOST_VALUES = {"postgresql": 200_000, "mysql": 200_000, "sqlite": 200_000, "duckdb": 200_000, "snowflake": 16_000}
 _MOST_CHARACTERS = {"snowflake": 900_000}
-_END = re.compile(r";(\s|;|--[^\n]*|/\*.*?\*/)*\Z", re.DOTALL)
 # Without these, a doubled quote is all that a literal needs, whatever the server's settings.
 _UNSAFE = re.compile(r"[\\\x00-\x1f]")
 
 
 def some_columns(database: Database, sql: str, columns: Sequence[str] | None, condition: str = "") -> str:
     names = ", ".join(f"q.{database.quote(name)}" for name in columns) if columns else "*"
-    return f"SELECT {names} FROM ({_END.sub('', sql)}\n) AS q" + f" WHERE {condition}" * bool(condition)
+    return f"SELECT {names} FROM ({without_semicolon(sql)}\n) AS q" + f" WHERE {condition}" * bool(condition)
 
 
 def some_rows(database: Database, sql: str, column: str, values: Sequence[Any], has_parameters: bool) -> str | None:

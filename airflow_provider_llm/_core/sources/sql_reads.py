@@ -12,7 +12,7 @@ from typing import Any
 from airflow_provider_llm._core.contract.database import Database
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.sources.sql_names import Name, names_in
-from airflow_provider_llm._core.sources.sql_text import explained, is_passing, with_dollar_names
+from airflow_provider_llm._core.sources.sql_text import explained, is_passing, with_dollar_names, without_semicolon
 
 
 class Reads(Enum):
@@ -37,7 +37,7 @@ def reads_table(source: Database, sql: str, parameters: Any, destination: Databa
     if source.dialect not in _FINDERS:
         return Reads.UNKNOWN
     written = _find(destination, f"SELECT * FROM {destination.quote_table(table)}", None, table)
-    return _verdict(_find(source, sql, parameters), written) if written[1] else Reads.NO
+    return _verdict(_find(source, without_semicolon(sql), parameters), written) if written[1] else Reads.NO
 
 
 def _verdict(source: _Found, destination: _Found) -> Reads:

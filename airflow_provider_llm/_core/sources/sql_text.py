@@ -86,6 +86,11 @@ def with_dollar_names(sql: str, parameters: Any) -> str:
     return re.sub(_QUOTED + r"|%\((\w+)\)s", lambda found: found[1] or f"${found[2]}", sql, flags=re.S)
 
 
+def without_semicolon(sql: str) -> str:
+    """The one at its end, which only comments follow."""
+    return re.sub(_QUOTED + r"|;(?=(?:\s|;|--[^\n]*+|/\*.*?\*/)*\Z)", lambda found: found[1] or "", sql, flags=re.S)
+
+
 def without_parameters(sql: str) -> str:
     return re.sub(_QUOTED + r"|\?\d*|(?<!\w)[:@$]\w+", lambda found: found[1] or "NULL", sql, flags=re.S)
 

@@ -70,11 +70,11 @@ class TableSink(Sink):
             "run": digest(new_id())[:6],
             "settings": states.NOTHING,
         }
-        at = self.connector.run(Session.now)
+        at, self._columns = self.connector.run(lambda session: (session.now(), session.columns()))
         return Reading(table=self.spelling, keys=self._table._keys, at=at, **unknown | facts)
 
     def check(self, source: Location | None, work_dir: Location | None) -> None:
-        self.connector.run(Session.columns)
+        """`begin_reading` opens the database before the source is read."""
 
     def reserve(self, comer: Owner | None, clock: Clock, has_left: HasLeft = lambda owner: False) -> None:
         """`admit` has proved it, and mapped instances may share a table."""
@@ -132,17 +132,18 @@ class TableSink(Sink):
         self.connector.run(rehearse, writes=True)
 
     def widen(self, fields: pa.Schema, answer: str, values: Callable[[str], Iterator[pa.ChunkedArray]]) -> None:
-        names = {column.name.lower() for column in self._existing()}
+        names = {column.name.lower() for column in self.columns()}
         has_old_answers = f"{answer}_reused".lower() in names and f"{answer}_state".lower() not in names
-        if names:
-            widen(self.connector, fields, answer, values, has_old_answers and self._reading.reads == "no")
-        self._columns = None
+        if widen(
+            self.connector, self.columns(), fields, answer, values, has_old_answers and self._reading.reads == "no"
+        ):
+            self._columns = None
 
     def misfits(self, values: pa.Array, outcomes: pa.Table, column: str) -> dict[int, str]:
         self._outcomes, flat, dialect = outcomes, flattened(pa.table({column: values}), column), self.connector.dialect
         reasons: dict[int, str] = {}
         for field, given in zip(flat.schema, flat.columns, strict=True):
-            kept_in = column_named(field.name, self._existing()) or new_column(
+            kept_in = column_named(field.name, self.columns()) or new_column(
                 field.name, field.type, Role.VALUE, 1, dialect
             )
             reason = f"The table's column {kept_in.name!r} ({kept_in.declared}) cannot hold this answer."
@@ -198,7 +199,7 @@ class TableSink(Sink):
 
         if schema is not None:
             require_current()
-            was_absent = not self.connector.run(Session.columns)
+            was_absent = not self.columns()
             sql = self.connector.run(extend, writes=True)
             merge = self.connector.run(write, writes=True)
             figures |= {name: figures[name] + count for name, count in merge.figures.items()}
@@ -212,7 +213,7 @@ class TableSink(Sink):
         self.reading = self.reading or self.begin_reading()
         return self.reading
 
-    def _existing(self) -> list[Column]:
+    def columns(self) -> list[Column]:
         if self._columns is None:
             self._columns = self.connector.run(Session.columns)
         return self._columns
@@ -226,14 +227,14 @@ class TableSink(Sink):
         if not rows:
             # A source with no rows may have no columns, or no types.
             typed = {field.name.lower() for field in output if kind_of(field.type) is not Kind.NULL}
-            if not reading.other_chunks and (self._existing() or not typed.issuperset(keys)):
+            if not reading.other_chunks and (self.columns() or not typed.issuperset(keys)):
                 return None
             fields = list(output)
             if reading.other_chunks:
                 own = [field for field in output if role_of(field.name, answer) in (Role.VERDICT, Role.ORIGIN)]
                 fields = [*(pa.field(key, pa.null()) for key in self._table._keys), *own]
         # A real answer that replaces a prediction must not keep its mark.
-        if f"{answer}_predicted" not in output.names and column_named(f"{answer}_predicted", self._existing()):
+        if f"{answer}_predicted" not in output.names and column_named(f"{answer}_predicted", self.columns()):
             fields.append(pa.field(f"{answer}_predicted", pa.bool_()))
         return pa.schema([*fields, (f"{answer}_at", _INSTANT), (f"{answer}_state", pa.string())])
 

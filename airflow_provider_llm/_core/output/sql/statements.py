@@ -196,7 +196,8 @@ class Statements:
     def _create_like(self, stage: str, numbers: Sequence[str], like: dict[str, str], indexed: str) -> str:
         """Through an outer join, since MySQL would copy NOT NULL too."""
         columns = _listed(f"{value} AS {name}" for name, value in (dict.fromkeys(numbers, "n.big") | like).items())
-        tables = f"(SELECT {_BIG} AS big) AS n LEFT JOIN {self.table} AS t ON 1 = 0"
+        tables = f"(SELECT 1 AS one) AS o LEFT JOIN (SELECT {_BIG} AS big) AS n ON 1 = 0"
+        tables += f" LEFT JOIN {self.table} AS t ON 1 = 0"
         options = self.dialect.stage_options.format(number=numbers[0], keys=indexed)
         return f"CREATE TEMPORARY TABLE {stage} {options} AS SELECT {columns} FROM {tables} WHERE 1 = 0"
 

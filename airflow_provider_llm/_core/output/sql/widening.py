@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,70 +22,85 @@ _SPARE = "__wider"
 _LEAST_SCALE = 18  # so that one change serves for most nights
 
 
+class _Need(NamedTuple):
+    field: pa.Field
+    role: Role
+    column: Column
+    own: Column  # as it would be created for tonight's values
+
+
 def widen(
     connector: Connector,
+    existing: Sequence[Column],
     fields: Iterable[pa.Field],
     answer: str,
     values: Callable[[str], Iterable[pa.ChunkedArray]],
     is_unsigned_ours: bool,
-) -> None:
-    """`values` gives those of a source column. `is_unsigned_ours` vouches for a table that has no comment."""
+) -> bool:
+    """Whether a column changed. `values` gives those of a source column.
+
+    `is_unsigned_ours` says that we wrote the table before we signed our tables, and may have created it.
+    """
     keys, quote, table = [key.lower() for key in connector.table._keys], connector.database.quote, connector.quoted_name
+    adopts = is_unsigned_ours and _looks_made_by_us(existing, keys)
 
     def any_row(session: Session, column: Column, condition: str) -> bool:
-        rows = f"SELECT 1 AS one FROM {table} WHERE {condition.format(quote(column.name))} LIMIT 1"
+        rows = f"SELECT 1 AS one FROM {table} WHERE {quote(column.name)} {condition} LIMIT 1"
         return bool(session.count(f"SELECT COUNT(*) FROM ({rows}) AS r"))
 
-    def choose(session: Session) -> list[Column]:
-        existing, dialect, comment, chosen = session.columns(), session.dialect, session.comment(), []
-        is_ours = SIGNATURE in comment or (is_unsigned_ours and _looks_made_by_us(existing, keys))
-        if is_ours and not comment and dialect.comment:
-            chosen.append(Column("", "", Kind.NULL))
-        for field in fields if is_ours else ():
-            role = Role.KEY if field.name.lower() in keys else role_of(field.name, answer)
-            column = column_named(field.name, existing) or column_named(field.name + _SPARE, existing)
-            if (
-                not column
-                or role in (Role.VERDICT, Role.ORIGIN)
-                or not _is_plain(column)
-                or kind_of(field.type) is Kind.NULL
-            ):
-                continue
-            if column.name.lower().endswith(_SPARE) and not field.name.lower().endswith(_SPARE):
-                chosen.append(column)  # a change was cut off before its last step
-                continue
+    def chosen(session: Session, need: _Need) -> Column:
+        (field, role, column, own), dialect = need, session.dialect
+        if not any_row(session, column, "IS NOT NULL"):
+            return own
+        is_large = column.kind is Kind.INT and any_row(session, column, f"NOT BETWEEN {-(2**53)} AND {2**53}")
+        types = _wider(column, field.type, is_large, dialect)
+        for wider in [column, *(new_column(column.name, type_, role, len(keys), dialect) for type_ in types)]:
+            tried = () if role is Role.VALUE else values(field.name)
+            if takes(wider, field.type, role, dialect) and all(_holds(wider, part, dialect) for part in tried):
+                return wider
+        return column
 
-            def made(type_: pa.DataType, column: Column = column, role: Role = role) -> Column:
-                return new_column(column.name, type_, role, len(keys), dialect)
-
-            own = made(field.type)
-            if (own.kind, own.item) == (column.kind, column.item) and (
-                column.scale is None or own.scale == column.scale
-            ):
-                continue
-            is_empty = not any_row(session, column, "{} IS NOT NULL")
-            is_large = column.kind is Kind.INT and any_row(session, column, f"{{}} NOT BETWEEN {-(2**53)} AND {2**53}")
-            for wider in [own] if is_empty else [column, *map(made, _wider(column, field.type, is_large, dialect))]:
-                tried = () if role is Role.VALUE else values(field.name)
-                if takes(wider, field.type, role, dialect) and all(_holds(wider, part, dialect) for part in tried):
-                    chosen += [wider] * (wider is not column)
-                    break
-        return chosen
-
-    def change(session: Session) -> None:
+    def change(session: Session) -> bool:
         session.lock()
-        dialect = session.dialect
-        for column in choose(session):
-            name = column.name[: -len(_SPARE)] if column.name.lower().endswith(_SPARE) else column.name
-            names = {"column": quote(name), "spare": quote(name + _SPARE), "type": column.declared}
-            steps = [dialect.comment or ""] if not name else dialect.retype[-1 if name != column.name else 0 :]
-            session.run(*(step.format(table=table, add=dialect.add_column, text=SIGNATURE, **names) for step in steps))
-            if name:
-                log.info(f"The column {name!r} now has the type {column.declared}, which tonight's values need.")
-        session.run("COMMIT")
+        dialect, comment, changed = session.dialect, session.comment(), False
+        if adopts and not comment and dialect.comment:
+            session.run(dialect.comment.format(table=table, text=SIGNATURE))
 
-    if connector.run(choose):
-        connector.run(change, writes=True)
+        def run(steps: Sequence[str], name: str, declared: str = "") -> None:
+            names = {"column": quote(name), "spare": quote(name + _SPARE), "type": declared}
+            session.run(*(step.format(table=table, add=dialect.add_column, **names) for step in steps))
+
+        for name in _cut_off(session.columns()):
+            run(dialect.retype[-1:], name)
+        for need in _needs(session.columns(), fields, keys, answer, dialect) if adopts or SIGNATURE in comment else ():
+            if (wider := chosen(session, need)) is not need.column:
+                run(dialect.retype, wider.name, wider.declared)
+                log.info(f"The column {wider.name!r} now has the type {wider.declared}, which tonight's values need.")
+                changed = True
+        session.run("COMMIT")
+        return changed
+
+    is_due = adopts or _cut_off(existing) or any(_needs(existing, fields, keys, answer, connector.dialect))
+    return bool(existing and is_due and (connector.run(change, writes=True) or _cut_off(existing)))
+
+
+def _needs(
+    existing: Sequence[Column], fields: Iterable[pa.Field], keys: Sequence[str], answer: str, dialect: Dialect
+) -> Iterator[_Need]:
+    """The columns whose type is not the one that tonight's values would get."""
+    for field in fields:
+        role = Role.KEY if field.name.lower() in keys else role_of(field.name, answer)
+        column = column_named(field.name, existing)
+        if column and _is_plain(column) and role not in (Role.VERDICT, Role.ORIGIN) and field.type != pa.null():
+            own = new_column(column.name, field.type, role, len(keys), dialect)
+            if (own.kind, own.item) != (column.kind, column.item) or column.scale not in (None, own.scale):
+                yield _Need(field, role, column, own)
+
+
+def _cut_off(existing: Sequence[Column]) -> list[str]:
+    """Columns whose change was killed before its last step, in a database that cannot undo one."""
+    names = (column.name.removesuffix(_SPARE) for column in existing if column.name.endswith(_SPARE))
+    return [name for name in names if not column_named(name, existing)]
 
 
 def _wider(column: Column, given: pa.DataType, is_large: bool, dialect: Dialect) -> Iterator[pa.DataType]:
