@@ -154,7 +154,7 @@ def finish(
         destination.expect(files)
     priced = current.planned.tariff.live is not None
     tolerated = current.policy.max_failed_fraction if max_failed_fraction is None else max_failed_fraction
-    with scratch_folder() as scratch:
+    with run.attending(), scratch_folder() as scratch:
         answer_type.keep_file = partial(keep_in, scratch)
         answers = restored(
             space.answer_files(current), space.old_folder(current.planned), space.shelf(current.planned), scratch

@@ -66,6 +66,14 @@ class Attached(Strict):
     deadline: float
 
 
+class Left(Strict):
+    """The try has ended with an error or by Ctrl-C. Until another attaches, nobody is at work on the pass."""
+
+    kind: Literal["left"] = "left"
+    pass_id: str
+    try_id: str
+
+
 class LabelAgreement(Strict):
     field: str
     label: str
@@ -230,7 +238,7 @@ class Purged(Strict):
 
 
 PartEvent = Claimed | Submitted | Duplicated | Postponed | Replaced | Collected | Tidied
-Event = Planned | Attached | RoundOpened | Shelved | Stopped | Finished | Compacted | Purged | PartEvent
+Event = Planned | Attached | Left | RoundOpened | Shelved | Stopped | Finished | Compacted | Purged | PartEvent
 
 
 class Record(Strict):

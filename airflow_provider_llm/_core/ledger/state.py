@@ -61,6 +61,7 @@ class Pass:
     attached_at: float  # when `by` came
     turns: list[Turn] = field(default_factory=list)
     ended_at: float = 0.0
+    attended: bool = True  # false once its try has said that it left
     compacted: bool = False
     stop: tuple[StopCause, str] | None = None
     receipt: dict[str, Any] | None = None
@@ -227,7 +228,7 @@ class State:
             return False
         if isinstance(event, events.RoundOpened):
             return event.number == len(self.current.rounds) + 1 and not self.open_parts
-        if isinstance(event, events.Stopped):
+        if isinstance(event, events.Stopped | events.Left):
             return event.try_id == self.current.by.id
         return True
 
@@ -272,7 +273,10 @@ class State:
                 self._forget_faults()
             case events.Attached():
                 self.current.by, self.current.deadline, self.current.attached_at = event.by, event.deadline, record.at
+                self.current.attended = True
                 self._forget_faults()
+            case events.Left():
+                self.current.attended = False
             case events.RoundOpened():
                 if event.turn > len(self.current.turns):
                     self.current.turns.append(Turn(self.current, event.turn))

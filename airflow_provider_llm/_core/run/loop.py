@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from airflow_provider_llm._core.contract.backend import BatchBackend
 from airflow_provider_llm._core.contract.errors import FinalError, InputError, Interrupted, LLMError, RecordError
 from airflow_provider_llm._core.contract.jobs import Job
 from airflow_provider_llm._core.contract.prices import Tariff
 from airflow_provider_llm._core.contract.settings import Settings
-from airflow_provider_llm._core.ledger.events import Attached, Planned, StopCause, Stopped, Try
+from airflow_provider_llm._core.ledger.events import Attached, Left, Planned, StopCause, Stopped, Try
 from airflow_provider_llm._core.ledger.state import Pass, Stage
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
 from airflow_provider_llm._core.run import decisions
@@ -35,6 +36,7 @@ class Run:
         self.space = space
         self.pass_id = pass_id
         self.not_cancelled: list[str] = []
+        self._try_id: str | None = None  # where this process began the try
         self._steps = PartSteps(space)
         self._batch, self._live = self._steps.batch, self._steps.live
         self._neighbours = Neighbours(space)
@@ -74,7 +76,7 @@ class Run:
 
     def begin(self, files: PlanFiles, settings: Settings, by: Try) -> None:
         """Attach to the pass under way if its input and settings are these; otherwise start another."""
-        space, stored, stored_after = self.space, files.plan, None
+        space, stored, stored_after, self._try_id = self.space, files.plan, None, by.id
         while True:
             state = space.ledger.refresh()
             last = state.current if state.passes else None
@@ -113,8 +115,27 @@ class Run:
             (self.space.folder / "plans" / plan.id / file.name).upload(file.local_path)
         return plan
 
+    @contextmanager
+    def attending(self) -> Iterator[None]:
+        """A try that fails or is interrupted says that it has left, so that nobody waits for it."""
+        ledger, current = self.space.ledger, self.current
+        if not current.attended:
+            ledger.append(Attached(pass_id=current.id, by=current.by, deadline=current.deadline))
+        left = Left(pass_id=current.id, try_id=self._try_id or current.by.id)
+        try:
+            yield
+        except (Exception, KeyboardInterrupt):
+            with suppress(Exception):  # the same fault may keep it from being written
+                if current.attended:
+                    ledger.append(left)
+            raise
+
     def advance(self, *, leave_live: bool = False) -> Wait | None:
         """Do all that can be done now. None means that every row has its outcome."""
+        with self.attending():
+            return self._advance(leave_live)
+
+    def _advance(self, leave_live: bool) -> Wait | None:
         space = self.space
         while True:
             space.clock.check()
@@ -155,7 +176,8 @@ class Run:
         """Open the first turn if it is due, which takes its share of the budget. Nothing is sent."""
         step = decisions.pass_step(self.space.ledger.refresh(), self.space.clock.now())
         if step is PassStep.OPEN_TURN and not self.current.turns:
-            self._open_turn()
+            with self.attending():
+                self._open_turn()
 
     def _open_turn(self) -> None:
         if not self.current.turns:
@@ -173,7 +195,8 @@ class Run:
     def complete(self, until: Callable[[], bool] = lambda: False, *, leave_live: bool = False) -> None:
         """Advance, and block between steps, until every row has its outcome or `until` says enough."""
         while (wait := self.advance(leave_live=leave_live)) and not until():
-            self.poller(wait).block(self.space.clock)
+            with self.attending():
+                self.poller(wait).block(self.space.clock)
             self.space.backends.renew()  # as a wake-up on another worker would
 
     def poller(self, wait: Wait) -> Poller:
