@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import os
 import posixpath
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from glob import has_magic
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -19,8 +21,19 @@ import tenacity
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
+from airflow_provider_llm._core.contract.errors import InputError
+
 A = TypeVar("A")
 B = TypeVar("B")
+
+# Both mean that nothing was changed. S3 answers 409 to writes of one name that overlap, and Cloud Storage answers 429
+# to more than about one change of a name in a second.
+_patiently = tenacity.Retrying(
+    retry=tenacity.retry_if_exception(lambda error: _status(error) in (409, 429)),
+    wait=tenacity.wait_random_exponential(0.1, max=5),
+    stop=tenacity.stop_after_attempt(12),
+    reraise=True,
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,7 @@ class Location:
     path: str
     root: str = ""  # such as s3://
     conn_id: str | None = None
+    account: str = ""  # what follows the container in Azure's long address, such as @name.dfs.core.windows.net
 
     @classmethod
     def local(cls, path: str | os.PathLike[str]) -> Location:
@@ -40,12 +54,13 @@ class Location:
         return replace(self, path=posixpath.join(self.path, name))
 
     def __str__(self) -> str:
-        return self.root + self.path
+        bucket, slash, key = self.path.partition("/")
+        return self.root + bucket + self.account + slash + key
 
     @property
     def uri(self) -> str:
         """Opens it again in another task, with the same credentials."""
-        return f"{self.root}{self.conn_id}@{self.path}" if self.conn_id else str(self)
+        return str(self).replace("://", f"://{self.conn_id}@", 1) if self.conn_id else str(self)
 
     @property
     def name(self) -> str:
@@ -99,31 +114,34 @@ class Location:
         if self.is_local:
             self._publish(lambda draft: draft.write_bytes(data), os.replace)
         else:
-            self.fs.pipe_file(self.path, data)
+            _patiently(self.fs.pipe_file, self.path, data)
 
     def create(self, data: bytes) -> bool:
         """Write the file unless it exists. Of several writers, exactly one gets True."""
+        # A client that repeats a write after a lost reply collides with itself.
+        return self._write_new(data) or self.read() == data
+
+    def _write_new(self, data: bytes) -> bool:
         try:
             if self.is_local:
                 self._publish(lambda draft: draft.write_bytes(data), os.link)
             else:
-                self.fs.pipe_file(self.path, data, mode="create")
+                _patiently(self.fs.pipe_file, self.path, data, mode="create")
         except OSError as error:
             if not _says_it_exists(error):
                 raise
-            # A client that repeats a write after a lost reply collides with itself.
-            return self.read() == data
+            return False
         return True
 
     def upload(self, file: Path) -> None:
         if self.is_local:
             self._publish(lambda draft: shutil.copyfile(file, draft), os.replace)
         else:
-            self.fs.put_file(str(file), self.path)
+            _patiently(self.fs.put_file, str(file), self.path)
 
     def delete(self) -> None:
         with suppress(FileNotFoundError):
-            self.fs.rm_file(self.path)
+            _patiently(self.fs.rm_file, self.path)
 
     def _walk_disk(self) -> list[str]:
         def check(error: OSError) -> None:
@@ -151,15 +169,57 @@ class Location:
                     draft.unlink(missing_ok=True)
 
 
+def require_conditional_create(work_dir: Location) -> None:
+    """Refuse a work_dir in which two runs could both create the same record."""
+    if work_dir.is_local:
+        _probe_disk(work_dir)
+    else:  # The probe stays, so one refused call proves it again, even of a copy in another store.
+        require_exclusive(work_dir / "probe.json", f"work_dir {work_dir}")
+
+
+@cache
+def _probe_disk(work_dir: Location) -> None:
+    require_exclusive(probe := work_dir / f".{secrets.token_hex(8)}.draft", f"work_dir {work_dir}")
+    probe.delete()
+
+
+def require_exclusive(probe: Location, place: str) -> None:
+    """Create `probe` until the store refuses, which it must by the second time. `place` opens the error's sentence."""
+    try:
+        if not (probe._write_new(b"{}") and probe._write_new(b"{}")):
+            return
+        probe.delete()
+        fault = "it let a second create replace the first"
+    except OSError as error:
+        lacks_it = error.errno in (errno.EPERM, errno.ENOSYS, errno.ENOTSUP)  # such as a disk with no hard links
+        if not lacks_it and isinstance(error, PermissionError | NotADirectoryError | FileNotFoundError):
+            raise InputError(f"{place} cannot be written: {error}") from None
+        if not lacks_it and _status(error) not in (400, 405, 501):
+            raise
+        fault = f"it answered: {error}"
+    raise InputError(
+        f"{place} cannot create a file only if it is absent ({fault}), so runs would overwrite each other. "
+        "Use S3, Cloud Storage, Azure, another store that honours If-None-Match, or a disk with hard links."
+    )
+
+
 def delete_all(files: Sequence[Location]) -> None:
-    """With one call where the store has one. The files lie on one file system."""
+    """With one call where the store has one. Raises if a file stays. The files lie on one file system."""
     # fsspec would take some names for patterns.
     if len(files) > 1 and not files[0].is_local and not any(has_magic(file.path) for file in files):
         with suppress(FileNotFoundError):
-            return files[0].fs.rm([file.path for file in files])
+            files[0].fs.rm([file.path for file in files])
+        files = _still_there(files)  # S3 reports failures key by key, and s3fs discards them
     for file in files:
         file.delete()
-    return None
+    if files and not files[0].is_local and (left := _still_there(files)):
+        raise OSError(f"{left[0]} is still there after it was deleted. Check the store's permissions and retention.")
+
+
+def _still_there(files: Sequence[Location]) -> list[Location]:
+    folder = replace(files[0], path=posixpath.commonpath([posixpath.dirname(file.path) for file in files]))
+    listed = {file.path for file in folder.files()}
+    return [file for file in files if file.path in listed]
 
 
 def remove_empty_folders(top: Location) -> None:
@@ -177,6 +237,15 @@ def in_parallel(read: Callable[[A], B], items: Sequence[A]) -> list[B]:
 
 def _says_it_exists(error: OSError) -> bool:
     # s3fs knows a lost race only by a detail of Amazon's reply, which other S3 stores leave out.
+    code = _s3_reply(error).get("Error", {}).get("Code")
+    return isinstance(error, FileExistsError) or code == "PreconditionFailed" or _status(error) == 412
+
+
+def _status(error: BaseException) -> object:
+    """The HTTP status behind an error of s3fs or gcsfs."""
+    return _s3_reply(error).get("ResponseMetadata", {}).get("HTTPStatusCode") or getattr(error, "code", None)
+
+
+def _s3_reply(error: BaseException) -> dict[str, Any]:
     reply = getattr(error.__cause__, "response", None)
-    code = reply.get("Error", {}).get("Code") if isinstance(reply, dict) else None
-    return isinstance(error, FileExistsError) or code == "PreconditionFailed"
+    return reply if isinstance(reply, dict) else {}

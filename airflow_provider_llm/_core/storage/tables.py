@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -88,6 +89,33 @@ def _compression_for(table: pa.Table) -> str:
     return "snappy" if 2 * sizes["snappy"] <= sizes["none"] else "none"
 
 
+class WatchedFile(io.RawIOBase):
+    """Notes a failure of the storage, since Arrow reports damaged data as OSError too."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.stream = stream
+        self.failed = False
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            return self.stream.read(size)
+        except Exception:
+            self.failed = True
+            raise
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self.stream.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self.stream.tell()
+
+
 class StoredTable:
     """A Parquet file that we wrote. Damage is an error that names the file and `way_out`."""
 
@@ -97,9 +125,11 @@ class StoredTable:
 
     @contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:
+        watched = None
         try:
             with self._stream() as stream:
-                file = pq.ParquetFile(stream, page_checksum_verification=True)
+                watched = WatchedFile(stream)
+                file = pq.ParquetFile(watched, page_checksum_verification=True)
                 version = int((file.schema_arrow.metadata or {}).get(_VERSION_KEY, 0))
                 if version > FORMAT_VERSION:
                     raise newer_format(self.location, version)
@@ -108,17 +138,16 @@ class StoredTable:
                 yield file
         except FileNotFoundError:
             raise MissingFile(self.location, self._way_out) from None
-        except (pa.ArrowInvalid, OSError) as error:
-            # Arrow reports a bad page as a bare OSError; a storage failure has a subclass or a number.
-            if isinstance(error, OSError) and (type(error) is not OSError or error.errno):
+        except (pa.ArrowInvalid, OSError):
+            if watched is None or watched.failed:
                 raise
             raise RecordError(f"{self.location} is damaged. {self._way_out}") from None
 
-    def _stream(self) -> Any:
+    def _stream(self) -> IO[bytes]:
         if self.location.is_local:
             return self.location.open()
         start = self.location.fs.cat_file(self.location.path, start=0, end=_SMALL_BYTES)
-        return pa.BufferReader(start) if len(start) < _SMALL_BYTES else self.location.open(cache_type="none")
+        return io.BytesIO(start) if len(start) < _SMALL_BYTES else self.location.open(cache_type="none")
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
         with self._open() as file:
