@@ -69,7 +69,6 @@ def test_every_block_builds_tasks_with_valid_settings(page, tmp_path, monkeypatc
 
 
 def test_the_readme_buys_each_answer_once_over_its_three_steps(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("airflow.sdk.io.store._STORE_CACHE", {})
     monkeypatch.chdir(tmp_path)
     rows = tickets(130)
     (tmp_path / "labelled.csv").write_text("text,label\n" + "".join(f"{row['text']},billing\n" for row in rows[:30]))
@@ -85,7 +84,6 @@ def test_the_readme_buys_each_answer_once_over_its_three_steps(tmp_path, monkeyp
 
 @pytest.mark.parametrize(("number", "rows"), [(0, 100), (1, 2)])
 def test_the_examples_for_migrating_run(number, rows, tmp_path, monkeypatch):
-    monkeypatch.setattr("airflow.sdk.io.store._STORE_CACHE", {})
     with BedrockStandIn(bucket="lake") as bedrock, OpenAIStandIn() as openai:
         monkeypatch.setenv("AIRFLOW_CONN_AWS_DEFAULT", json.dumps(bedrock.connection))
         monkeypatch.setenv(

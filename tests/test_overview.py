@@ -80,10 +80,3 @@ def test_links_asset_event_and_metrics(bedrock, monkeypatch):
 )
 def test_lineage_names(place, name):
     assert dataset_name(place) == name
-
-
-@pytest.mark.parametrize(("executor", "warned"), [("LocalExecutor", False), ("CeleryExecutor,LocalExecutor", True)])
-def test_a_local_work_dir_under_a_remote_executor_is_warned_of(bedrock, monkeypatch, caplog, executor, warned):
-    monkeypatch.setenv("AIRFLOW__CORE__EXECUTOR", executor)
-    bedrock.run(["a"])
-    assert ("on a local disk" in caplog.text) == warned

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import logging
 import os
+import re
+import threading
+from dataclasses import astuple
 from typing import Any
 
+import fsspec
 from airflow.providers.common.compat.sdk import AirflowNotFoundException, conf
 from airflow.sdk import BaseHook, ObjectStoragePath
-from airflow.sdk.io import has_fs
+from airflow.sdk.io import get_fs, has_fs
+from cachetools import TTLCache, cached
 
 from airflow_provider_llm._airflow.databases import database_of
 from airflow_provider_llm._airflow.type_warning import drop_type_warning
@@ -21,6 +26,14 @@ from airflow_provider_llm._core.storage.locations import Location
 _AWS_DEFAULT = "aws_default"
 _GOOGLE = "google_cloud_platform"
 _CONN_TYPES = {"s3": "aws", "gs": _GOOGLE, "gcs": _GOOGLE}
+_AZURE_SCHEMES = ("abfs", "abfss")
+_AZURE_ADDRESS = re.compile(r"(.+)(@[^@.]+\.[^@]+)")  # a container's name has no dots
+_PROVIDERS = {"s3": "airflow-provider-llm[aws]"} | dict.fromkeys(
+    _AZURE_SCHEMES, "apache-airflow-providers-microsoft-azure"
+)
+_ONE_MACHINE = ("LocalExecutor", "SequentialExecutor")
+# An edited connection takes effect at once. Keys rotated outside Airflow are read after this long.
+RENEW_SECONDS = 300
 
 
 class AirflowAccess:
@@ -57,24 +70,35 @@ class AirflowAccess:
             return Location.local(rest or scheme)
         # Split by hand: a URL parser would take the `?` of a glob for a query.
         host, slash, key = rest.partition("/")
+        account = ""
+        if scheme in _AZURE_SCHEMES and (long := _AZURE_ADDRESS.fullmatch(host)):
+            host, account = long.groups()
         conn_id, _, bucket = host.rpartition("@")
         if ":" in conn_id:
             raise InputError(f"A {scheme}:// URI may name a connection before the @, but not hold a password.")
-        if conn_id:
-            self.connection(conn_id)
-        elif scheme in _CONN_TYPES and self.connection(self._conn_id).conn_type == _CONN_TYPES[scheme]:
+        if not conn_id and scheme in _CONN_TYPES and self.connection(self._conn_id).conn_type == _CONN_TYPES[scheme]:
             conn_id = self._conn_id or ""
-        fs = self._file_system(scheme, bucket, conn_id or None)
-        return Location(fs, (bucket + slash + key).rstrip("/"), f"{scheme}://", conn_id or None)
+        fs = self._file_system(scheme, bucket, conn_id or None, account[1:])
+        if account and (opened := fs.service_client.account_name) not in (None, account[1:].partition(".")[0]):
+            raise InputError(
+                f"The credentials for {uri} open another account, {opened}. Name a connection to this one."
+            )
+        return Location(fs, (bucket + slash + key).rstrip("/"), f"{scheme}://", conn_id or None, account)
 
-    def _file_system(self, scheme: str, bucket: str, conn_id: str | None) -> Any:
+    def _file_system(self, scheme: str, bucket: str, conn_id: str | None, azure_host: str) -> Any:
+        connection = self.connection(conn_id)
         # Airflow opens Cloud Storage only through the google provider, which brings some sixty client libraries.
         if _CONN_TYPES.get(scheme) == _GOOGLE and not has_fs(scheme):
-            return google_file_system(self.connection(conn_id))
+            return google_file_system(connection)
         try:
+            if conn_id and has_fs(scheme):
+                return _opened(scheme, conn_id, repr(astuple(connection)))
+            if azure_host and not conn_id:
+                name, blobs = azure_host.partition(".")[0], azure_host.replace(".dfs.", ".blob.")
+                return fsspec.filesystem("abfs", account_name=name, account_host=blobs, anon=False)
             return ObjectStoragePath(f"{scheme}://{bucket}", conn_id=conn_id).fs
         except (ImportError, ValueError) as error:
-            advice = ' Install "airflow-provider-llm[aws]".' if scheme == "s3" else ""
+            advice = f' Install "{_PROVIDERS[scheme]}".' if scheme in _PROVIDERS else ""
             raise InputError(f"{scheme}:// cannot be opened: {error}{advice}") from None
 
     def database(self, conn_id: str) -> Database:
@@ -82,7 +106,7 @@ class AirflowAccess:
 
     def work_dir(self, given: str | os.PathLike[str] | None) -> Location:
         home = os.environ.get("AIRFLOW_HOME", "~/airflow")
-        return self.location(given or conf.get("llm", "work_dir", fallback="") or os.path.join(home, "llm"))
+        return self.location(given or configured_work_dir() or os.path.join(home, "llm"))
 
     def aws_client(
         self, conn_id: str | None, service: str, *, region: str | None, verify: bool | str | None, config: Any
@@ -96,3 +120,29 @@ class AirflowAccess:
         self.connection(conn_id)
         hook = AwsBaseHook(aws_conn_id=conn_id or _AWS_DEFAULT, client_type=service, region_name=region, verify=verify)
         return hook.get_client_type(region_name=hook.region_name, config=hook.config.merge(config))
+
+
+@cached(TTLCache(maxsize=64, ttl=RENEW_SECONDS), condition=threading.Condition())
+def _opened(scheme: str, conn_id: str, _fields: str) -> Any:
+    """ObjectStoragePath would keep a connection's first keys for the life of the process."""
+    fs = get_fs(scheme, conn_id)
+    fs.clear_instance_cache()  # or fsspec would keep every one
+    return fs
+
+
+def configured_work_dir() -> str:
+    return conf.get("llm", "work_dir", fallback="") or ""
+
+
+def require_one_machine(executor: str | None, setting: str) -> None:
+    """For a task whose work_dir is a default folder. `executor` is the task's own, and `setting` the way out."""
+    configured = [name.strip() for name in str(conf.get("core", "executor", fallback=_ONE_MACHINE[0])).split(",")]
+    executor = next((name for name in configured if not executor or name.startswith(f"{executor}:")), executor)
+    # The configuration in such a pod or container may name the local executor.
+    if os.environ.get("AIRFLOW_IS_K8S_EXECUTOR_POD") or os.environ.get("AIRFLOW_IS_EXECUTOR_CONTAINER"):
+        executor = "the executor"
+    if not str(executor).endswith(_ONE_MACHINE):
+        raise InputError(
+            f"The default work_dir is on this machine's disk, but {executor} may run the next try on another machine, "
+            f"which would pay again. Set {setting} to object storage, or to a folder that every machine mounts."
+        )

@@ -6,12 +6,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from airflow.providers.common.compat.sdk import Stats, conf, redact
+from airflow.providers.common.compat.sdk import Stats, redact
 from airflow.sdk import Asset
 
 from airflow_provider_llm._airflow.handle import Handle
 from airflow_provider_llm._core.run.loop import Run
-from airflow_provider_llm._core.storage.locations import Location
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +20,6 @@ NOTE_XCOM = "llm_note"
 EVALUATION_XCOM = "llm_evaluation"
 SUMMARY_XCOM = "summary"
 _NOTE_CHARS = 4_000
-_ONE_MACHINE = ("LocalExecutor", "SequentialExecutor")
 
 
 def announce_run(context: Mapping[str, Any], handle: Handle) -> None:
@@ -41,15 +39,6 @@ def leave_note(context: Mapping[str, Any], kind: Literal["failed", "estimated"],
 def remember_console(task: Any, run: Run) -> None:
     if job_ids := run.space.state.job_ids:
         task._console_url = run.space.batch_backend(run.current).console_url(job_ids[-1])
-
-
-def warn_if_not_shared(work_dir: Location, task: Any) -> None:
-    executor = str(task.executor or conf.get("core", "executor", fallback=_ONE_MACHINE[0])).split(",")[0].strip()
-    if work_dir.is_local and not executor.endswith(_ONE_MACHINE):
-        log.warning(
-            f"work_dir {work_dir} is on a local disk, but {executor} may run the next try on another machine, "
-            "which would pay again. Put work_dir in object storage, unless every machine mounts this folder."
-        )
 
 
 def report_receipt(context: Mapping[str, Any], receipt: dict[str, Any]) -> None:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, Self
 
-from airflow_provider_llm._airflow.access import AirflowAccess
+from airflow_provider_llm._airflow.access import AirflowAccess, configured_work_dir, require_one_machine
 from airflow_provider_llm._airflow.arguments import TableTask
 from airflow_provider_llm._airflow.execution import Context, logical_date, supervised, task_run, this_try, watch_of
 from airflow_provider_llm._airflow.handle import Handle
-from airflow_provider_llm._airflow.reporting import announce_run, warn_if_not_shared
+from airflow_provider_llm._airflow.reporting import announce_run
 from airflow_provider_llm._backends import backends
 from airflow_provider_llm._core.contract.description import TableJob
 from airflow_provider_llm._core.contract.errors import InputError
@@ -48,7 +48,8 @@ class TaskDoor(Door):
         self._task, self._context, self._defers = task, context, defers
         self.logical_date = logical_date(context)
         if handle is None:
-            warn_if_not_shared(work_dir, task)
+            if not (self.job.work_dir or configured_work_dir() or self.job.table.estimate_only):
+                require_one_machine(task.executor, "the task's work_dir or [llm] work_dir (AIRFLOW__LLM__WORK_DIR)")
             column = self.job.table.output_column
             handle = Handle(work_dir=work_dir.uri, task=task_run(context), conn_id=conn_id, output_column=column)
         self.handle = handle

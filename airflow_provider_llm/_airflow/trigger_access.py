@@ -14,10 +14,7 @@ from typing import Any
 
 from cachetools import TTLCache, cached
 
-from airflow_provider_llm._airflow.access import AirflowAccess
-
-# An edited connection gets a new client at once. Keys rotated outside Airflow are read after this long.
-_RENEW_SECONDS = 300
+from airflow_provider_llm._airflow.access import RENEW_SECONDS, AirflowAccess
 
 
 class TriggerAccess(AirflowAccess):
@@ -37,6 +34,6 @@ class _SharedClient:
         return getattr(_current(self), name)
 
 
-@cached(TTLCache(maxsize=256, ttl=_RENEW_SECONDS), key=lambda shared: shared.key, condition=threading.Condition())
+@cached(TTLCache(maxsize=256, ttl=RENEW_SECONDS), key=lambda shared: shared.key, condition=threading.Condition())
 def _current(shared: _SharedClient) -> Any:
     return shared.build()

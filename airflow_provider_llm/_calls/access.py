@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from airflow_provider_llm._backends.environment import EnvironmentAccess
+from airflow_provider_llm._calls.home import home_folder
 from airflow_provider_llm._core.contract.backend import Access
 from airflow_provider_llm._core.contract.database import Database
 from airflow_provider_llm._core.storage.locations import Location
@@ -18,6 +20,15 @@ def call_access(conn_id: str | None) -> Access:
     access = AirflowAccess(conn_id)
     access.connection(conn_id)
     return access
+
+
+def default_work_dir() -> str:
+    """A call inside a task is tried again wherever the task is."""
+    if "AIRFLOW_CTX_TASK_ID" in os.environ and not os.environ.get("AIRFLOW_LLM_HOME"):
+        from airflow_provider_llm._airflow.access import require_one_machine
+
+        require_one_machine(None, "this call's work_dir")
+    return str(home_folder() / "work")
 
 
 class _UnlessNamed(EnvironmentAccess):

@@ -4,6 +4,7 @@ import itertools
 import re
 import secrets
 import threading
+import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -41,6 +42,8 @@ class CloudStorage:
         self._uploads: dict[str, _Upload] = {}
         self._generations = itertools.count(1)
         self._lock = threading.RLock()
+        self.seconds_between_changes = 0.0  # of one name. The service wants about 1
+        self._changed: dict[str, float] = {}
 
     def names(self, prefix: str = "") -> list[str]:
         with self._lock:
@@ -54,6 +57,7 @@ class CloudStorage:
             current = self._objects[name].generation if name in self._objects else 0
             if if_generation not in (None, str(current)):
                 raise ServiceError(412, "At least one of the pre-conditions you specified did not hold.")
+            self._count_change(name)
             self._objects[name] = _Object(content, next(self._generations))
             return self._describe(name)
 
@@ -106,6 +110,7 @@ class CloudStorage:
     def delete(self, request: Request, bucket: str, name: str) -> Response:
         with self._lock:
             self._require(bucket, name)
+            self._count_change(name)
             del self._objects[name]
         return Response(status=204)
 
@@ -131,11 +136,19 @@ class CloudStorage:
     def _continue_upload(self, request: Request) -> Response:
         if (upload := self._uploads.get(request.args["upload_id"])) is None:
             raise ServiceError(404, "No such upload.")
-        upload.content += request.get_data()
-        if request.headers.get("Content-Range", "").rpartition("/")[2] not in ("", str(len(upload.content))):
-            return Response(status=308, headers={"Range": f"bytes=0-{len(upload.content) - 1}"})
+        content = upload.content + request.get_data()
+        if request.headers.get("Content-Range", "").rpartition("/")[2] not in ("", str(len(content))):
+            upload.content = content
+            return Response(status=308, headers={"Range": f"bytes=0-{len(content) - 1}"})
+        written = self.write(upload.name, content, upload.generation)
         del self._uploads[request.args["upload_id"]]
-        return json_response(self.write(upload.name, upload.content, upload.generation))
+        return json_response(written)
+
+    def _count_change(self, name: str) -> None:
+        now = time.monotonic()
+        if name in self._changed and now - self._changed[name] < self.seconds_between_changes:
+            raise ServiceError(429, f"The object {name} exceeded the rate limit for object mutation operations.")
+        self._changed[name] = now
 
     def _require(self, bucket: str, name: str | None = None) -> None:
         if bucket != self.bucket:

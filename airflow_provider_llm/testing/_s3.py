@@ -35,18 +35,41 @@ class S3:
         self._account = os.environ.get("MOTO_ACCOUNT_ID") or f"{secrets.randbelow(10**12):012}"
         self._backend = s3_backends[self._account]["aws"]
         self._app = _moto_app()
+        self.ignores_conditions = False  # as some other stores do
+        self.create_errors: list[ServiceError] = []  # each answers one conditional write
+        self.undeletable: set[str] = set()  # keys
 
     def serve(self, request: Request) -> Response:
         environ = request.environ | {
             "wsgi.input": io.BytesIO(request.get_data()),
             "HTTP_X_MOTO_ACCOUNT_ID": self._account,
         }
+        if self.ignores_conditions:
+            environ.pop("HTTP_IF_NONE_MATCH", None)
         with _LOCK:
+            if request.method == "PUT" and "If-None-Match" in request.headers and self.create_errors:
+                return error_response(self.create_errors.pop(0))
+            if request.method == "DELETE" and request.path.split("/", 2)[-1] in self.undeletable:
+                return error_response(ServiceError(403, "Access Denied", "AccessDenied"))
+            if self.undeletable and "delete" in request.args:
+                return self._delete_some(request)
             response = Response.from_app(self._app, environ, buffered=True)
         # The server adds its own, and aiohttp refuses some repeated headers.
         response.headers.remove("Date")
         response.headers.remove("Server")
         return response
+
+    def _delete_some(self, request: Request) -> Response:
+        """The call succeeds, and its body names the keys that stay."""
+        result = ElementTree.Element("DeleteResult")
+        for key in ElementTree.fromstring(request.get_data()).iterfind(".//{*}Key"):
+            if key.text in self.undeletable:
+                error = ElementTree.SubElement(result, "Error")
+                ElementTree.SubElement(error, "Key").text = key.text
+                ElementTree.SubElement(error, "Code").text = "AccessDenied"
+            else:
+                self._backend.delete_object(request.path.strip("/"), key.text or "")
+        return Response(ElementTree.tostring(result), content_type="application/xml")
 
     def create_bucket(self, bucket: str, region: str) -> None:
         with _LOCK:

@@ -31,7 +31,7 @@ B = TypeVar("B")
 _patiently = tenacity.Retrying(
     retry=tenacity.retry_if_exception(lambda error: _status(error) in (409, 429)),
     wait=tenacity.wait_random_exponential(0.1, max=5),
-    stop=tenacity.stop_after_attempt(12),
+    stop=tenacity.stop_after_attempt(12) | tenacity.stop_after_delay(60),
     reraise=True,
 )
 
@@ -174,17 +174,21 @@ def require_conditional_create(work_dir: Location) -> None:
     if work_dir.is_local:
         _probe_disk(work_dir)
     else:  # The probe stays, so one refused call proves it again, even of a copy in another store.
-        require_exclusive(work_dir / "probe.json", f"work_dir {work_dir}")
+        _require_refusal(work_dir / "probe.json", f"work_dir {work_dir}")
 
 
 @cache
 def _probe_disk(work_dir: Location) -> None:
-    require_exclusive(probe := work_dir / f".{secrets.token_hex(8)}.draft", f"work_dir {work_dir}")
+    require_exclusive(work_dir, f"work_dir {work_dir}")
+
+
+def require_exclusive(folder: Location, place: str) -> None:
+    """The same test of any folder, leaving nothing in it. `place` opens the error's sentence."""
+    _require_refusal(probe := folder / f".{secrets.token_hex(8)}.draft", place)
     probe.delete()
 
 
-def require_exclusive(probe: Location, place: str) -> None:
-    """Create `probe` until the store refuses, which it must by the second time. `place` opens the error's sentence."""
+def _require_refusal(probe: Location, place: str) -> None:
     try:
         if not (probe._write_new(b"{}") and probe._write_new(b"{}")):
             return
