@@ -38,7 +38,10 @@ class CallDoor(Door):
     def __init__(self, job: TableJob, access: Access, console: Console) -> None:
         work_dir = access.location(job.work_dir or str(home_folder() / "work"))
         super().__init__(access, backends(access), work_dir, Try(id=new_id()))
-        self._job, self._console = job, console
+        self._job, self._console, self._suffix = job, console, ""
+
+    def step_aside(self) -> None:
+        self._suffix = f"#{self.by.id}"
 
     def task_run(self, plan: Plan | None) -> TaskRun | None:
         """The same call is the same run, so repeating it finds the jobs that it left running."""
@@ -49,7 +52,7 @@ class CallDoor(Door):
             name = digest([plan.fingerprint, plan.settings_digest, scope])
         else:
             return None
-        return TaskRun(dag_id="airflow-llm", task_id=self.command, run_id=name)
+        return TaskRun(dag_id="airflow-llm", task_id=self.command, run_id=name + self._suffix)
 
     def attending(self, run: Run) -> AbstractContextManager[None]:
         return self._watching(run)

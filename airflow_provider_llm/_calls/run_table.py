@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from difflib import get_close_matches
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -50,14 +50,13 @@ def run_table(source: Any, **arguments: Any) -> TableResult:
     """
     job = TableJob.of(with_defaults(CallArguments, {"source": source, **arguments}))
     door = CallDoor(job, call_access(job.settings.target.conn_id), Console(stderr=True))
-    result = TableResult()
+    results = [TableResult()]
+    receipt, error = steps.execute(
+        job, door, lambda table: results[-1]._add(table), lambda: results.append(TableResult())
+    )
+    result = results[-1]
+    result.receipt = receipt
     result._index_like(source)
-    try:
-        result.receipt, error = steps.execute(job, door, result._add)
-    except steps.Overtaken:
-        if isinstance(source, Iterator) or hasattr(source, "read_next_batch"):
-            raise  # it cannot be read again
-        return run_table(source, **arguments)
     if error:
         error.result = result
         raise error

@@ -41,6 +41,9 @@ class Door(ABC):
     def attending(self, run: Run) -> AbstractContextManager[None]:
         """Around the work: show its progress, and answer signals."""
 
+    def step_aside(self) -> None:  # noqa: B027
+        """For a door that `repeats`: from now on, give the run a name that no other has."""
+
     def complete(self, run: Run) -> None:
         """Return once every row has its outcome. A door that cannot block leaves by an exception."""
         run.complete()

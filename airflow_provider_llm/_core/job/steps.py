@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from airflow_provider_llm._core.answers.absorbing import restored
 from airflow_provider_llm._core.answers.answer_types import AnswerType, answer_type_for
@@ -23,15 +24,17 @@ from airflow_provider_llm._core.job.queries import locations_of
 from airflow_provider_llm._core.job.receipts import Outcome, conclude, receipt_of
 from airflow_provider_llm._core.job.table_plan import plan_of, read_late
 from airflow_provider_llm._core.ledger.events import Finished
+from airflow_provider_llm._core.ledger.state import Pass
 from airflow_provider_llm._core.output.assembly import Assembly
 from airflow_provider_llm._core.output.delivery import EachTable, deliver, is_withheld
 from airflow_provider_llm._core.output.file_answers import keep_in
 from airflow_provider_llm._core.output.owners import Owner
 from airflow_provider_llm._core.output.sinks import Sink
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
+from airflow_provider_llm._core.run.budget import Outlay
 from airflow_provider_llm._core.run.compacting import compact
 from airflow_provider_llm._core.run.leftovers import name_leftovers
-from airflow_provider_llm._core.run.loop import Run
+from airflow_provider_llm._core.run.loop import Overtaken, Run
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.scratch import scratch_folder, sweep_scratch
@@ -40,15 +43,31 @@ from airflow_provider_llm._core.storage.tables import MissingFile
 log = logging.getLogger(__name__)
 
 
-class Overtaken(Interrupted):
-    """Another try of the same pass finished it, and removed the files that this one was reading."""
-
-
-def execute(job: TableJob, door: Door, each: EachTable | None = None) -> Outcome:
-    """The whole job. `each` is shown the output table a chunk at a time."""
+def execute(
+    job: TableJob, door: Door, each: EachTable | None = None, forget_shown: Callable[[], None] = lambda: None
+) -> Outcome:
+    """The whole job. `each` is shown the output table a chunk at a time, from the start again after `forget_shown`."""
     if job.table.estimate_only:
         return Outcome(estimate(job, door), None)
-    return go_on(job, door, begin(job, door, has_reader=each is not None), each)
+    if not door.repeats:
+        return go_on(job, door, begin(job, door, has_reader=each is not None), each)
+    with scratch_folder() as scratch:
+        with _naming_leftovers(door):
+            files, destination = _checked_plan(job, door, each is not None, True, (), scratch)
+            run = _attach(job, door, files, destination)
+        own = next(owner for owner in run.space.state.passes if owner.id == run.pass_id)
+        # A call is no try of another. They share a name only so that one can go on where the other stopped.
+        try:
+            return go_on(job, door, run, each)
+        except Overtaken:
+            state = run.space.state
+            if state.passes and state.current.planned.plan.fingerprint != files.plan.fingerprint:
+                raise  # a later call writes other rows to the same place
+        forget_shown()
+        door.step_aside()
+        spent, run = _spent_by(own), _attach(job, door, files, destination)
+        run.space.elsewhere = lambda: spent
+        return go_on(job, door, run, each)
 
 
 def begin(
@@ -58,9 +77,14 @@ def begin(
 
     Other tasks will write `later`, where None stands for a place that is not known yet.
     """
-    sweep_scratch()
+    with scratch_folder() as scratch, _naming_leftovers(door):
+        return _attach(job, door, *_checked_plan(job, door, has_reader, writes, later, scratch))
+
+
+@contextmanager
+def _naming_leftovers(door: Door) -> Iterator[None]:
     try:
-        return _begin(job, door, has_reader, writes, later)
+        yield
     except Exception as error:
         with suppress(Exception):  # the same fault may keep the ledger from being read
             if task := door.task_run(None):
@@ -68,7 +92,10 @@ def begin(
         raise
 
 
-def _begin(job: TableJob, door: Door, has_reader: bool, writes: bool, later: Sequence[Sink | None]) -> Run:
+def _checked_plan(
+    job: TableJob, door: Door, has_reader: bool, writes: bool, later: Sequence[Sink | None], scratch: Path
+) -> tuple[PlanFiles, Sink | None]:
+    sweep_scratch()
     settings = settings_of(job)
     destination = destination_at(job.destination, job.table.output_format, door.access)
     places = [destination, *later] if destination else later
@@ -77,25 +104,27 @@ def _begin(job: TableJob, door: Door, has_reader: bool, writes: bool, later: Seq
         sources: list[Location | None] = [*locations_of(source_of(job), door.access)]
         for source in sources or [None]:
             sink.check(source, door.work_dir)
-    if writes and not destination:
-        if not has_reader:
-            raise InputError("destination is missing: name the folder that the table is written to.")
-        if own := task_answer_type(door.backends.get(settings.target, settings.generation)):
-            _require_place_for(own.has_files, destination)
-    with scratch_folder() as scratch:
-        files = plan_of(job, settings, door, places[0] if len(places) == 1 else None, scratch)
-        run = open_run(job, door, files.plan)
-        for sink in sinks:
-            read_late(sink, files.plan, job.source, door.access, door.task_run(None), door.logical_date)
-            own = task_answer_type(door.backends.get(settings.target, settings.generation))
-            admit(sink, files, own or answer_type_for(job.output_type), job.table.output_column, settings.policy)
-        if destination:
-            owner = Owner.of(run.space.task, door.by.number, work_of(files.plan))
-            destination.reserve(owner, door.clock, partial(_has_left, run.space))
-        try:
-            run.begin(files, settings, door.by)
-        except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
-            raise InputError(f"work_dir {door.work_dir} cannot be written: {error}") from None
+    if writes and not destination and not has_reader:
+        raise InputError("destination is missing: name the folder that the table is written to.")
+    own = task_answer_type(door.backends.get(settings.target, settings.generation))
+    if writes and not destination and own:
+        _require_place_for(own.has_files, destination)
+    files = plan_of(job, settings, door, places[0] if len(places) == 1 else None, scratch)
+    for sink in sinks:
+        read_late(sink, files.plan, job.source, door.access, door.task_run(None), door.logical_date)
+        admit(sink, files, own or answer_type_for(job.output_type), job.table.output_column, settings.policy)
+    return files, destination
+
+
+def _attach(job: TableJob, door: Door, files: PlanFiles, destination: Sink | None) -> Run:
+    run = open_run(job, door, files.plan)
+    if destination:
+        owner = Owner.of(run.space.task, door.by.number, work_of(files.plan))
+        destination.reserve(owner, door.clock, partial(_has_left, run.space))
+    try:
+        run.begin(files, settings_of(job), door.by)
+    except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
+        raise InputError(f"work_dir {door.work_dir} cannot be written: {error}") from None
     return run
 
 
@@ -181,9 +210,18 @@ def _require_current(run: Run, pass_id: str) -> None:
     run.space.ledger.refresh()
     # A task that follows a handle is tied to no pass, so `run.current` alone does not tell.
     if run.current.id != pass_id:
-        raise Interrupted("A newer try, with other input or settings, has taken over this run.")
+        raise Overtaken("A newer try, with other input or settings, has taken over this run.")
     if run.current.stop:
         raise Interrupted(f"The run was stopped before this try had finished. {run.current.stop[1]}")
+
+
+def _spent_by(owner: Pass) -> Outlay:
+    """With the most that its open parts can add."""
+    parts = [part for turn in owner.turns for part in turn.parts if part.claims]
+    costs = (
+        part.collected.budget_usd if part.collected else part.part.max_cost_usd for part in parts if not part.replaced
+    )
+    return Outlay(sum(filter(None, costs)) + sum(part.doubtful_usd for part in parts))
 
 
 def _has_left(space: Workspace, owner: Owner) -> bool:

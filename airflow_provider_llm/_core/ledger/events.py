@@ -118,6 +118,7 @@ class RoundOpened(Strict):
     reserved: bool = False
     awaited: int = 0  # requests that are left to other runs, and so to the next turn
     holders: tuple[tuple[str, int], ...] = ()  # those runs' passes and turns
+    awaited_file: str | None = None  # their keys
     cut_short: bool = False  # the turn is ended before its work is done
     partial: bool = False  # min_agreement leaves some of the work to the next turn
     predicted_file: str | None = None

@@ -31,6 +31,10 @@ log = logging.getLogger(__name__)
 _POLLS_AFTER_CANCEL = 20
 
 
+class Overtaken(Interrupted):
+    """Another try has taken this run over, or has finished it and removed the files that this one was reading."""
+
+
 class Run:
     def __init__(self, space: Workspace, pass_id: str | None = None) -> None:
         self.space = space
@@ -51,7 +55,7 @@ class Run:
                 "If they were purged, clear the task that made them."
             )
         if self.pass_id not in (None, state.current.id):
-            raise Interrupted("A newer try, with other input or settings, has taken over this run.")
+            raise Overtaken("A newer try, with other input or settings, has taken over this run.")
         return state.current
 
     def describe(self, plan: Plan, settings: Settings, by: Try) -> Planned:

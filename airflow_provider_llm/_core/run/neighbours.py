@@ -7,22 +7,30 @@ that it has forsaken, and shelve its answers. A reservation never waits for anot
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from airflow_provider_llm._core.answers.absorbing import absorb
 from airflow_provider_llm._core.answers.catalog import Catalog, Reservation
+from airflow_provider_llm._core.answers.segments import Segment
 from airflow_provider_llm._core.contract.errors import LLMError, RecordError
+from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.ledger.state import Pass
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.batch_parts import UnreadableResults
 from airflow_provider_llm._core.run.heartbeats import last_heartbeat
 from airflow_provider_llm._core.run.part_steps import PartSteps
-from airflow_provider_llm._core.run.reserving import store_keys
+from airflow_provider_llm._core.run.reserving import awaited_reservations, saved_by, store_keys
 from airflow_provider_llm._core.run.shelving import clear_litter, shelve
 from airflow_provider_llm._core.run.waiting import Wait
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.names import TaskRun
 from airflow_provider_llm._core.storage.scratch import scratch_folder
+from airflow_provider_llm._core.storage.tables import MissingFile, StoredTable
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +39,9 @@ class Neighbours:
     def __init__(self, space: Workspace) -> None:
         self._space = space
         self._spaces = {space.task: space}
+        self._awaited: dict[str, pa.Array] = {}  # by the turn's file, the keys that no holder is known to have saved
+        self._read: set[tuple[str, str]] = set()
+        self._announced: set[str] = set()
 
     def arrive(self) -> None:
         """Before a pass looks for answers: store those of runs that have given up."""
@@ -40,21 +51,67 @@ class Neighbours:
         absorb(self._space.work_dir, self._space.old_folder(planned), self._space.shelf(planned))
         catalog = self._space.shelf(planned).catalog.read()
         clear_litter(self._space, planned, catalog)
-        for reservation in catalog.reservations:
+        # Each arrival looks after a few, or many runs at once would all read each other's ledgers.
+        for reservation in catalog.reservations[:1] + catalog.reservations[1:][-1:]:
             try:
                 self._tend(reservation, awaited=False)
             except LLMError as error:
                 log.warning(f"The answers of run {reservation.task.run_id} were not collected: {error}")
 
     def wait(self) -> Wait | None:
-        """None once every run that the last turn left requests to has let go of them."""
+        """None once the runs that the last turn left requests to have saved their answers, or let go of them."""
         current = self._space.state.current
-        if not current.turns or not (holders := current.turns[-1].rounds[0].holders):
+        if not current.turns or not current.turns[-1].rounds[0].holders:
             return None
-        catalog = self._space.shelf(current.planned).catalog.read()
-        standing = {held.holder: held for held in catalog.reservations if held.holder in holders}
-        waits = [wait for reservation in standing.values() if (wait := self._tend(reservation, awaited=True))]
-        return decisions.wait_for_others(self._space.state, waits, self._space.clock.now()) if waits else None
+        standing = awaited_reservations(current, self._space.shelf(current.planned).catalog.read())
+        waits = {held: wait for held in standing if (wait := self._tend(held, awaited=True))}
+        if not waits or self._are_saved(current, standing):
+            return None
+        for reservation in waits:
+            self._announce(current, reservation)
+        return decisions.wait_for_others(self._space.state, list(waits.values()), self._space.clock.now())
+
+    def _are_saved(self, current: Pass, holders: Sequence[Reservation]) -> bool:
+        *earlier, opened = (turn.rounds[0] for turn in current.turns[-2:])
+        # A turn that gained nothing from what was saved would gain nothing again, as when our validator rejects it.
+        if not opened.awaited_file or any(other.awaited == opened.awaited and not opened.parts for other in earlier):
+            return False
+        name, keys = opened.awaited_file, self._awaited_keys(opened.awaited_file)
+        # A holder that has let go has put its share on the shelf, or left it to us.
+        if len(holders) < len(opened.holders):
+            held = [StoredTable(holder.keys_file(self._space.work_dir), "") for holder in holders]
+            with suppress(RecordError):
+                keys = keys.filter(pc.is_in(keys, pa.concat_tables(table.read() for table in held)["key"]))
+        for file in (file for holder in holders for file in saved_by(holder, self._space.work_dir)):
+            if len(keys) and (name, file.path) not in self._read:
+                with suppress(MissingFile):  # merged into another, which the next look finds
+                    answers = Segment(file).read(["key", "final"])
+                    keys = keys.filter(pc.invert(pc.is_in(keys, answers["key"].filter(answers["final"]))))
+                    self._read.add((name, file.path))
+        self._awaited[name] = keys
+        return not len(keys)
+
+    def _awaited_keys(self, name: str) -> pa.Array:
+        if name not in self._awaited:
+            self._awaited = {name: StoredTable(self._space.folder / name, "").read()["key"].combine_chunks()}
+        return self._awaited[name]
+
+    def _announce(self, current: Pass, reservation: Reservation) -> None:
+        """Someone who expects an answer in seconds must not be left to wonder for days."""
+        space, name = self._space_of(reservation.task), current.turns[-1].rounds[0].awaited_file
+        for part in space.state.open_parts:
+            if name and part.job_id and part.job_id not in self._announced:
+                self._announced.add(part.job_id)
+                with suppress(MissingFile):  # it has ended
+                    if shared := len(
+                        space.part_index(part.part).filter(pc.field("key").isin(self._awaited_keys(name)))
+                    ):
+                        log.log(
+                            logging.WARNING if current.policy.mode == "live" or self._space.repeats else logging.INFO,
+                            f"Waiting for the batch job {part.job_id} of another run, which is buying "
+                            f"{counted(shared, 'request')} that this one needs too. With reuse=False, they are "
+                            "bought again now.",
+                        )
 
     def _tend(self, reservation: Reservation, *, awaited: bool) -> Wait | None:
         """Do for a holder what can be done now. Returns what it still waits for."""
@@ -70,6 +127,8 @@ class Neighbours:
             return None
 
         def forsaken_at() -> float:
+            if not owner.attended:
+                return 0.0
             beats = (last_heartbeat(space.folder, part) for part in owner.open_parts if part.part.live)
             return decisions.forsaken_at(state, owner, max([reservation.at, *(beat.at for beat in beats if beat)]))
 

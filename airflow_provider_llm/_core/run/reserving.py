@@ -16,6 +16,7 @@ from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.ledger.state import Pass
 from airflow_provider_llm._core.planning.plan import INDEX
 from airflow_provider_llm._core.run.workspace import Workspace
+from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.spool import Spool, piles_for
 from airflow_provider_llm._core.storage.tables import StoredTable, TableWriter
@@ -27,6 +28,7 @@ class Share(NamedTuple):
     ours: Pending
     awaited: int  # requests that are left to other runs
     holders: tuple[tuple[str, int], ...]
+    awaited_keys: Path | None = None
 
 
 def store_keys(space: Workspace, reservation: Reservation, keys: Iterator[pa.Table], scratch: Path) -> None:
@@ -69,12 +71,25 @@ def share_out(
             holders.add(place)
     unknown, ours = bool(holders), PendingWriter(scratch)
     allowed = Spool(KEYS, scratch).add_by_key(reserved.blocks(["key"]), piles)
-    for pile, requests in Spool(INDEX, scratch).add_by_key(pending.blocks(), piles):
-        keys, others = requests["key"].combine_chunks(), held.take(pile)
-        holders.update(others["holder"].filter(pc.is_in(others["key"], keys)).unique().to_pylist())
-        free = pc.and_not(
-            pc.is_in(keys, allowed.take(pile)["key"].combine_chunks()), pc.is_in(keys, others["key"].combine_chunks())
-        )
-        ours.add(requests.slice(0, 0) if unknown else requests.filter(free))
-    kept = ours.close()
-    return Share(kept, pending.count - kept.count, tuple(sorted({earlier[place].holder for place in holders})))
+    with TableWriter(scratch / "awaited.parquet", KEYS) as awaited:
+        for pile, requests in Spool(INDEX, scratch).add_by_key(pending.blocks(), piles):
+            keys, others = requests["key"].combine_chunks(), held.take(pile)
+            holders.update(others["holder"].filter(pc.is_in(others["key"], keys)).unique().to_pylist())
+            is_ours = pc.and_(pc.is_in(keys, allowed.take(pile)["key"].combine_chunks()), not unknown)
+            is_ours = pc.and_not(is_ours, pc.is_in(keys, others["key"].combine_chunks()))
+            ours.add(requests.filter(is_ours))
+            awaited.write(requests.select(["key"]).filter(pc.invert(is_ours)))
+    named = tuple(sorted({earlier[place].holder for place in holders}))
+    return Share(ours.close(), awaited.rows, named, awaited.file if named else None)
+
+
+def saved_by(reservation: Reservation, work_dir: Location) -> list[Location]:
+    """The answers that its holder has saved so far. They reach the shelf only when its turn ends."""
+    files = (reservation.task.folder(work_dir) / "bought").files()
+    return [file for file in files if file.name.endswith(".parquet") and ".predicted." not in file.name]
+
+
+def awaited_reservations(owner: Pass, catalog: Catalog) -> list[Reservation]:
+    """Those that the pass's last turn left requests to, and that still stand."""
+    holders = owner.turns[-1].rounds[0].holders if owner.turns else ()
+    return list({held.holder: held for held in catalog.reservations if held.holder in holders}.values())

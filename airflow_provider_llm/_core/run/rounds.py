@@ -32,7 +32,7 @@ from airflow_provider_llm._core.run.choice import Choice
 from airflow_provider_llm._core.run.cutting import PartCutter
 from airflow_provider_llm._core.run.lenders import record_loans
 from airflow_provider_llm._core.run.other_answers import could_borrow, with_borrowed
-from airflow_provider_llm._core.run.reserving import Share, reserve, share_out
+from airflow_provider_llm._core.run.reserving import Share, awaited_reservations, reserve, saved_by, share_out
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.scratch import scratch_folder
@@ -80,6 +80,9 @@ def open_turn(space: Workspace, current: Pass) -> None:
             # The run keeps its own copy, so that neither a purge nor reuse_for can take them from it.
             (space.folder / reused_file).upload(found.reused_file)
         facts = {"reused_file": reused_file, "changed": changed, "awaited": share.awaited, "holders": share.holders}
+        if share.awaited_keys:
+            facts["awaited_file"] = name = f"parts/{new_id()}.awaited.parquet"
+            (space.folder / name).upload(share.awaited_keys)
         if borrowed:
             facts["borrowed_file"] = name = f"reused/{new_id()}{_BORROWED}"
             record_loans(space, current, borrowed, scratch)
@@ -177,7 +180,8 @@ def find_answers(
         old, catalog = space.old_folder(planned).segments(), shelf.catalog.read()
         tags = tags_of(files) if any(file.indexed for file in catalog.answers) else None
         shared = [*map(Segment, old), *(shelf.narrowed(file, tags) for file in catalog.answers)]
-        shared = [segment for segment in shared if segment.only != ()]
+        saved = [file for held in awaited_reservations(current, catalog) for file in saved_by(held, space.work_dir)]
+        shared = [segment for segment in shared if segment.only != ()] + list(map(Segment, saved))
         try:
             found = look_up(
                 files,
@@ -191,6 +195,8 @@ def find_answers(
         except MissingFile as error:
             if error.file.is_within(shelf.folder):
                 shelf.drop_if_deleted(error.file)
+            elif error.file in saved:
+                continue  # merged, or shelved
             elif error.file in [segment.file for segment in own]:
                 own = [segment for segment in own if segment.file != error.file]  # its answers are on the shelf too
             elif error.file not in old or error.file in space.answer_files(current):
