@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from airflow_provider_llm._core.answers.json_in_text import json_candidates
 from airflow_provider_llm._core.answers.labels import Labels
 from airflow_provider_llm._core.answers.reasoning import ONLY_REASONING, without_reasoning
 from airflow_provider_llm._core.answers.schema_columns import MISFIT, apply, column_for, fits
+from airflow_provider_llm._core.answers.stray_keys import has_defaults, without_strays
 from airflow_provider_llm._core.contract.closed_fields import field_values
 from airflow_provider_llm._core.contract.description import labels_of
 from airflow_provider_llm._core.contract.errors import InputError
@@ -74,7 +76,8 @@ class TypedAnswer(AnswerType):
             raise InputError(f"output_type has no JSON schema: {error.message}") from None
         self.arrow_type = self._column.type
         self.closed_fields = {name: values for name, values in field_values(written).items() if values}
-        self._validate = model.model_validate_json
+        self._model = model
+        self._validate = self._validate_whole if has_defaults(self.schema) else model.model_validate_json
         self._keys = {name: field.validation_alias or name for name, field in model.model_fields.items()}
         self._has_serializers = "'serialization': {" in repr(model.__pydantic_core_schema__)
         self._labels = Labels(self.schema)
@@ -97,6 +100,8 @@ class TypedAnswer(AnswerType):
                     valid.append(found)
             except ValidationError as error:
                 reason = self._explain(error) or reason
+            except Invalid as error:
+                reason = str(error)
             except _USER_FAULT as error:
                 reason = f"A validator of output_type raised {type(error).__name__}."
         if not valid:
@@ -138,6 +143,20 @@ class TypedAnswer(AnswerType):
             return own
         fields = self._column.fields.items()
         return {name: (dumped if fits(field, dumped.get(name)) else own).get(name) for name, field in fields}
+
+    def _validate_whole(self, text: str) -> BaseModel:
+        answer, value = self._model.model_validate_json(text), json.loads(text)
+        if (rest := without_strays(value, [self.schema], self.schema or {})) == value:
+            return answer
+        try:
+            other = self._model.model_validate_json(json.dumps(rest))
+        except ValidationError:
+            return answer
+        # An alias or a validator may have read those keys after all.
+        given, left = (one.model_dump(exclude_unset=True, warnings=False) for one in (answer, other))
+        if given == left:
+            raise Invalid("The answer leaves out fields of output_type, and has other keys in their place.")
+        return answer
 
     def _validate_respelling(self, candidate: str) -> BaseModel:
         try:

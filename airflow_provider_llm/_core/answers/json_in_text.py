@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import re
 
-_decode = json.JSONDecoder().raw_decode
+_decode = json.JSONDecoder(strict=False).raw_decode  # models put raw line breaks and tabs into strings
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
 _OPENING = r"""\{\s*(?:["'}]|\w+\s*:)|\[\s*(?:[-\d"{\[\]]|true|false|null)"""
-_SCALAR = r"""(?:"(?:[^"\\\n]|\\.)*"|[-+.\deE]+|true|false|null)\s*(?:```|~~~)"""
+_SCALAR = rf"(?:{_STRING}|[-+.\deE]+|true|false|null)\s*(?:```|~~~)"
 _START = re.compile(rf"(?P<fence>(?:```|~~~)(?i:json[c5]?)?\s*)(?={_OPENING}|{_SCALAR})|(?={_OPENING})")
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\\n]|\\.)*"|[{}\[\]]')
+_STRING_OR_BRACKET = re.compile(rf"{_STRING}|[{{}}\[\]]")
 _MOST_BROKEN = 100  # bounds the work on a reply that repeats itself
 
 
@@ -17,7 +19,7 @@ def json_candidates(text: str) -> list[str]:
     """The whole text if it is JSON, else the values in fences, else those in the prose. Never a part of a value."""
     text = text.strip()
     if _end_of_value(text, 0) == (len(text), True):
-        return [text]
+        return [_escaped(text)]
     fenced: list[str] = []
     loose: list[str] = []
     end = broken = fences = 0
@@ -28,9 +30,15 @@ def json_candidates(text: str) -> list[str]:
         broken += not whole
         if broken > _MOST_BROKEN:
             return []
-        (fenced if found["fence"] and fences % 2 else loose).append(text[start:end])
+        (fenced if found["fence"] and fences % 2 else loose).append(
+            _escaped(text[start:end]) if whole else text[start:end]
+        )
     # Prose mentions {} and [], which would pass for many types.
     return fenced or [value for value in loose if value[1:-1].strip()] or loose
+
+
+def _escaped(value: str) -> str:
+    return re.sub(_STRING, lambda string: string[0].translate(_ESCAPES), value)
 
 
 def _end_of_value(text: str, start: int) -> tuple[int, bool]:

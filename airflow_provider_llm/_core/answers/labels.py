@@ -33,49 +33,51 @@ class Labels:
 
     def bare(self, text: str, field: str | None = None) -> str | None:
         """The JSON that a reply of one label stands for. `field` is where the schema holds the label."""
-        labels = _labels_in(self._branches([self._schema["properties"][field] if field else self._schema]))
+        labels = _labels_in(branches([self._schema["properties"][field] if field else self._schema], self._schema))
         for spelling in (text, _AROUND_A_BARE_LABEL.sub("", text.strip())):
             if (label := _meant(spelling, labels)) is not None:
                 return json.dumps({field: label} if field else label)
         return None
 
     def _mended(self, value: Any, schemas: Iterable[Any]) -> Any:
-        branches = list(self._branches(schemas))
+        members = list(branches(schemas, self._schema))
         if isinstance(value, dict):
-            objects = [branch for branch in branches if branch.get("type", "object") == "object"]
+            objects = [branch for branch in members if branch.get("type", "object") == "object"]
             # The label of a tagged union says which of its members applies.
             objects = [branch for branch in objects if _tags_fit(value, branch)] or objects
             names = [branch.get("propertyNames", {}) for branch in objects]
             mended = {
-                str(self._mended(key, names)): self._mended(item, (_of_key(branch, key) for branch in objects))
+                str(self._mended(key, names)): self._mended(item, (of_key(branch, key) for branch in objects))
                 for key, item in value.items()
             }
             return mended if len(mended) == len(value) else value
         if isinstance(value, list):
-            arrays = [branch for branch in branches if branch.get("type", "array") == "array"]
-            return [self._mended(item, (_of_place(a, place) for a in arrays)) for place, item in enumerate(value)]
-        if value is None or any(_takes_any_text(branch) for branch in branches):
+            arrays = [branch for branch in members if branch.get("type", "array") == "array"]
+            return [self._mended(item, (of_place(a, place) for a in arrays)) for place, item in enumerate(value)]
+        if value is None or any(_takes_any_text(branch) for branch in members):
             return value
-        label = _meant(str(value), _labels_in(branches))
+        label = _meant(str(value), _labels_in(members))
         return value if label is None else label
 
-    def _branches(self, schemas: Iterable[Any]) -> Iterator[Schema]:
-        for schema in schemas:
-            if not isinstance(schema, dict):
-                continue
-            if "$ref" in schema:
-                yield from self._branches([self._schema.get("$defs", {}).get(schema["$ref"].rpartition("/")[2])])
-            elif members := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
-                yield from self._branches(members)
-            else:
-                yield schema
+
+def branches(schemas: Iterable[Any], root: Schema) -> Iterator[Schema]:
+    """With references followed, and unions taken apart."""
+    for schema in schemas:
+        if not isinstance(schema, dict):
+            continue
+        if "$ref" in schema:
+            yield from branches([root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2])], root)
+        elif members := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
+            yield from branches(members, root)
+        else:
+            yield schema
 
 
-def _of_key(schema: Schema, key: str) -> Any:
+def of_key(schema: Schema, key: str) -> Any:
     return schema.get("properties", {}).get(key, schema.get("additionalProperties"))
 
 
-def _of_place(schema: Schema, place: int) -> Any:
+def of_place(schema: Schema, place: int) -> Any:
     first = schema.get("prefixItems", [])
     return first[place] if place < len(first) else schema.get("items")
 
@@ -89,8 +91,8 @@ def _takes_any_text(schema: Schema) -> bool:
     return schema.get("type", "string") == "string" and not schema.keys() & {"enum", "const", "format", "pattern"}
 
 
-def _labels_in(branches: Iterable[Schema]) -> list[Any]:
-    listed = (label for branch in branches for label in branch.get("enum", [branch.get("const")]))
+def _labels_in(members: Iterable[Schema]) -> list[Any]:
+    listed = (label for branch in members for label in branch.get("enum", [branch.get("const")]))
     return list(dict.fromkeys(label for label in listed if isinstance(label, str | int | float)))
 
 

@@ -93,7 +93,7 @@ def _in_a_sentence(mark: re.Match[str]) -> bool:
 
 def _is_json(text: str) -> bool:
     try:
-        json.loads(text)
+        json.loads(text, strict=False)
     except (ValueError, RecursionError):
         return False
     return True
