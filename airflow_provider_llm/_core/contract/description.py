@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, PlainValidator
 from airflow_provider_llm._core.contract.arguments import JobArguments, Prompt, WholeJobArguments
 from airflow_provider_llm._core.contract.closed_fields import field_values
 from airflow_provider_llm._core.contract.errors import InputError
+from airflow_provider_llm._core.contract.placeholders import refuse_placeholders
 from airflow_provider_llm._core.contract.settings import Generation, Model, Policy, Settings, Strict, Target, checked
 from airflow_provider_llm._core.contract.source_kinds import holds_rows, not_a_table
 from airflow_provider_llm._core.contract.source_options import SourceOptions
@@ -192,5 +193,6 @@ def _check_prompt(name: str, prompt: object) -> None:
             jinja2.Environment().parse(prompt)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"The {name} template is broken on line {error.lineno}: {error.message}") from None
+        refuse_placeholders(name, prompt)
     elif not callable(prompt):
         raise InputError(f"{name} must be a Jinja template or a function of the row.")

@@ -18,7 +18,7 @@ from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Policy
 from airflow_provider_llm._core.planning.content import normalise
 from airflow_provider_llm._core.planning.plan import request_id
-from airflow_provider_llm._core.planning.prompts import Skip
+from airflow_provider_llm._core.planning.printing import Skip
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.run.live_engine import LiveEngine
 

@@ -25,7 +25,7 @@ from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
 from airflow_provider_llm._core.contract.requests import Request, encode_content
 from airflow_provider_llm._core.planning.content import normalise
 from airflow_provider_llm._core.planning.input_files import prepared_requests
-from airflow_provider_llm._core.planning.prompts import Skip
+from airflow_provider_llm._core.planning.printing import Skip
 from airflow_provider_llm._core.run.clock import patiently
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id

@@ -10,7 +10,7 @@ import msgspec
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.requests import Content, File, Turn, encode_content
 from airflow_provider_llm._core.planning.attachments import any_file, attachment
-from airflow_provider_llm._core.planning.prompts import Skip, is_null
+from airflow_provider_llm._core.planning.printing import Skip, is_null
 
 _SHAPES = 'text, a list of {"role": ..., "content": ...} messages, a request body as a dict, or None'
 

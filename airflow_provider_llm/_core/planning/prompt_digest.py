@@ -9,10 +9,11 @@ from jinja2 import Undefined, meta, nodes
 from jinja2.defaults import DEFAULT_FILTERS, DEFAULT_NAMESPACE
 from jinja2.sandbox import safe_range
 
+from airflow_provider_llm._core.planning.printing import FILTERS
 from airflow_provider_llm._core.planning.prompts import Inputs, Prompter, Template
 from airflow_provider_llm._core.planning.value_digest import CLOCK, Digester, Unknowable
 
-_JINJAS = [*DEFAULT_FILTERS.items(), *DEFAULT_NAMESPACE.items(), ("range", safe_range)]
+_JINJAS = [*DEFAULT_FILTERS.items(), *FILTERS.items(), *DEFAULT_NAMESPACE.items(), ("range", safe_range)]
 _PURE = {id(value) for name, value in _JINJAS if name not in ("random", "lipsum")}
 
 

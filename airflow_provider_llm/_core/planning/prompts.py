@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
 import pyarrow as pa
@@ -12,16 +11,24 @@ from jinja2 import nodes
 from jinja2.sandbox import SandboxedEnvironment, SecurityError
 
 from airflow_provider_llm._core.contract.errors import InputError, RowError
+from airflow_provider_llm._core.contract.placeholders import refuse_placeholders
 from airflow_provider_llm._core.planning.bulk_rendering import Cell, pieces_of, rendered, row_column
 from airflow_provider_llm._core.planning.null_blame import null_caused
+from airflow_provider_llm._core.planning.printing import (
+    FILTERS,
+    Null,
+    Skip,
+    as_null,
+    is_null,
+    printable,
+    spelled,
+    with_leaves,
+)
 from airflow_provider_llm._core.sources import match_column
+from airflow_provider_llm._core.sources.columns import folded
 
 Prompt = str | Callable[[Any], Any]
 _DICT_METHODS = frozenset({"get", "items", "keys", "values"})
-
-
-class Skip(Exception):
-    """There is nothing to ask about this row."""
 
 
 class UnknownColumn(InputError, KeyError, AttributeError):
@@ -52,49 +59,29 @@ class Row(dict[str, Any]):
             return default
 
 
-def is_null(value: object) -> bool:
-    return value is None or (isinstance(value, float) and value != value)
-
-
-class _Null(jinja2.Undefined):
-    """A null cell. A template may test it or give it a default; any other use skips the row."""
-
-    __slots__ = ()
-
-    def _skip(self, *args: object, **kwargs: object) -> NoReturn:
-        raise Skip(f"{self._undefined_name} is null")
-
-    __str__ = __iter__ = __len__ = __getitem__ = __call__ = __int__ = __float__ = _skip
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _skip
-    __floordiv__ = __rfloordiv__ = __pow__ = __rpow__ = __neg__ = __pos__ = __abs__ = __round__ = _skip
-    __index__ = __rmod__ = __mod__ = __lt__ = __le__ = __gt__ = __ge__ = _fail_with_undefined_error = _skip
-
-    def __eq__(self, other: object) -> bool:
-        return other is None or isinstance(other, _Null)
-
-    __hash__ = jinja2.Undefined.__hash__
-
-
 class _Environment(SandboxedEnvironment):
+    intercepted_binops = frozenset("%")
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         # A column wins over a dict method, or `row.items` would print a method for a table of orders.
         if isinstance(obj, Row) and (attribute in obj or attribute not in _DICT_METHODS):
             return self.getitem(obj, attribute)
         if obj.__class__ is dict and attribute in obj:
             return self.getitem(obj, attribute)
-        return super().getattr(obj, attribute)
+        return Null() if obj is None else super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
+        if obj is None:
+            return Null()
         value = obj[argument] if isinstance(obj, Row) else super().getitem(obj, argument)
-        return _Null(name=str(argument)) if isinstance(obj, dict) and is_null(value) else value
+        return Null(name=str(argument)) if isinstance(obj, dict) and is_null(value) else value
 
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        return left % (spelled(right) if isinstance(left, str) else right)
 
-def _printable(value: Any) -> Any:
-    if is_null(value):
-        raise Skip("a value in the prompt is null")
-    if isinstance(value, bytes):
-        raise InputError("A template cannot print bytes. To attach a file, name its column in file_columns.")
-    return value
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        fill = super().wrap_str_format(value)
+        return fill and (lambda *args, **named: fill(*map(spelled, args), **{k: spelled(v) for k, v in named.items()}))
 
 
 class Template:
@@ -103,16 +90,15 @@ class Template:
     def __init__(
         self, name: str, text: str, context: Mapping[str, Any], filters: Mapping[str, Callable[..., Any]]
     ) -> None:
-        environment = _Environment(undefined=jinja2.StrictUndefined, finalize=_printable)
-        environment.filters.update(filters)
-        environment.tests["none"] = lambda value: value is None or isinstance(value, _Null)
-        # Jinja's own filter escapes for HTML, which a model would read as noise.
-        environment.filters["tojson"] = lambda value, indent=None: json.dumps(
-            value, indent=indent, ensure_ascii=False, default=str
-        )
+        environment = _Environment(undefined=jinja2.StrictUndefined, finalize=printable)
+        environment.filters.update({**FILTERS, **filters})
+        environment.tests["none"] = lambda value: value is None or isinstance(value, Null)
         try:
             tree = environment.parse(text)
-            self._template = environment.from_string(text)
+            for joined in list(tree.find_all(nodes.Concat)):  # `~` makes text without asking the environment
+                joined.nodes = [nodes.Filter(part, "string", [], [], None, None, lineno=1) for part in joined.nodes]
+            self._template = environment.from_string(tree.set_environment(environment))  # type: ignore[arg-type]
+            tree = environment.parse(text)  # compiling changed the other
             # Jinja copies these for every row, which is slow while they are a chain of mappings.
             self._template.globals = dict(self._template.globals)
         except jinja2.TemplateSyntaxError as error:
@@ -137,6 +123,24 @@ class Template:
                     "a run with no logical date has no ds or data_interval."
                 ) from None
             raise
+        except (TypeError, AttributeError) as error:
+            if "NoneType" in str(error) and self._trips_on_a_null(row):
+                raise Skip("a value that the prompt needs is null") from None
+            raise
+
+    def _trips_on_a_null(self, row: Row) -> bool:
+        """As `sum` and `sort` do, over a list that holds one."""
+        try:
+            self._template.render(self.context, row=with_leaves(row, as_null))
+        except Exception as error:
+            return isinstance(error, Skip) or Null.__name__ in str(error)
+        return False
+
+    def check(self, columns: Sequence[str]) -> None:
+        """Beside `{{ row.name }}`, a `{name}` is taken to be meant."""
+        unused = {"row"} if not self.columns else set()
+        unused |= set(map(folded, columns)) - set(map(folded, self.columns))
+        refuse_placeholders(self.name, self.text, lambda word: not self.uses_whole_row and folded(word) in unused)
 
 
 def _column_uses(tree: nodes.Template) -> list[str]:
@@ -192,6 +196,11 @@ class Prompter:
         self.columns += [name for name in file_columns if name not in self.columns]
         self.uses_whole_row = len(templates) < len(parts) or any(t.uses_whole_row for t in templates)
         self.description = {"prompt": _describe(prompt), "system": _describe(system)}
+
+    def check(self, columns: Sequence[str]) -> None:
+        for part in self.parts:
+            if isinstance(part, Template):
+                part.check(columns)
 
     def bind(self, columns: Sequence[str]) -> dict[str, str]:
         """For each name that a row must offer, the source column behind it."""

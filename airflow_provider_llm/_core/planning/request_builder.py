@@ -29,7 +29,8 @@ from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.planning.content import normalise
 from airflow_provider_llm._core.planning.meter import Meter
 from airflow_provider_llm._core.planning.plan import REQUESTS, Plan, PlanFiles, chunk_name, fingerprint, request_id
-from airflow_provider_llm._core.planning.prompts import Prompter, Row, Skip
+from airflow_provider_llm._core.planning.printing import Skip
+from airflow_provider_llm._core.planning.prompts import Prompter, Row
 from airflow_provider_llm._core.planning.subjects import subject_column_in, with_subjects
 from airflow_provider_llm._core.sources import Batch, Source, joined, match_column
 from airflow_provider_llm._core.storage.locations import Location
@@ -57,6 +58,7 @@ def make_plan(
     is_whole: bool = True,
 ) -> PlanFiles:
     """Write the plan to scratch space. Nothing is stored or sent. `is_whole` is false for a table's changed rows."""
+    prompter.check(source.schema.names)
     subjects = subject_column_in(source.schema, subject_column)
     folder = scratch / "plan"
     folder.mkdir()
