@@ -10,7 +10,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_llm._core.answers.lookup import Pending
 from airflow_provider_llm._core.answers.segments import SEGMENT
+from airflow_provider_llm._core.answers.shelf import Shelf
 from airflow_provider_llm._core.contract.description import TableJob
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.contract.prices import cost_in_words, total
@@ -26,16 +28,27 @@ from airflow_provider_llm._core.job.opening import open_run
 from airflow_provider_llm._core.job.receipts import Receipt, receipt
 from airflow_provider_llm._core.job.table_plan import plan_of
 from airflow_provider_llm._core.ledger.events import Planned
-from airflow_provider_llm._core.run.announcing import changed_settings, last_shelf, log_lookup, warn_of_buying_again
+from airflow_provider_llm._core.run.announcing import (
+    changed_settings,
+    last_noted,
+    last_shelf,
+    log_lookup,
+    scope_of,
+    warn_of_buying_again,
+)
 from airflow_provider_llm._core.run.budget import budget_problem, output_bound
 from airflow_provider_llm._core.run.lenders import Lender, lender_at, lenders_of
 from airflow_provider_llm._core.run.other_answers import could_borrow, with_borrowed
 from airflow_provider_llm._core.run.rounds import find_answers, first_parts
 from airflow_provider_llm._core.run.workspace import Workspace
+from airflow_provider_llm._core.storage.names import folder_name
 from airflow_provider_llm._core.storage.scratch import scratch_folder
+from airflow_provider_llm._core.storage.spool import key_tags
 from airflow_provider_llm._core.storage.tables import MissingFile
 
 log = logging.getLogger(__name__)
+
+_MOST_SCOPES = 20  # besides its own, that an estimate looks in
 
 
 def estimate(job: TableJob, door: Door) -> Receipt:
@@ -54,6 +67,7 @@ def estimate(job: TableJob, door: Door) -> Receipt:
         changed = changed_settings(run.space, planned) if found.pending.count else ()
         warn_of_buying_again(could_borrow(run.space, files, found, changed, scratch, may_store=False), changed)
         cutter = first_parts(run.space, planned, found.pending, scratch, whole_table=not found.reused)
+        elsewhere = _other_scopes(run.space, planned, found.pending)
     parts, plan, to_send = cutter.parts, files.plan, found.pending.count
     log_lookup(planned, found, changed)
     output_tokens = output_bound(planned)
@@ -67,6 +81,8 @@ def estimate(job: TableJob, door: Door) -> Receipt:
         "max_cost_usd": total([part.max_cost_usd for part in parts]),
         "expected_cost_usd": expected.usd,
         "expected_from": expected.basis,
+        "scope": scope_of(planned),
+        "other_scopes": elsewhere,
     }
     log.info(estimate_in_words(figures))
     if settings.policy.predicts and to_send:
@@ -86,7 +102,34 @@ def estimate_in_words(figures: Mapping[str, Any]) -> str:
         f"{counted(figures['jobs'], 'job')}, about {counted(figures['input_tokens'], 'input token')}. "
         f"Cost of one round: {cost_in_words(figures['expected_cost_usd'], figures['max_cost_usd'])}."
         + (f" That expects {figures['expected_from']}." if figures["expected_from"] else "")
+        + f" Stored answers were looked up in the scope {figures['scope']!r}."
+        + "".join(
+            f" The scope {scope!r} holds answers to {count:,} of these requests, which its tasks would not send."
+            for scope, count in figures["other_scopes"].items()
+        )
+        + " To estimate for a task, give both the same reuse_scope." * bool(figures["other_scopes"])
     )
+
+
+def _other_scopes(space: Workspace, planned: Planned, pending: Pending) -> dict[str, int]:
+    """How many of the pending requests each has answered. Those of this DAG's tasks are looked in first."""
+    if not (pending.count and planned.settings.policy.reuse):
+        return {}
+    store, digest, own = space.work_dir / "store", planned.plan.settings_digest, space.scope(planned).name
+    paths = (file.relative_to(store).split("/") for file in store.files() if file.name.startswith("answers-"))
+    scopes = {path[0] for path in paths if path[1:2] == [digest]} - {own}
+    dag = folder_name(planned.task.dag_id).rpartition("-")[0]
+    found = {}
+    for scope in sorted(scopes, key=lambda scope: (not scope.startswith(dag), scope))[:_MOST_SCOPES]:
+        shelf, lacking = Shelf(store / scope / digest), pending.keys()
+        tags = key_tags(pa.chunked_array([lacking]))
+        with suppress(RecordError):  # a hint must not stop the estimate
+            for file in shelf.catalog.read().answers:
+                stored = shelf.narrowed(file, tags).read(["key", "status"]).filter(pc.field("status") == "ok")
+                lacking = lacking.filter(pc.invert(pc.is_in(lacking, stored["key"].combine_chunks())))
+        if count := pending.count - len(lacking):
+            found[last_noted(store / scope, "scope") or scope] = count
+    return found
 
 
 def recent_answers(space: Workspace, planned: Planned) -> pa.Table:

@@ -14,14 +14,21 @@ from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.ledger.events import Planned
 from airflow_provider_llm._core.ledger.state import Pass
 from airflow_provider_llm._core.run.workspace import Workspace
+from airflow_provider_llm._core.storage.locations import Location
 
 log = logging.getLogger(__name__)
 
 _LAST_SETTINGS = "last-settings.json"
 
 
+def scope_of(planned: Planned) -> str:
+    """As reuse_scope would name it."""
+    return planned.settings.policy.reuse_scope or f"{planned.task.dag_id}/{planned.task.task_id}"
+
+
 def remember_settings(space: Workspace, planned: Planned) -> None:
     content = {"format_version": 2, "digests": planned.plan.setting_digests, "shelf": planned.plan.settings_digest}
+    content["scope"] = scope_of(planned)
     if not space.is_variant:
         (space.scope(planned) / _LAST_SETTINGS).write(msgspec.json.encode(content))
 
@@ -40,8 +47,12 @@ def changed_settings(space: Workspace, planned: Planned) -> tuple[str, ...]:
 
 def last_shelf(space: Workspace, planned: Planned) -> str | None:
     """The settings digest of the last run in this scope. Format version 1 did not note it."""
+    return last_noted(space.scope(planned), "shelf")
+
+
+def last_noted(scope: Location, name: str) -> str | None:
     try:
-        return msgspec.json.decode((space.scope(planned) / _LAST_SETTINGS).read() or b"")["shelf"]
+        return msgspec.json.decode((scope / _LAST_SETTINGS).read() or b"")[name]
     except (msgspec.DecodeError, KeyError, TypeError):
         return None
 
