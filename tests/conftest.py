@@ -26,6 +26,7 @@ for _name in ("AWS_PROFILE", "AWS_SESSION_TOKEN"):
     os.environ.pop(_name, None)
 os.environ.update(
     AIRFLOW_HOME=_AIRFLOW_HOME,
+    AIRFLOW_LLM_HOME=os.path.join(_AIRFLOW_HOME, "calls"),
     AIRFLOW__CORE__LOAD_EXAMPLES="false",
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",

@@ -5,6 +5,7 @@ import logging
 import shutil
 import time
 import uuid
+from datetime import timedelta
 from decimal import Decimal
 
 import pandas as pd
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from airflow_provider_llm import LLMBatchCreateOperator, LLMBatchResultsOperator, LLMError, forget, run_table
+from airflow_provider_llm import LLMBatchCreateOperator, LLMBatchResultsOperator, LLMError, forget, purge, run_table
 from airflow_provider_llm._cli.main import main
 from airflow_provider_llm._core.answers.shelf import Shelf
 from airflow_provider_llm._core.output.samples import read_samples
@@ -20,7 +21,6 @@ from airflow_provider_llm._core.planning.subjects import subject_hash
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.upkeep import forget as forgetting
 from airflow_provider_llm._core.upkeep import forget_runs
-from airflow_provider_llm._core.upkeep import purge as purging
 from airflow_provider_llm.testing import Reply
 from tests.crashes import Crasher
 from tests.harness import TaskInstance, execute, run_task
@@ -54,6 +54,13 @@ def traces(work_dir, words=HER_WORDS):
 
 def snapshot(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def age_of_now():
+    """Gives the age at which a purge takes what is there now, and spares what comes later."""
+    now = time.time()
+    time.sleep(0.5)
+    return lambda: timedelta(seconds=time.time() - now)
 
 
 def erase(bench, subjects=ALICE, **arguments):
@@ -226,8 +233,10 @@ def test_a_second_forget_completes_the_job_after_a_run_under_way(memory):
     memory.service.release()
     memory.run(unnamed, reuse=False)
     memory.assert_each_row_has_its_answer(unnamed)
-    assert erase(memory)["complete"]
+    report = erase(memory)
+    assert (report["under_way"], report["answers_without_subject"], report["complete"]) == ([], 12, False)
     assert_only_she_is_gone(memory)
+    assert erase(memory)["complete"]
 
 
 @pytest.mark.parametrize("mode", ["batch", "live"])
@@ -286,7 +295,7 @@ def test_a_merge_that_read_her_answer_cannot_bring_it_back(memory, monkeypatch):
 @pytest.mark.parametrize("during_the_purge", [False, True])
 def test_a_purge_removes_what_forget_cannot_search_and_brings_nothing_back(memory, monkeypatch, during_the_purge):
     three_tasks(memory, [{"customer": ALICE, "text": f"a {SECRET}, since edited"}, *OTHERS])()
-    between = time.time()
+    age = age_of_now()
     memory.next_day()
     memory.run(ROWS, **BY_CUSTOMER)
     report = erase(memory, dry_run=during_the_purge)
@@ -296,12 +305,12 @@ def test_a_purge_removes_what_forget_cannot_search_and_brings_nothing_back(memor
     def forget_meanwhile(*arguments):
         stored = store_uses(*arguments)
         monkeypatch.setattr(Shelf, "_store_uses", store_uses)
-        assert erase(memory)["complete"]
+        assert erase(memory)["answers"] == 2
         return stored
 
     if during_the_purge:
         monkeypatch.setattr(Shelf, "_store_uses", forget_meanwhile)
-    purging.purge(Location.local(memory.work_dir), 0.0, lambda: between)
+    purge(age(), work_dir=memory.work_dir)
     report = erase(memory, dry_run=True)
     assert (report["not_found"], report["unsearched_runs"], report["answers_without_subject"]) == ([1], [], 0)
     assert_only_she_is_gone(memory)
@@ -377,13 +386,13 @@ def test_what_the_first_release_stored_is_erased_once_a_run_has_named_its_subjec
 @pytest.mark.slow
 @pytest.mark.sweep
 def test_a_work_dir_on_s3(bedrock):
-    from airflow_provider_llm._calls.upkeep import open_work_dir
+    from airflow_provider_llm._calls.upkeep import open_work_dirs
 
     bedrock.work_dir = f"s3://{bedrock.conn_id}@{bedrock.service.bucket}/work"
     three_tasks(bedrock, ROWS, mode="live", **BY_CUSTOMER)()
-    assert traces(open_work_dir(bedrock.work_dir))
+    assert traces(*open_work_dirs(bedrock.work_dir))
     assert erase(bedrock)["complete"]
-    assert traces(open_work_dir(bedrock.work_dir)) == []
+    assert traces(*open_work_dirs(bedrock.work_dir)) == []
     bedrock.next_day()
     assert bedrock.run(OTHERS, mode="live")["sent"] == 0
 

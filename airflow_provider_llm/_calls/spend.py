@@ -6,9 +6,10 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime
+from itertools import chain
 from typing import Any
 
-from airflow_provider_llm._calls.upkeep import open_work_dir
+from airflow_provider_llm._calls.upkeep import added_up, open_work_dirs
 from airflow_provider_llm._core.contract.errors import InputError
 
 _GROUPS = {"dag": "dag_id", "task": "task_id", "model": "model", "day": "day"}
@@ -28,22 +29,22 @@ def spend(
     :param since: The first day that counts, in UTC: a date, or text such as `"2026-03-01"`.
     :param until: The last day that counts, in UTC.
     :param by: What gets a row of its own: any of `"dag"`, `"task"`, `"model"` and `"day"`.
-    :param work_dir: The folder or URI to read. By default, the one that Airflow's tasks use.
+    :param work_dir: The folder or URI to read. By default, both that of Airflow's tasks and that of `run_table`.
     """
     from airflow_provider_llm._core.upkeep.spend import all_lines, report
 
     first, last, columns = _day("since", since), _day("until", until), _columns(by)
     if first and last and first > last:
         raise InputError(f"since ({first}) is later than until ({last}).")
-    folder = open_work_dir(work_dir)
-    lines, damaged = all_lines(folder)
+    folders = open_work_dirs(work_dir)
+    lines, damaged = zip(*map(all_lines, folders), strict=True)
     return {
-        "work_dir": str(folder),
+        **added_up(folders),
         "since": first and first.isoformat(),
         "until": last and last.isoformat(),
         "by": columns,
-        **report(lines, columns, first, last),
-        "damaged": damaged,
+        **report(chain(*lines), columns, first, last),
+        "damaged": list(chain(*damaged)),
     }
 
 

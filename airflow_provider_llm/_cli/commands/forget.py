@@ -19,6 +19,10 @@ _WHY = {
     "running": "is running. If it was killed, run its task again, or forget can clear it from {until}",
     "job_not_collected": "has a job whose answers are not collected. Run its task again, or wait until {until}",
 }
+_SCOPE = {
+    True: "{folder} has answers that may be theirs, so the erasure is not complete.",
+    False: "{folder} has never been used with subject_column.",
+}
 
 
 def register(add_parser: Callable[..., ArgumentParser]) -> None:
@@ -28,7 +32,7 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
     parser.add_argument(
         "--subject", required=True, action="extend", nargs="+", metavar="VALUE", help="a value of subject_column"
     )
-    parser.add_argument("--work-dir", metavar="FOLDER", help="default: the one that Airflow's tasks use")
+    parser.add_argument("--work-dir", metavar="FOLDER", help="default: Airflow's and this command line's")
     parser.add_argument("--dry-run", action="store_true", help="say what would be erased, and erase nothing")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(execute=execute)
@@ -48,7 +52,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield (
         f"{'Would erase' if report['dry_run'] else 'Erased'} {counted(report['answers'], 'answer')}, "
         f"{counted(report['samples'], 'sample')} and the working files of {counted(report['runs'], 'run')} "
-        f"in {printable(report['work_dir'])}."
+        f"in {printable(' and '.join(report['work_dirs']))}."
     )
     for position in report["not_found"]:
         yield f"Subject {position} of {report['subjects']} matches nothing."
@@ -56,11 +60,13 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         some = counted(len(runs), "run")
         yield f"Not reached: {some} under way. Run forget again afterwards to complete the erasure."
         yield from _listed([f"{_name(run)} {_WHY[run['why']].format(**run)}." for run in runs])
-    if (runs := report["unsearched_runs"]) or report["answers_without_subject"]:
+    if scopes := report["unsearched_scopes"]:
+        runs = report["unsearched_runs"]
         yield (
             f"Not searched: {counted(len(runs), 'run')} without subject_column, "
             f"and {counted(report['answers_without_subject'], 'stored answer')} with no subject."
         )
+        yield from _listed([_SCOPE[scope["has_used_subject_column"]].format(**scope) for scope in scopes])
         yield from _listed([f"{_name(run)}, last changed at {run['last_changed']}" for run in runs])
         yield (
             "  To remove them, run each task once with subject_column, which keeps the answers that it uses. "
@@ -68,6 +74,9 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         )
     yield "Not reached: destinations, and any copies that you made of them."
     yield from _listed(report["destinations"])
+    if report["staged"]:
+        yield "Not reached: files that are still staged for batch jobs."
+        yield from _listed(report["staged"])
     yield f"Not reached: whatever the vendor keeps{''.join(f' ({name})' for name in report['vendors'])}."
 
 

@@ -19,7 +19,7 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
     summary = "Delete old plans and stored answers. Running work is spared."
     parser = add_parser("purge", help=summary, description=f"{summary} A purged answer is bought again when needed.")
     parser.add_argument("--older-than", required=True, type=_age, metavar="AGE", help="such as 90d, 12w or 36h")
-    parser.add_argument("--work-dir", metavar="FOLDER", help="default: the one that Airflow's tasks use")
+    parser.add_argument("--work-dir", metavar="FOLDER", help="default: Airflow's and this command line's")
     parser.add_argument("--dry-run", action="store_true", help="say what would be deleted, and delete nothing")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(execute=execute)
@@ -41,7 +41,7 @@ def execute(arguments: Namespace) -> None:
         print(
             f"{'Would delete' if arguments.dry_run else 'Deleted'} {counted(report['runs'], 'run')} and "
             f"{counted(report['answer_files'], 'answer file')} ({report['bytes'] / 1e6:,.1f} MB) in "
-            f"{printable(report['work_dir'])}. "
+            f"{printable(' and '.join(report['work_dirs']))}. "
             f"Spared {counted(len(report['in_use']), 'run that is', 'runs that are')} under way."
         )
     if damaged := report["damaged"]:

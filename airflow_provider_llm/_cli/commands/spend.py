@@ -25,7 +25,7 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
     parser.add_argument("--since", metavar="DATE", help="the first day that counts, in UTC, such as 2026-03-01")
     parser.add_argument("--until", metavar="DATE", help="the last day that counts, in UTC")
     parser.add_argument("--by", default="dag,task,model,day", metavar="NAMES", help="any of %(default)s (default: all)")
-    parser.add_argument("--work-dir", type=place, metavar="FOLDER", help="default: the one that Airflow's tasks use")
+    parser.add_argument("--work-dir", type=place, metavar="FOLDER", help="default: Airflow's and this command line's")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--csv", action="store_true", help="print the rows as CSV")
     form.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -79,7 +79,7 @@ def _table(report: dict[str, Any]) -> str:
     by, total = report["by"], report["total"]
     if not report["rows"]:
         dates = "".join(f" {word} {report[word]}" for word in ("since", "until") if report[word])
-        return f"No spend is recorded in {printable(report['work_dir'])}{dates}."
+        return f"No spend is recorded in {printable(' and '.join(report['work_dirs']))}{dates}."
     headings = [*map(_HEADINGS.get, by), "Requests", "Tokens in", "Tokens out", "Cost", "Reused", "Saved"]
     rows = ([*(row[name] for name in by), *figures(row)] for row in report["rows"])
     lines = [aligned([headings, *rows, ["Total", *[""] * (len(by) - 1), *figures(total)]])]

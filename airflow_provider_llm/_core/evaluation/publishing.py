@@ -11,9 +11,11 @@ import pyarrow as pa
 
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.evaluation import EvaluationJob
+from airflow_provider_llm._core.evaluation.doors import EvaluationDoor
 from airflow_provider_llm._core.job.door import Door
 from airflow_provider_llm._core.job.queries import locations_of
 from airflow_provider_llm._core.output.destination import require_outside_records, require_writable
+from airflow_provider_llm._core.output.places import note_destination
 from airflow_provider_llm._core.output.sheets import SHEET_EXTENSIONS, write_sheet
 from airflow_provider_llm._core.output.xlsx_writer import require_room, xlsxwriter
 from airflow_provider_llm._core.sources import would_read
@@ -28,14 +30,18 @@ _FILE_ENDINGS = (".html", ".htm", ".xlsx", ".csv", ".json")
 class ReportFolder:
     folder: Location
     sheet_format: str | None  # None where there are labels, and so no sheet
+    run_folder: Location  # whose records say what was written
 
     @classmethod
-    def of(cls, job: EvaluationJob, door: Door) -> Self | None:
+    def of(cls, job: EvaluationJob, door: EvaluationDoor) -> Self | None:
         if job.shared.destination is None:
             return None
         # A job's arguments may be passed as they are, with the format of its table.
         sheet_format = job.options.output_format if job.options.output_format in SHEET_EXTENSIONS else "xlsx"
-        return cls(door.access.location(job.shared.destination), None if job.options.expected else sheet_format)
+        task = next(iter(door.of_variants(job).values())).task_run(None)
+        assert task is not None  # a call is named after its destination
+        folder = door.access.location(job.shared.destination)
+        return cls(folder, None if job.options.expected else sheet_format, task.folder(door.work_dir))
 
     @property
     def report(self) -> Location:
@@ -70,6 +76,8 @@ class ReportFolder:
         require_writable(self.folder, self.folder / f".{new_id()}.draft")
 
     def write(self, summary: Mapping[str, Any], page: str, sheet: pa.Table | None) -> None:
+        for file in filter(None, (self.report, self.sheet)):
+            note_destination(self.run_folder, str(file))
         if self.sheet and sheet is not None:
             with scratch_folder() as scratch:
                 write_sheet(scratch / self.sheet.name, sheet, self.sheet_format)

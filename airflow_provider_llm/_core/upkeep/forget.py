@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 from airflow_provider_llm._core.contract.errors import LLMError, RecordError
+from airflow_provider_llm._core.output.places import places_of, staged_at
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.tables import MissingFile
 from airflow_provider_llm._core.upkeep.forget_runs import Obstacle, RunEraser
-from airflow_provider_llm._core.upkeep.forget_shelves import count_without_subject, erase_answers, learn_keys
+from airflow_provider_llm._core.upkeep.forget_shelves import (
+    count_without_subject,
+    erase_answers,
+    names_subjects,
+    uses_files,
+)
 from airflow_provider_llm._core.upkeep.forget_traces import Traces
 from airflow_provider_llm._core.upkeep.listing import ShelfFolders, run_folders, shelves
+from airflow_provider_llm._core.upkeep.spend_archive import archived
 
 _MOST_ROUNDS = 20
 
 
 @dataclass
 class ForgetReport:
-    complete: bool = False  # nothing that can be traced to these subjects is left in work_dir
+    complete: bool = False  # nothing of these subjects can remain in a scope that has used subject_column
     subjects: int = 0
     not_found: list[int] = field(default_factory=list)  # positions, counted from 1
     answers: int = 0
@@ -29,8 +37,10 @@ class ForgetReport:
     runs: int = 0  # whose rows and prompts were removed
     under_way: list[dict[str, Any]] = field(default_factory=list)
     unsearched_runs: list[dict[str, Any]] = field(default_factory=list)
+    unsearched_scopes: list[dict[str, Any]] = field(default_factory=list)
     answers_without_subject: int = 0
     destinations: list[str] = field(default_factory=list)
+    staged: list[str] = field(default_factory=list)
     vendors: list[str] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
 
@@ -44,7 +54,7 @@ def forget(
         erasure.go_round()
         if not erasure.again:
             report = erasure.report
-            if report.complete:
+            if not (dry_run or report.under_way or report.damaged):
                 erasure.traces.delete_notes()
             return report
     raise LLMError("Other work keeps changing the files that hold these subjects. Run forget again to finish.")
@@ -58,46 +68,69 @@ class _Erasure:
         self._round = 0
         self._missed: dict[str, int] = {}  # in which round each file was first missed
         self._cleared: set[str] = set()
-        self._touched_runs: set[str] = set()
-        self._touched_shelves: set[str] = set()
+        self._scopes: set[str] = set()  # that have used subject_column
+        self._starts: set[float] = set()  # of the passes that had it
 
     def go_round(self) -> None:
         self.report, self.again, self._round = ForgetReport(), False, self._round + 1
         runs = [RunEraser(self._work_dir, run, self.traces, self._now) for run in run_folders(self._work_dir)]
+        borrowed, mixed = False, set()
         for run in runs:
             with self._guard():
                 run.learn_keys()
+                borrowed |= run.borrowed
+                for owner in run.passes:
+                    if owner.planned.plan.has_subjects:
+                        self._scopes.add(run.scope_of(owner))
+                        self._starts.add(owner.started_at)
+                    else:
+                        mixed.add(run.scope_of(owner))
         # After the runs, since keys move from a run's plan to the index.
         for folders in shelves(self._work_dir):
             with self._guard(folders):
-                learn_keys(folders, self.traces)
+                for file in uses_files(folders):
+                    self.traces.learn(file)
+                if folders.scope not in self._scopes and names_subjects(folders):
+                    self._scopes.add(folders.scope)
         for run in runs:
             with self._guard():
                 run.learn_loans()
+        for folders in shelves(self._work_dir) if borrowed else ():
+            with self._guard(folders):
+                for file in uses_files(folders):
+                    self.traces.learn_sharers(file)
         if not self._dry_run:
             self.traces.note()
+        # Answers with no subject need a purge, which would spare their runs if those had just been changed.
+        doubtful = set(+self._without_subject(mixed & self._scopes))
         needed_parts: set[str] = set()
         for run in runs:
             with self._guard():
-                if obstacle := self._erase_run(run):
+                if obstacle := self._erase_run(run, self._scopes - doubtful):
                     needed_parts.update(run.ledger.state.parts)
                     self.report.under_way.append(_named(run) | {"why": obstacle.why, "until": _date(obstacle.until)})
-        all_shelves = shelves(self._work_dir)
-        for folders in all_shelves if self.traces.keys else ():
+        for folders in shelves(self._work_dir) if self._scopes or self.traces.keys else ():
             with self._guard(folders):
                 if erase_answers(folders, self.traces, needed_parts, dry_run=self._dry_run):
-                    self._touched_shelves.add(str(folders.shelf.folder))
                     self.again |= not self._dry_run
         if not self.again:
-            self._sum_up(runs, all_shelves)
+            self._sum_up(runs, doubtful)
 
-    def _erase_run(self, run: RunEraser) -> Obstacle | None:
-        holds = run.holds_subject()
-        # First, since only the plan ties a sample with no marks to its subject.
-        samples = run.erase_samples(unmarked_too=holds, dry_run=self._dry_run)
+    def _without_subject(self, scopes: Container[str] | None = None) -> Counter[str]:
+        answers: Counter[str] = Counter()
+        for folders in shelves(self._work_dir):
+            if scopes is None or folders.scope in scopes:
+                with self._guard(folders):
+                    answers[folders.scope] += count_without_subject(folders, self.traces, self._starts)
+        return answers
+
+    def _erase_run(self, run: RunEraser, scopes: set[str]) -> Obstacle | None:
+        """In `scopes`, a copy that names no subject goes too. That loses no answer."""
+        in_scope = not scopes.isdisjoint(set(map(run.scope_of, run.passes)) or scopes)
+        holds = run.holds_subject() or (in_scope and run.holds_anybody())
+        # First, since only the plan ties a sample with no key, as in format version 1, to its subject.
+        samples = run.erase_samples(needed="subject" if in_scope else "key" if holds else None, dry_run=self._dry_run)
         self._samples |= samples
-        if holds or samples:
-            self._touched_runs.add(str(run.folder))
         if not self._dry_run:
             run.delete_strays()
         obstacle = run.obstacle() if holds else None
@@ -108,27 +141,38 @@ class _Erasure:
         self.again |= not self._dry_run and (bool(samples) or (holds and not obstacle))
         return obstacle
 
-    def _sum_up(self, runs: Sequence[RunEraser], all_shelves: Sequence[ShelfFolders]) -> None:
-        report, destinations, vendors = self.report, set(), set()
+    def _sum_up(self, runs: Sequence[RunEraser], doubtful: set[str]) -> None:
+        report, places, without_subjects = self.report, set(), []
+        # All places are named: a run forgets its rows when it ends, and a row with nothing to send leaves no trace.
         for run in runs:
             with self._guard():
-                state = run.ledger.state
-                if any(not owner.planned.plan.has_subjects for owner in state.passes):
-                    report.unsearched_runs.append(_named(run) | {"last_changed": _date(state.updated_at)})
-                # A finished run no longer knows its rows, so each that drew on the same answers is named.
-                for owner in state.passes:
-                    shelf = str(ShelfFolders.of(self._work_dir, owner.planned).shelf.folder)
-                    if str(run.folder) in self._touched_runs or shelf in self._touched_shelves:
-                        destinations.add((owner.receipt or {}).get("destination"))
-                        vendors.add(owner.planned.settings.target.service)
-        for folders in all_shelves:
+                places |= places_of(run.folder, run.history)
+                if scopes := {run.scope_of(owner) for owner in run.passes if not owner.planned.plan.has_subjects}:
+                    changed = {"last_changed": _date(run.history[-1].updated_at)}
+                    without_subjects.append((_named(run) | changed, scopes))
+        places.update(place for line in archived(self._work_dir, report.damaged) for place in line.places)
+        for folders in shelves(self._work_dir):
             with self._guard(folders):
-                report.answers_without_subject += count_without_subject(folders, self.traces)
+                places.update(staged_at(x.target, x.staged, x.job_id) for x in folders.shelf.catalog.read().litter)
+        unknown = self._without_subject()
+        others = set(unknown).union(*(scopes for _, scopes in without_subjects)) - self._scopes
+        unsearched = others | doubtful | set(+unknown)
+        report.unsearched_runs = [run for run, scopes in without_subjects if scopes & unsearched]
+        report.unsearched_scopes = [
+            {
+                "folder": str(self._work_dir / "store" / scope),
+                "has_used_subject_column": scope in self._scopes,
+                "answers_without_subject": unknown[scope],
+            }
+            for scope in sorted(unsearched)
+        ]
+        report.answers_without_subject = unknown.total()
+        for kind, name in sorted(places):
+            getattr(report, kind).append(name)
         report.subjects = len(self._subjects)
         report.not_found = [n for n, subject in enumerate(self._subjects, 1) if subject not in self.traces.found]
         report.answers, report.samples, report.runs = len(self.traces.answered), len(self._samples), len(self._cleared)
-        report.destinations, report.vendors = sorted(filter(None, destinations)), sorted(vendors - {"local"})
-        report.complete = not (self._dry_run or report.under_way or report.damaged)
+        report.complete = not (self._dry_run or report.under_way or report.damaged or unsearched & self._scopes)
 
     @contextmanager
     def _guard(self, folders: ShelfFolders | None = None) -> Iterator[None]:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
 
 from airflow_provider_llm._core.ledger.events import Stopped
 from airflow_provider_llm._core.ledger.records import Ledger
+from airflow_provider_llm._core.ledger.state import Pass, State
 from airflow_provider_llm._core.output.samples import all_samples, decode_samples, edition_file, editions, without
 from airflow_provider_llm._core.run.compacting import compact
 from airflow_provider_llm._core.run.heartbeats import last_heartbeat
 from airflow_provider_llm._core.storage.locations import Location, delete_all, remove_empty_folders
-from airflow_provider_llm._core.upkeep.forget_traces import Traces
-from airflow_provider_llm._core.upkeep.listing import RunFolder
+from airflow_provider_llm._core.upkeep.forget_traces import Traces, has_subjects
+from airflow_provider_llm._core.upkeep.listing import RunFolder, ShelfFolders
 from airflow_provider_llm._core.upkeep.settling import RESULTS_KEPT_SECONDS, is_under_way, may_have_a_job, settle
 
 _DRAFT_SECONDS = 2.0  # a draft that has not changed for this long has lost its writer
@@ -36,6 +38,21 @@ class RunEraser:
         self._work_dir, self._files, self._traces, self._now = work_dir, run.files, traces, now
         self._has_rows = False
 
+    @cached_property
+    def history(self) -> list[State]:
+        return list(self.ledger.history())
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [owner for state in self.history for owner in state.passes]
+
+    @property
+    def borrowed(self) -> bool:
+        return any(opened.borrowed_file for owner in self.passes for opened in owner.rounds)
+
+    def scope_of(self, owner: Pass) -> str:
+        return ShelfFolders.of(self._work_dir, owner.planned).scope
+
     def learn_keys(self) -> None:
         for file in self._tables("plans/", "requests-"):
             self._has_rows |= self._traces.learn(file)
@@ -53,11 +70,23 @@ class RunEraser:
         answers = [self._traces.has_answers(file) for file in (*self._tables("bought/"), *self._tables("reused/"))]
         return self._has_rows or any(answers) or any(map(self._traces.keys_in, self._tables("plans/", "requests-")))
 
-    def erase_samples(self, *, unmarked_too: bool, dry_run: bool) -> set[tuple[str, int]]:
-        """Returns their passes and rows. The samples of format version 1 have no marks."""
+    def holds_anybody(self) -> bool:
+        """Whether it has working files of which no search can tell whose they are."""
+        state, files = self.ledger.state, self._working_files()
+        # A compaction or a purge that was cut short may have taken the requests, which lead to all else.
+        if (not state.passes or state.current.compacted) and len(files) > len(self._within("plans/")):
+            return True
+        # The keys of an SQL table's other rows have no subjects, and may be subjects themselves.
+        return bool(self._tables("plans/", "others-")) or not all(
+            map(has_subjects, self._tables("plans/", "requests-"))
+        )
+
+    def erase_samples(self, *, needed: str | None, dry_run: bool) -> set[tuple[str, int]]:
+        """Returns their passes and rows. Those that lack the `needed` mark go too."""
+        borrowed = self.borrowed
 
         def erased(sample: dict[str, Any]) -> bool:
-            return self._traces.marks(sample) or (unmarked_too and "key" not in sample)
+            return self._traces.marks(sample, borrowed=borrowed) or (needed is not None and needed not in sample)
 
         found = set()
         for pass_id, files in editions(self._within("samples/")).items():
@@ -74,8 +103,10 @@ class RunEraser:
             # Requests are stored first, so these rows were being deleted.
             if requests not in self._files and not requests.fs.exists(requests.path):
                 rows.delete()
-        if not is_under_way(self.ledger.state, self._now()):
+        if not _is_attended(state := self.ledger.state, self._now()):
             delete_all(abandoned_drafts(self._files))
+        if state.passes and state.current.compacted:
+            self.ledger.remove_quotes()  # also from earlier pieces of work, which a compaction does not read
 
     def obstacle(self) -> Obstacle | None:
         state, now = self.ledger.refresh(), self._now()
@@ -84,12 +115,14 @@ class RunEraser:
             return Obstacle("starting", until) if now < until else None
         current = state.current
         if may_have_a_job(state, now):
-            why = "running" if is_under_way(state, now) else "job_not_collected"
+            why = "running" if _is_attended(state, now) else "job_not_collected"
             return Obstacle(why, current.deadline + RESULTS_KEPT_SECONDS)
         if not is_under_way(state, now):
             return None
-        beats = (last_heartbeat(self.folder, part) for part in state.open_parts)
-        last_sign = max([state.updated_at, state.quota_until, *(beat.at for beat in beats if beat)])
+        beats = [beat.at for part in state.open_parts if (beat := last_heartbeat(self.folder, part))]
+        if not (current.attended or any(beats)):  # the workers of a task group outlive each other
+            return None
+        last_sign = max([state.updated_at, state.quota_until, *beats])
         awaits_others = bool(current.turns and current.turns[-1].rounds[0].holders) and not state.open_parts
         until = current.deadline if awaits_others else min(current.deadline, last_sign + _SILENT_SECONDS)
         return Obstacle("running", until) if now < until else None
@@ -103,7 +136,7 @@ class RunEraser:
             return True
         current = state.current
         if is_under_way(state, self._now()):
-            message = "The run had been silent for a day, and its files were removed. The next try plans it again."
+            message = "No try was at work on the run, and an erasure removed its files. The next try plans it again."
             self.ledger.append(Stopped(pass_id=current.id, try_id=current.by.id, cause="compacted", message=message))
         return settle(self._work_dir, self.ledger, self._now) and compact(self.ledger, current.id)
 
@@ -127,6 +160,10 @@ class RunEraser:
 
     def _tables(self, folder: str, kind: str = "") -> list[Location]:
         return [file for file in self._within(folder) if file.name.startswith(kind) and file.name.endswith(".parquet")]
+
+
+def _is_attended(state: State, now: float) -> bool:
+    return is_under_way(state, now) and state.current.attended
 
 
 def abandoned_drafts(files: Iterable[Location]) -> list[Location]:

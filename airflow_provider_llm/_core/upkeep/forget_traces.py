@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +15,8 @@ from airflow_provider_llm._core.storage.locations import Location, delete_all, r
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.tables import KEY, StoredTable
 from airflow_provider_llm._core.storage.versions import parse_record
+
+_NOBODY = bytes(KEY.byte_width)
 
 
 class _Note(Strict):
@@ -65,13 +68,26 @@ class Traces:
                 for keys in self._keys.values():
                     keys.update(() if keys.isdisjoint(loan.values()) else loan.values())
 
+    def learn_sharers(self, uses: Location) -> None:
+        """A sample of a borrowed answer has the borrower's key, which only its run knew. Its subject leads to it.
+
+        So the hash of whoever else used one of the keys is kept among them.
+        """
+        wanted = pa.array(self.keys, KEY)
+        for block in _stored(uses).blocks(["key", "subject"]) if wanted else ():
+            for use in block.filter(pc.is_in(block["key"], wanted)).to_pylist():
+                for keys in self._keys.values():
+                    if use["key"] in keys:
+                        keys.add(use["subject"] or _NOBODY)
+
     def learn_sample(self, sample: dict[str, Any]) -> None:
         if (subject := _mark(sample, "subject")) in self._keys:
             self._add(subject, _mark(sample, "key"))
 
-    def marks(self, sample: dict[str, Any]) -> bool:
-        key = _mark(sample, "key")
-        return _mark(sample, "subject") in self._keys or any(key in keys for keys in self._keys.values())
+    def marks(self, sample: dict[str, Any], *, borrowed: bool) -> bool:
+        subject = _mark(sample, "subject") or _NOBODY
+        marks = [_mark(sample, "key"), *[subject] * borrowed]
+        return subject in self._keys or not all(keys.isdisjoint(marks) for keys in self._keys.values())
 
     def keys_in(self, file: Location) -> set[bytes]:
         if not (wanted := pa.array(self.keys, KEY)):
@@ -110,6 +126,10 @@ class Traces:
         self.found.add(subject)
         if key:
             self._keys[subject].add(key)
+
+
+def has_subjects(requests: Location) -> bool:
+    return all("subject" in block.column_names for block in islice(_stored(requests).blocks(["key", "subject"]), 1))
 
 
 def _mark(sample: dict[str, Any], name: str) -> bytes:

@@ -1,4 +1,4 @@
-"""The accounts of runs whose ledgers were deleted: names, days and figures, with no row text.
+"""The accounts of runs whose ledgers were deleted: names, days, figures and destinations, with no row text.
 
 Each file is written once. A new one takes in the smaller ones, which are deleted afterwards. Readers count a piece
 of work once however many files hold it, so writers need no order and can be killed at any point.
@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.ledger.records import Ledger
+from airflow_provider_llm._core.output.places import Place
 from airflow_provider_llm._core.status.account import Figures
 from airflow_provider_llm._core.storage.locations import Location, delete_all
 from airflow_provider_llm._core.storage.names import new_id
@@ -32,6 +33,7 @@ _SCHEMA = pa.schema(
         ("model", pa.string()),
         ("day", pa.date32()),
         ("figures", pa.struct(_FIGURES)),
+        ("places", pa.list_(pa.list_(pa.string()))),
     ]
 )
 
@@ -78,4 +80,7 @@ def _files(work_dir: Location) -> list[tuple[int, Location]]:
 
 def _read(file: Location) -> list[Line]:
     table = StoredTable(file, "It holds the spend of purged runs. Restore it, or delete it and do without.").read()
-    return [Line(**row | {"figures": Figures(**row["figures"])}) for row in table.to_pylist()]
+    return [
+        Line(**row | {"figures": Figures(**row["figures"]), "places": tuple(map(Place._make, row.get("places", ())))})
+        for row in table.to_pylist()
+    ]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import State
+from airflow_provider_llm._core.output.places import Place, places_of
 from airflow_provider_llm._core.status.account import Figures, account
 from airflow_provider_llm._core.status.uncollected import uncollected
 from airflow_provider_llm._core.storage.locations import Location
@@ -22,6 +23,7 @@ class Line(NamedTuple):
     model: str
     day: date
     figures: Figures
+    places: tuple[Place, ...] = ()  # of a purged run, on one of its lines, for an erasure to list
 
 
 def lines_of(work_dir: Location, state: State, damaged: list[str]) -> list[Line]:
@@ -33,7 +35,9 @@ def lines_of(work_dir: Location, state: State, damaged: list[str]) -> list[Line]
 
 
 def ledger_lines(work_dir: Location, ledger: Ledger) -> list[Line]:
-    return [line for state in ledger.history() for line in lines_of(work_dir, state, [])]
+    history = list(ledger.history())
+    lines = [line for state in history for line in lines_of(work_dir, state, [])]
+    return lines and [*lines[:-1], lines[-1]._replace(places=tuple(sorted(places_of(ledger.run_folder, history))))]
 
 
 def latest(sources: Iterable[Iterable[Line]]) -> list[Line]:
@@ -48,6 +52,6 @@ def latest(sources: Iterable[Iterable[Line]]) -> list[Line]:
     return [line for lines in best.values() for line in lines]
 
 
-def _extent(lines: list[Line]) -> tuple[int, int]:
+def _extent(lines: list[Line]) -> tuple[int, int, int]:
     # Requests come first: checkpoints can be deleted, though the ledger goes on.
-    return sum(line.figures.requests for line in lines), lines[0].records
+    return sum(line.figures.requests for line in lines), lines[0].records, len(lines[-1].places)
