@@ -10,9 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_llm._core.answers.answer_types import AnswerType
-from airflow_provider_llm._core.answers.segments import SEGMENT, AnswerBlocks, Segment
+from airflow_provider_llm._core.answers.segments import SEGMENT, AnswerBlocks, Segment, is_remembered
 from airflow_provider_llm._core.answers.visibility import CANDIDATES, NARROW, Visibility
-from airflow_provider_llm._core.contract.rejections import about_the_row
 from airflow_provider_llm._core.contract.results import PREDICTED, UNKNOWN_FINISH
 from airflow_provider_llm._core.planning.plan import INDEX, PlanFiles
 from airflow_provider_llm._core.storage.locations import Location
@@ -163,6 +162,6 @@ def _judged(answers: pa.Table, answer_type: AnswerType, visibility: Visibility) 
     usable = usable.combine_chunks()
     is_error = pc.equal(status, "error").combine_chunks()
     errors = answers.select(["error_code", "error"]).filter(is_error).to_pylist()
-    stand = pa.array([about_the_row(error["error_code"], error["error"]) for error in errors], pa.bool_())
+    stand = pa.array([is_remembered(error["error_code"], error["error"]) for error in errors], pa.bool_())
     status = pc.if_else(pc.and_(good, pc.equal(status, "invalid")), "ok", status)
     return answers.set_column(2, "status", status), pc.replace_with_mask(usable, is_error, stand)

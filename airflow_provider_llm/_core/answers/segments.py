@@ -16,7 +16,7 @@ from airflow_provider_llm._core.answers.answer_types import AnswerType
 from airflow_provider_llm._core.answers.vectors import packed
 from airflow_provider_llm._core.answers.version_1 import part_of
 from airflow_provider_llm._core.contract.rejections import about_the_row
-from airflow_provider_llm._core.contract.results import Result
+from airflow_provider_llm._core.contract.results import SERVER_CONTEXT, UNKNOWN_FINISH, Result
 from airflow_provider_llm._core.ledger.events import Totals
 from airflow_provider_llm._core.ledger.state import PartState
 from airflow_provider_llm._core.storage.locations import Location
@@ -124,8 +124,8 @@ class SegmentWriter:
         if status == "ok" and judge and (error := judge.problem(result.text if judge.payload == "text" else data)):
             status = "invalid"
         if status == "error":
-            retry = result.retryable
-            final = not retry and about_the_row(result.error_code, error)
+            retry = result.retryable and result.error_code not in (SERVER_CONTEXT, UNKNOWN_FINISH)
+            final = not retry and is_remembered(result.error_code, error)
         else:
             retry = status == "invalid"
             final = not retry or self._last_round
@@ -164,6 +164,11 @@ class SegmentWriter:
         ]
         self._writer.write(pa.table(arrays, schema=SEGMENT))
         self._lines, self._held_bytes = [], 0
+
+
+def is_remembered(code: str | None, message: str | None) -> bool:
+    """Whether later runs take an error as the outcome. An unknown finish was billed, and a context can be raised."""
+    return code == UNKNOWN_FINISH or (code != SERVER_CONTEXT and about_the_row(code, message))
 
 
 def stored_data(result: Result) -> bytes | None:

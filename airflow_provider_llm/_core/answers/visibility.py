@@ -9,9 +9,10 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_llm._core.contract.results import SERVER_CONTEXT, UNKNOWN_FINISH
 from airflow_provider_llm._core.ledger.state import Pass, State
 
-NARROW = ("key", "status", "final", "answered_at", "max_tokens", "wire", "buyer", "agreement")
+NARROW = ("key", "status", "error_code", "final", "answered_at", "max_tokens", "wire", "buyer", "agreement")
 CANDIDATES = pa.schema([("key", pa.binary(16)), ("ok", pa.bool_()), ("rank", pa.float64()), ("address", pa.int64())])
 
 
@@ -48,19 +49,20 @@ class Visibility:
     def candidates(self, stored: pa.Table, *, own: bool = False) -> pa.Table:
         """Of rows with the `NARROW` columns and an address, those that may do. A higher rank is better.
 
-        A cut-off stands until max_tokens rises. A rejection stands until it falls or the wire format changes,
-        since either may have been its cause.
+        A cut-off stands until max_tokens rises or, if the server's context caused it, until `wire` changes.
+        A rejection stands until max_tokens falls or `wire` changes, since either may have been its cause.
         """
         status, at, max_tokens = stored["status"], stored["answered_at"], stored["max_tokens"]
         ours = pc.or_(_among(stored["buyer"], self.own_buyers), own)
         periods = (pc.and_(pc.greater_equal(at, start), pc.less_equal(at, end)) for start, end in self.seen_before)
         seen = reduce(pc.or_, periods, ours)
         ok, error = pc.equal(status, "ok"), pc.equal(status, "error")
-        outgrown = pc.and_(pc.equal(status, "truncated"), pc.fill_null(pc.less(max_tokens, self.max_tokens), False))
-        changed = pc.or_(
-            pc.fill_null(pc.greater(max_tokens, self.max_tokens), False), pc.not_equal(stored["wire"], self.wire)
-        )
-        stands = pc.and_not(self.failure_stands(stored), pc.or_(outgrown, pc.and_(error, changed)))
+        code, rewired = stored["error_code"].fill_null(""), pc.not_equal(stored["wire"], self.wire)
+        roomier = pc.if_else(pc.equal(code, SERVER_CONTEXT), rewired, pc.less(max_tokens, self.max_tokens))
+        outgrown = pc.and_(pc.equal(status, "truncated"), roomier.fill_null(False))
+        rejected = pc.and_(error, pc.not_equal(code, UNKNOWN_FINISH))
+        changed = pc.or_(pc.fill_null(pc.greater(max_tokens, self.max_tokens), False), rewired)
+        stands = pc.and_not(self.failure_stands(stored), pc.or_(outgrown, pc.and_(rejected, changed)))
         sure_enough = pc.fill_null(pc.greater_equal(stored["agreement"], self.min_agreement), False)
         predicted = pc.and_(sure_enough, pc.or_(ours, pc.less_equal(at, self.predicted_before)))
         # Today's output_type may accept what was invalid.
