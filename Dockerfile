@@ -1,4 +1,5 @@
-FROM apache/airflow:3.3.2-python3.11
+# For an older Airflow, see the versions in docs/installation.md.
+FROM apache/airflow:3.4.1-python3.11
 
 COPY --chown=airflow:root pyproject.toml README.md LICENSE /tmp/provider/
 COPY --chown=airflow:root airflow_provider_llm /tmp/provider/airflow_provider_llm

@@ -27,7 +27,7 @@ def get_provider_info() -> dict[str, Any]:
                 "options": {
                     "work_dir": {
                         "description": "Where plans, ledgers and stored answers go. Every worker must see it. "
-                        "Empty means the folder llm in AIRFLOW_HOME.",
+                        "Empty means the folder llm in AIRFLOW_HOME, which only the local executor may use.",
                         "version_added": "0.1.0",
                         "type": "string",
                         "example": "s3://aws_default@lake/_llm/",

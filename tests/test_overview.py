@@ -73,6 +73,8 @@ def test_links_asset_event_and_metrics(bedrock, monkeypatch):
     [
         ("s3://conn@lake/tickets/day=1/", ("s3://lake", "tickets/day=1")),
         ("gs://lake/tickets/*.csv", ("gs://lake", "tickets")),
+        ("abfss://conn@lake@a.dfs.core.windows.net/in", ("abfss://lake@a.dfs.core.windows.net", "in")),
+        ("abfss://lake@a.dfs.core.windows.net/in", ("abfss://lake@a.dfs.core.windows.net", "in")),
         ("/data/in.csv", ("file", "/data/in.csv")),
         ({"destination": "s3://lake/out"}, ("s3://lake", "out")),
         (None, None),

@@ -70,10 +70,7 @@ class AirflowAccess:
             return Location.local(rest or scheme)
         # Split by hand: a URL parser would take the `?` of a glob for a query.
         host, slash, key = rest.partition("/")
-        account = ""
-        if scheme in _AZURE_SCHEMES and (long := _AZURE_ADDRESS.fullmatch(host)):
-            host, account = long.groups()
-        conn_id, _, bucket = host.rpartition("@")
+        conn_id, bucket, account = split_host(scheme, host)
         if ":" in conn_id:
             raise InputError(f"A {scheme}:// URI may name a connection before the @, but not hold a password.")
         if not conn_id and scheme in _CONN_TYPES and self.connection(self._conn_id).conn_type == _CONN_TYPES[scheme]:
@@ -120,6 +117,13 @@ class AirflowAccess:
         self.connection(conn_id)
         hook = AwsBaseHook(aws_conn_id=conn_id or _AWS_DEFAULT, client_type=service, region_name=region, verify=verify)
         return hook.get_client_type(region_name=hook.region_name, config=hook.config.merge(config))
+
+
+def split_host(scheme: str, host: str) -> tuple[str, str, str]:
+    """The connection, the bucket, and the `@account...` of Azure's long address. The first and last may be empty."""
+    long = _AZURE_ADDRESS.fullmatch(host) if scheme in _AZURE_SCHEMES else None
+    conn_id, _, bucket = (long[1] if long else host).rpartition("@")
+    return conn_id, bucket, long[2] if long else ""
 
 
 @cached(TTLCache(maxsize=64, ttl=RENEW_SECONDS), condition=threading.Condition())

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from airflow_provider_llm._airflow.access import AirflowAccess
+from airflow_provider_llm._airflow.access import AirflowAccess, split_host
 from airflow_provider_llm._core.contract.description import TableOptions, fields_of, is_place
 from airflow_provider_llm._core.contract.sql import Query, SQLTable, table_spelled
 
@@ -40,7 +40,8 @@ def dataset_name(place: Any) -> tuple[str, str] | None:
     if not separator or scheme == "file":
         return "file", os.path.abspath(path or uri)
     host, _, key = path.partition("/")
-    return f"{scheme}://{host.rpartition('@')[2]}", key.rstrip("/") or "/"
+    _, bucket, account = split_host(scheme, host)
+    return f"{scheme}://{bucket}{account}", key.rstrip("/") or "/"
 
 
 def _places(source: Any) -> Iterator[Any]:

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "airflow_provider_llm"
 _SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())
 EXTRAS = _SETTINGS["project"]["optional-dependencies"]
+_NOT_INHERITED = ("PYTHON", "PYTEST", "UV_EXCLUDE_NEWER")
 
 
 def declared(*extras):
@@ -24,18 +25,29 @@ def declared(*extras):
 
 def run(*command, cwd, **variables):
     """Returns what the command printed."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST"))}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
     done = subprocess.run(command, cwd=cwd, env=inherited | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
 class Environment:
+    """It lies outside the checkout, so the project's `exclude-newer` hides no release from it."""
+
     def __init__(self, folder, *requirements):
         self._folder = folder
-        uv, cutoff = require("uv"), _SETTINGS["tool"]["uv"]["exclude-newer"]
-        run(uv, "venv", "--python", sys.executable, folder / ".venv", cwd=folder)
-        run(uv, "pip", "install", "--python", folder / ".venv", "--exclude-newer", cutoff, *requirements, cwd=folder)
+        self.python = folder / ".venv" / "bin" / "python"
+        run(require("uv"), "venv", "--python", sys.executable, folder / ".venv", cwd=folder)
+        self.install(*requirements)
+
+    def install(self, *requirements):
+        run(require("uv"), "pip", "install", "--python", self.python, *requirements, cwd=self._folder)
+
+    def airflow_versions(self):
+        code = "import sys, importlib.metadata as m; print(*map(m.version, sys.argv[1:]))"
+        return self.run(
+            "python", "-c", code, "apache-airflow", "apache-airflow-core", "apache-airflow-task-sdk"
+        ).split()
 
     def run(self, program, *arguments):
         home = str(self._folder / "airflow")

@@ -3,9 +3,11 @@
 import json
 import os
 from contextlib import ExitStack
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from airflow_provider_llm._backends import SERVICES
 from airflow_provider_llm.testing import OCIStandIn
@@ -37,10 +39,23 @@ def bare(wheel, tmp_path_factory):
     return Environment(tmp_path_factory.mktemp("bare"), wheel)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_demo_runs(origin, wheel, tmp_path):
-    url = wheel.as_uri() if origin == "wheel" else f"git+{ROOT.as_uri()}"
-    environment = Environment(tmp_path, f"airflow-provider-llm[local] @ {url}")
+@pytest.mark.parametrize("installer", ["uv", "pip"])
+def test_the_newest_airflow_keeps_its_version_and_runs_the_demo(installer, wheel, bare, tmp_path):
+    environment = Environment(tmp_path, "apache-airflow", "pip")
+    newest = environment.airflow_versions()
+    assert Version(newest[0]) >= Version(version("apache-airflow"))
+    assert bare.airflow_versions() == newest  # so an install that names no Airflow gets it too
+    if installer == "uv":
+        environment.install(f"{wheel}[{','.join(EXTRAS)}]")
+    else:
+        environment.run("pip", "install", "--no-compile", f"{wheel}[aws,local]")
+    assert environment.airflow_versions() == newest
+    environment.run("pip", "check")
+    assert "24 sent, 0 reused" in environment.run("airflow-llm", "demo", "--home", tmp_path / "demo")
+
+
+def test_the_demo_runs_from_a_git_url(tmp_path):
+    environment = Environment(tmp_path, f"airflow-provider-llm[local] @ git+{ROOT.as_uri()}")
     assert "24 sent, 0 reused" in environment.run("airflow-llm", "demo", "--home", tmp_path / "demo")
 
 

@@ -4,13 +4,12 @@ import sys
 
 import pytest
 
-from tests.install.environments import EXTRAS, ROOT, declared, run
-from tests.servers.support import python_env
+from tests.install.environments import EXTRAS, ROOT, Environment, declared, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
-# Without this pin, Airflow 3.1 cannot defer any task.
-AIRFLOWS = {"3.1.8": ["cryptography<51"], "3.2.2": []}
+# What each needs with or without this package: 3.1 to defer a task, and 3.2 to serve its API.
+AIRFLOWS = {"3.1.8": ["cryptography<51"], "3.2.2": ["fastapi<0.137"], "3.3.2": []}
 END_TO_END = [
     "test_examples.py::test_the_table_example_defers_and_gives_each_row_its_own_answer",
     "test_examples.py::test_the_steps_example_writes_the_table_and_cancels_nothing",
@@ -30,17 +29,18 @@ print(airflow.__version__)
 
 
 @pytest.mark.parametrize("version", AIRFLOWS)
-def test_the_examples_run_on_an_older_airflow(version):
-    # Listed here too, so that a kept environment is rebuilt when they change.
-    requirements = [*map(str, declared("aws", "openai")), f"apache-airflow=={version}", *AIRFLOWS[version]]
-    python = python_env(f"airflow-{version}", "--editable", str(ROOT), *requirements)
-    assert run(python, "-c", IMPORT_EVERY_NAME, cwd=ROOT).split()[-1] == version
+def test_an_older_airflow_keeps_its_version_and_runs_the_examples(version, wheel, tmp_path):
+    environment = Environment(tmp_path, f"apache-airflow=={version}", *AIRFLOWS[version])
+    before, python = environment.airflow_versions(), environment.python
+    environment.install(f"{wheel}[aws,openai]")
+    assert environment.airflow_versions() == before
+    assert environment.run("python", "-c", IMPORT_EVERY_NAME).split()[-1] == version
 
     tests = [f"tests/end_to_end/{test}" for test in END_TO_END]
     assert f"{len(tests)} passed" in run(sys.executable, "-m", "pytest", *tests, cwd=ROOT, LLM_AIRFLOW_PYTHON=python)
 
 
-def test_the_core_tests_pass_with_every_requirement_at_its_floor():
+def test_the_core_tests_pass_with_every_requirement_at_its_floor(tmp_path):
     floors = [
         f"{requirement.name}[{','.join(requirement.extras)}]=={bound.version}"
         for requirement in declared(*EXTRAS)
@@ -49,6 +49,6 @@ def test_the_core_tests_pass_with_every_requirement_at_its_floor():
     ]
     tools = ["hypothesis", "pytest-timeout", "pytest-xdist", "trustme", "pandas", "polars", "ipykernel", "playwright"]
     tools += ["gcp-storage-emulator", "apache-airflow-providers-sqlite"]
-    python = python_env("floors", "--editable", str(ROOT), *floors, *tools)
+    python = Environment(tmp_path, "--editable", str(ROOT), *floors, *tools).python
     ignored = [f"--ignore=tests/{name}" for name in NOT_CORE]
     assert " passed" in run(python, "-m", "pytest", "-n", "2", *ignored, cwd=ROOT)

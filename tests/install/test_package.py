@@ -19,8 +19,9 @@ SHARED = {
     "google.genai": "google-genai",
     "google.protobuf": "protobuf",
 }
-# Imported only for a caller that has them already: the OpenLineage or Snowflake provider, a notebook, a frame.
+# Imported only for a caller that has them already: a provider of theirs, a notebook, a frame.
 BROUGHT_BY_THE_CALLER = ("openlineage.", "airflow.providers.openlineage.", "snowflake.", "IPython.", "pandas", "polars")
+BROUGHT_BY_THE_CALLER += ("airflow.providers.databricks.",)
 
 
 def imported_names():
@@ -54,6 +55,11 @@ def test_what_is_imported_is_what_is_declared():
         shared = next((owner for prefix, owner in SHARED.items() if f"{name}.".startswith(f"{prefix}.")), None)
         needed.add(shared or canonicalize_name(installed[top][0]))
     assert needed == {canonicalize_name(requirement.name) for requirement in declared(*EXTRAS)}
+
+
+def test_no_requirement_is_capped():
+    """A cap on anything that Airflow uses would make an installer replace a later Airflow."""
+    assert [found.name for found in declared(*EXTRAS) if any(bound.operator != ">=" for bound in found.specifier)] == []
 
 
 def test_every_requirement_has_a_floor():

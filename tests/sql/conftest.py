@@ -1,5 +1,5 @@
 """Throwaway databases. Each of the fixtures `postgres`, `mysql`, `sqlite`, `duckdb` and `snowflake` is an empty one
-behind an Airflow connection, and `db` is each of them in turn."""
+behind an Airflow connection, and `db` is each of them in turn. `mariadb` is one too, for the slow tests alone."""
 
 import json
 import os
@@ -102,6 +102,19 @@ def mysql_server():
             yield {"host": "127.0.0.1", "port": port, "login": "root", "extra": {"client": "mysql-connector-python"}}
 
 
+@pytest.fixture(scope="session")
+def mariadb_server():
+    port = free_port()
+    with _data_folder() as data:
+        common = ["--no-defaults", f"--datadir={data}/data", *(["--user=root"] if os.getuid() == 0 else [])]
+        mariadbd = _program("mariadbd", "/usr/sbin")
+        install = [require("mariadb-install-db"), *common, "--auth-root-authentication-method=normal"]
+        subprocess.run([*install, "--skip-name-resolve"], check=True, capture_output=True)
+        options = ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={data}/s", "--character-set-server=utf8mb4"]
+        with serving([mariadbd, *common, *options], f"tcp://127.0.0.1:{port}"):
+            yield {"host": "127.0.0.1", "port": port, "login": "root", "extra": {"client": "mysql-connector-python"}}
+
+
 @pytest.fixture
 def postgres(postgres_server, monkeypatch):
     name = f"test{next(_NUMBERS)}"
@@ -111,11 +124,20 @@ def postgres(postgres_server, monkeypatch):
     return _named(monkeypatch, "postgres", **{**postgres_server, "schema": name})
 
 
+def _mysql_database(server, monkeypatch):
+    name = f"test{next(_NUMBERS)}"
+    _named(monkeypatch, "mysql", **server).run(f"CREATE DATABASE {name}")
+    return _named(monkeypatch, "mysql", **server, schema=name)
+
+
 @pytest.fixture
 def mysql(mysql_server, monkeypatch):
-    name = f"test{next(_NUMBERS)}"
-    _named(monkeypatch, "mysql", **mysql_server).run(f"CREATE DATABASE {name}")
-    return _named(monkeypatch, "mysql", **mysql_server, schema=name)
+    return _mysql_database(mysql_server, monkeypatch)
+
+
+@pytest.fixture
+def mariadb(mariadb_server, monkeypatch):
+    return _mysql_database(mariadb_server, monkeypatch)
 
 
 @pytest.fixture
