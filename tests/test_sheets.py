@@ -13,7 +13,7 @@ from airflow.sdk import DAG
 from pydantic import BaseModel
 from python_calamine import CalamineWorkbook
 
-from airflow_provider_llm import LLMBatchCreateOperator, LLMBatchResultsOperator
+from airflow_provider_llm import LLMBatchCreateOperator, LLMBatchResultsOperator, Query
 from airflow_provider_llm._cli.main import main
 from airflow_provider_llm._core.contract.errors import Interrupted
 from airflow_provider_llm._core.output.sheets import write_sheet
@@ -23,8 +23,10 @@ from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm.testing import OpenAIStandIn
 from tests.harness import TaskInstance, run_task, tickets
 
-RUNNING = ["=1+1", "+1+1", "-1+1", "@SUM(A1)", "\t=1", "\r=1", " =1+1", "\uff1d1+1", "\u00a0=1", "-1\n=2"]
+RUNNING = ["=1+1", "+1+1", "-1+1", "@SUM(A1)", "\t=1", "\r=1", " =1+1", "\uff1d1+1", "\u00a0=1", "-1\n=2", "'=1"]
 STILL = [
+    "'a",
+    "'-5",
     "007",
     "-5",
     "-1.5",
@@ -127,6 +129,46 @@ def test_the_receipt_is_the_next_tasks_source(memory, name, output_format):
     memory.next_day()
     memory.run(first, prompt="{{ row.answer }}", output_column="second")
     assert memory.column("second") == ["echo: echo: ticket 0", "echo: echo: ticket 1"]
+
+
+@pytest.mark.parametrize("way", ["receipt", "path", "query"])
+@pytest.mark.parametrize("output_format", ["csv", "csv_exact"])
+@pytest.mark.parametrize("name", ["a.csv", "parts"])
+def test_our_own_csv_reads_back_unchanged(memory, name, output_format, way):
+    texts, place = ["+44 20 7946", "''+44", *RUNNING, "'a", "'-5", "-5"], f"{memory.folder}/{name}"
+    rows = [{"@text": text, "a\nb": "x"} for text in texts]
+    receipt = memory.run(rows, prompt="<{{ row['@text'] }}", destination=place, output_format=output_format)
+    source = {"receipt": receipt, "path": place, "query": Query("FROM t", tables={"t": receipt})}[way]
+    memory.next_day()
+    assert memory.run(source, prompt="<{{ row['@text'] }}", output_column="second")["sent"] == 0
+    assert memory.column("@text") == texts
+
+
+def test_the_apostrophes_of_another_csv_file_stay(memory):
+    (file := memory.folder / "theirs.csv").write_text('"text"\n"\'+44"\n')
+    memory.run(str(file))
+    assert memory.column("text") == ["'+44"]
+
+
+@pytest.mark.parametrize("name", ["a.xlsx"])
+@pytest.mark.parametrize("value", ["a" * 40_000, "😀" * 17_000, ["a"] * 9_000, b"a" * 30_000], ids=type)
+def test_a_value_that_a_cell_would_cut_is_refused_before_buying(memory, name, value):
+    rows = [{"text": "a", "body": None}, {"text": "b", "body": value}]
+    with pytest.raises(AirflowFailException, match="'body' is longer in row 2 than the 32,767"):
+        memory.run(rows, destination=f"{memory.folder}/{name}", output_format="xlsx")
+    assert not memory.service.bill.total
+
+
+@pytest.mark.parametrize("name", ["a.xlsx"])
+@pytest.mark.parametrize("output_type", [str, Verdict])
+def test_a_row_whose_answer_was_cut_says_so(memory, name, output_type):
+    memory.service.respond = lambda call: json.dumps({"category": "a" * 40_000 * ("1" in call.prompt), "tags": []})
+    place = memory.folder / name
+    job = {"output_format": "xlsx", "output_type": output_type, "max_tokens": 20_000, "max_failed_fraction": 1}
+    memory.run(tickets(2), destination=str(place), **job)
+    whole, cut = records(place if place.is_file() else place / "answers-000000.xlsx")
+    assert (whole["answer_status"], cut["answer_status"], cut["answer_raw"][-6:]) == ("ok", "invalid", "…[cut]")
+    assert "so it was cut" in cut["answer_error"]
 
 
 def test_a_folder_changes_its_format_and_keeps_it_under_any_name(memory):

@@ -11,9 +11,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_llm._core.contract.description import TableJob
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.contract.source_kinds import is_a
 from airflow_provider_llm._core.output.json_values import text_values
+from airflow_provider_llm._core.sources import match_column
+from airflow_provider_llm._core.sources.chunks import CHUNK
 from airflow_provider_llm._core.storage.scratch import Scratch
 from airflow_provider_llm._core.storage.values import leaves
 
@@ -31,6 +34,8 @@ class TableResult:
         self._chunks: list[Path] = []
         self._schema: pa.Schema | None = None
         self._index: Any = None
+        self._keys: Any = None
+        self._is_split = False
         weakref.finalize(self, scratch.remove)
 
     def to_arrow(self) -> pa.Table:
@@ -38,7 +43,7 @@ class TableResult:
         return self._reader().read_all()
 
     def to_pandas(self) -> Any:
-        """A pandas frame. If the source was one, this has its index, so that columns can be assigned back."""
+        """A pandas frame. If the source was one, each row or chunk has its own row's index."""
         import pandas
 
         table = self.to_arrow()
@@ -48,7 +53,7 @@ class TableResult:
             frame.insert(table.column_names.index(name), name, pandas.arrays.ArrowExtensionArray(table[name]))
         if self._index is not None:
             # Unnamed, since a named index is among the columns too.
-            frame.index = self._index[: len(frame)].set_names([None] * self._index.nlevels)
+            frame.index = self._index.take(self._source_rows(frame)).set_names([None] * self._index.nlevels)
         return frame
 
     def to_polars(self) -> Any:
@@ -73,9 +78,24 @@ class TableResult:
         shown = self.receipt.get("estimate") or figures | {k: n for k, n in self.receipt.get("counts", {}).items() if n}
         return f"TableResult({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
-    def _index_like(self, source: object) -> None:
-        if is_a(source, "pandas", "DataFrame") or is_a(source, "pandas", "Series"):
-            self._index = source.index  # type: ignore[attr-defined]
+    def _index_like(self, source: Any, job: TableJob | None = None) -> None:
+        if not (is_a(source, "pandas", "DataFrame") or is_a(source, "pandas", "Series")):
+            return
+        self._index, self._is_split = source.index, bool(job and job.table.source_options.split)
+        if job and self.receipt.get("unchanged") and source.ndim == 2:  # those rows are not in the table
+            named = {str(name): source.index.get_level_values(name) for name in source.index.names if name is not None}
+            named |= {str(name): values for name, values in source.items()}
+            found = (match_column(key, list(named)) for key in job.destination._keys)
+            self._keys = {name: named[name].array.copy() for name in found if name}
+
+    def _source_rows(self, frame: Any) -> Any:
+        """For each row of the table, its place in the source."""
+        import pandas
+
+        if self._keys:
+            given = pandas.MultiIndex.from_arrays(list(self._keys.values()))
+            return given.get_indexer(pandas.MultiIndex.from_frame(frame[list(self._keys)]))
+        return (frame[CHUNK] == 1).cumsum() - 1 if self._is_split else range(len(frame))
 
     def _add(self, table: pa.Table) -> None:
         self._schema = table.schema

@@ -10,7 +10,15 @@ import pyarrow as pa
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.output.csv_writer import write_csv
 from airflow_provider_llm._core.output.flat import flattened
-from airflow_provider_llm._core.output.xlsx_writer import require_room, write_xlsx, xlsxwriter
+from airflow_provider_llm._core.output.xlsx_writer import (
+    CELL_UNITS,
+    require_cells,
+    require_room,
+    too_long,
+    write_xlsx,
+    xlsxwriter,
+)
+from airflow_provider_llm._core.planning.plan import PlanFiles
 
 # By output_format.
 SHEET_EXTENSIONS = {"csv": "csv", "csv_exact": "csv", "xlsx": "xlsx"}
@@ -40,3 +48,18 @@ def admit_sheet(output_format: str, rows: int, output: pa.Schema, column: str) -
     if output_format == "xlsx":
         xlsxwriter()
         require_room(rows, flattened(empty, column).num_columns)
+
+
+def admit_cells(output_format: str, files: PlanFiles) -> None:
+    if output_format == "xlsx":
+        require_cells(map(files.source_rows, files.chunks))
+
+
+def cut_answers(output_format: str, values: pa.Array, column: str) -> dict[int, str]:
+    """By row, why the format cannot hold its answer."""
+    fields = flattened(pa.table({column: values}), column).columns if output_format == "xlsx" else []
+    reason = (
+        f"The answer is longer than the {CELL_UNITS:,} characters that an Excel cell holds, so it was cut. "
+        "It is stored whole: write CSV or Parquet."
+    )
+    return {place: reason for field in fields for place in too_long(field)}

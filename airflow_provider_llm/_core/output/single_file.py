@@ -18,7 +18,7 @@ from airflow_provider_llm._core.output.destination import require_outside_record
 from airflow_provider_llm._core.output.file_answers import FILES_FOLDER
 from airflow_provider_llm._core.output.flat import read_flattened, write_flattened
 from airflow_provider_llm._core.output.owners import HasLeft, Owner
-from airflow_provider_llm._core.output.sheets import admit_sheet, write_sheet
+from airflow_provider_llm._core.output.sheets import admit_cells, admit_sheet, cut_answers, write_sheet
 from airflow_provider_llm._core.output.sinks import Sink
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.clock import Clock
@@ -41,6 +41,10 @@ class SingleFile(Sink):
 
     def admit(self, files: PlanFiles, output: pa.Schema, column: str) -> None:
         admit_sheet(self.format, files.plan.rows, output, column)
+        admit_cells(self.format, files)
+
+    def misfits(self, values: pa.Array, outcomes: pa.Table, column: str) -> dict[int, str]:
+        return cut_answers(self.format, values, column)
 
     def reserve(self, comer: Owner | None, clock: Clock, has_left: HasLeft = lambda owner: False) -> None:
         """A mapped instance also makes the file its own for the DAG run, in a hidden folder beside it."""

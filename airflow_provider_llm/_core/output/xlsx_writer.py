@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from airflow_provider_llm._core.contract.errors import InputError, needs_extra
 from airflow_provider_llm._core.contract.words import counted
@@ -53,6 +54,28 @@ def require_room(rows: int, columns: int) -> None:
             f"The table has {columns:,} columns with its answers, and an Excel sheet holds {SHEET_COLUMNS:,}. "
             "Write CSV or Parquet, or drop some columns."
         )
+
+
+def too_long(column: pa.Array | pa.ChunkedArray) -> list[int]:
+    """The places of the values that a cell cannot hold."""
+    if pa.types.is_primitive(column.type) or (
+        column.type == pa.string() and (pc.max(pc.binary_length(column)).as_py() or 0) <= CELL_UNITS
+    ):
+        return []
+    return [place for place, text in enumerate(text_values(column)) if text and _fitted(text) is not text]
+
+
+def require_cells(tables: Iterable[pa.Table]) -> None:
+    """Raise InputError for a value of the source that a workbook would cut."""
+    rows = 0
+    for table in tables:
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            if places := too_long(column):
+                raise InputError(
+                    f"The column {name!r} is longer in row {rows + places[0] + 1:,} than the {CELL_UNITS:,} characters "
+                    "that an Excel cell holds. Write CSV or Parquet, or shorten or drop that column in the source."
+                )
+        rows += len(table)
 
 
 def write_xlsx(file: Path, tables: Iterable[pa.Table]) -> None:

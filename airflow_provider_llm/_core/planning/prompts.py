@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jinja2
@@ -26,6 +26,7 @@ from airflow_provider_llm._core.planning.printing import (
 )
 from airflow_provider_llm._core.sources import match_column
 from airflow_provider_llm._core.sources.columns import folded
+from airflow_provider_llm._core.sources.own_values import Sparse, has_own, is_hidden, own_layouts, own_values
 
 Prompt = str | Callable[[Any], Any]
 _DICT_METHODS = frozenset({"get", "items", "keys", "values"})
@@ -37,26 +38,23 @@ class UnknownColumn(InputError, KeyError, AttributeError):
     __str__ = InputError.__str__
 
 
-class Row(dict[str, Any]):
+class Row(Sparse):
     """A row's values, as `row["text"]` or `row.text`. Either finds a column called `Text `."""
 
     __slots__ = ()
 
     def __missing__(self, name: str) -> Any:
-        column = match_column(str(name), list(self))
+        column = match_column(str(name), [*self, *self._absent])
         if column is None:
             columns = ", ".join(list(self)[:30])
             raise UnknownColumn(f"The prompt uses the column {name!r}, but the source has: {columns}.")
-        return self[column]
+        return super().get(column)
 
     def __getattr__(self, name: str) -> Any:
         return self[name]
 
     def get(self, name: str, default: Any = None) -> Any:
-        try:
-            return self[name]
-        except UnknownColumn:
-            return default
+        return super().get(match_column(str(name), list(self)) or name, default)
 
 
 class _Environment(SandboxedEnvironment):
@@ -66,7 +64,9 @@ class _Environment(SandboxedEnvironment):
         # A column wins over a dict method, or `row.items` would print a method for a table of orders.
         if isinstance(obj, Row) and (attribute in obj or attribute not in _DICT_METHODS):
             return self.getitem(obj, attribute)
-        if obj.__class__ is dict and attribute in obj:
+        if (obj.__class__ in (dict, Sparse) and attribute in obj) or (
+            isinstance(obj, Sparse) and attribute in obj._absent
+        ):
             return self.getitem(obj, attribute)
         return Null() if obj is None else super().getattr(obj, attribute)
 
@@ -205,7 +205,16 @@ class Prompter:
     def bind(self, columns: Sequence[str]) -> dict[str, str]:
         """For each name that a row must offer, the source column behind it."""
         named = {name: match_column(name, columns) or name for name in self.columns}
-        return {column: column for column in columns} if self.uses_whole_row else named
+        return {column: column for column in columns if not is_hidden(column)} if self.uses_whole_row else named
+
+    def rows(self, table: pa.Table) -> Iterator[Row]:
+        """Each as it would be if the source had no other."""
+        bound = self.bind(table.column_names)
+        cells = [own_values(table, column) for column in bound.values()]
+        layouts = own_layouts(table) if self.uses_whole_row else [None] * len(table)
+        for layout, *values in zip(layouts, *cells, strict=True):
+            row = Row(zip(bound, values, strict=True))
+            yield Row(((name, row[name]) for name in layout[0]), layout[1]) if layout else row
 
     def in_bulk(self, table: pa.Table) -> tuple[str | None, list[str | None]] | None:
         """Where it can be had quickly: one system text, and each row's prompt or None to ask for it singly."""
@@ -214,15 +223,16 @@ class Prompter:
             return None
         if self._system and (system is None or any(isinstance(piece, Cell) for piece in system)):
             return None
-        texts = rendered(prompt, table, self.bind(table.column_names))
+        bound = self.bind(table.column_names)
+        texts = None if any(has_own(table, column) for column in bound.values()) else rendered(prompt, table, bound)
         return None if texts is None else ("".join(system or ()) or None, texts)
 
     def __call__(self, row: Row) -> tuple[Any, Any]:
         """The system text and the prompt, as the template or function gave them."""
         files = self._files(row) if self.file_columns else None
         if files and not isinstance(self._prompt, Template):
-            row, files = Row(row | files), None
-        given = row.copy()  # a function may change its row
+            row, files = Row(row | files, row._absent), None
+        given = row | dict.fromkeys(row._absent)  # a function may change its row
         try:
             system, prompt = self._ask(row)
         except (Skip, InputError, RowError):

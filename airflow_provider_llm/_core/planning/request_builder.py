@@ -33,11 +33,12 @@ from airflow_provider_llm._core.planning.printing import Skip
 from airflow_provider_llm._core.planning.prompts import Prompter, Row
 from airflow_provider_llm._core.planning.subjects import subject_column_in, with_subjects
 from airflow_provider_llm._core.sources import Batch, Source, joined, match_column
+from airflow_provider_llm._core.sources.own_values import without_own
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.spool import Spool, piles_for
 from airflow_provider_llm._core.storage.tables import BLOCK_ROWS, KEY, StoredTable, numbers, write_table
-from airflow_provider_llm._core.storage.values import leaves, python_values
+from airflow_provider_llm._core.storage.values import leaves
 
 log = logging.getLogger(__name__)
 
@@ -150,7 +151,7 @@ class _RequestBuilder:
             if held > _CHUNK_TEXT_BYTES or len(lines) == self._chunk_rows or place + 1 == len(batch.table):
                 columns = [numbers(self._rows, len(lines)), *zip(*lines, strict=True)]
                 arrays = [pa.array(column, field.type) for column, field in zip(columns, REQUESTS, strict=True)]
-                yield batch.table.slice(start, len(lines)), pa.table(arrays, schema=REQUESTS)
+                yield without_own(batch.table).slice(start, len(lines)), pa.table(arrays, schema=REQUESTS)
                 self._rows += len(lines)
                 lines, held, start = [], 0, place + 1
 
@@ -159,9 +160,8 @@ class _RequestBuilder:
         bulk = None if batch.faults else self._prompter.in_bulk(table)
         splice = bulk and self._backend.splice(bulk[0])
         if not bulk or not splice:
-            names, cells = list(bound), [python_values(table[column]) for column in bound.values()]
-            for place, values in enumerate(zip(*cells, strict=True) if cells else [()] * len(table)):
-                yield self._line(Row(zip(names, values, strict=True)), batch.faults.get(place))
+            for place, row in enumerate(self._prompter.rows(table)):
+                yield self._line(row, batch.faults.get(place))
             return
         system, texts = bulk
         key_of, frame = text_keys(self.settings, system), splice.frame_bytes + 1

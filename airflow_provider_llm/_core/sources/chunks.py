@@ -12,6 +12,7 @@ from airflow_provider_llm._core.contract.source_options import Split
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.batches import Batch, Readable
 from airflow_provider_llm._core.sources.columns import folded, listed, match_column
+from airflow_provider_llm._core.sources.own_values import is_hidden, own_field
 
 CHUNK = "chunk"
 _WINDOW_CHUNKS = 16
@@ -48,7 +49,8 @@ def _windowed(splitter: Any, text: str, max_chars: int) -> Iterator[str]:
 def _text_column(schema: pa.Schema, name: str, origin: str) -> str:
     column = match_column(name, schema.names)
     if column is None:
-        raise InputError(f"{origin} has no column {name!r} to split. Its columns are: {listed(schema.names)}.")
+        names = [each for each in schema.names if not is_hidden(each)]
+        raise InputError(f"{origin} has no column {name!r} to split. Its columns are: {listed(names)}.")
     if (type_ := schema.field(column).type) not in _TEXT_TYPES:
         raise InputError(f"{origin}: the column {column!r} holds {type_}, and only text can be split.")
     if CHUNK in map(folded, schema.names):
@@ -65,6 +67,8 @@ def _chunked(batch: Batch, column: str, cut: Callable[[str | None], list[str] | 
         rows, numbers, texts = zip(*held, strict=True)
         columns = {name: others[name].take(list(rows)) for name in others.column_names}
         columns |= {column: pa.array(texts, field.type), CHUNK: pa.array(numbers, pa.int64())}
+        if (own := own_field(column)).name in columns:
+            columns[own.name] = pa.nulls(len(rows), own.type)  # it holds the whole value
         its_faults = {at: faults[row] for at, row in enumerate(rows) if row in faults}
         return Batch(pa.table(columns).select([*table.column_names, CHUNK]), its_faults)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Collection, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +13,7 @@ import pyarrow as pa
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.source_options import SourceOptions
 from airflow_provider_llm._core.sources.batches import Batch, Readable, changed
+from airflow_provider_llm._core.sources.csv_guard import guarded, is_guarded, unguarded
 from airflow_provider_llm._core.sources.csv_layout import HEAD_LINES, Layout, find_layout
 from airflow_provider_llm._core.sources.csv_records import MalformedRow, records
 from airflow_provider_llm._core.sources.grid import text_batches, text_schema
@@ -36,12 +37,27 @@ _OTHER_DIALECTS: list[tuple[str, str, dict[str, Any]]] = [
 
 def open_csv(file: Location, needed: Collection[str], options: SourceOptions) -> Readable | None:
     with open_lines(file, options.encoding, newline="") as lines:
-        layout = find_layout(lines, file, needed, options)
+        first = list(islice(lines, 1))
+        first += islice(lines, HEAD_LINES if first and first[0].count('"') % 2 else 0)
+        if is_ours := is_guarded(first):
+            needed = guarded(pa.array(list(needed), pa.string())).to_pylist()
+        layout = find_layout(chain(first, lines), file, needed, options)
     if layout is None:
         log.info("%s is empty.", file)
         return None
     schema = text_schema(file, layout.header_line, layout.header, needed)
-    return Readable(schema, partial(_read, file, layout, schema, options))
+    part = Readable(schema, partial(_read, file, layout, schema, options))
+    return _without_guards(part) if is_ours else part
+
+
+def _without_guards(part: Readable) -> Readable:
+    schema = pa.schema((name, pa.string()) for name in unguarded(pa.array(part.schema.names)).to_pylist())
+
+    def read() -> Iterator[Batch]:
+        for table, faults in part.read():
+            yield Batch(pa.table(list(map(unguarded, table.columns)), schema=schema), faults)
+
+    return Readable(schema, read)
 
 
 def _read(file: Location, layout: Layout, schema: pa.Schema, options: SourceOptions) -> Iterator[Batch]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.batches import Batch
+from airflow_provider_llm._core.sources.own_values import LAYOUT, layout_column, own_column, own_field
 from airflow_provider_llm._core.sources.shapes import Shape, ShapeError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -20,7 +21,9 @@ _BATCH_CELLS = 1_000_000
 def settled_schema(shape: Shape) -> pa.Schema:
     if not shape.fields:
         raise ShapeError("the rows have no columns")
-    return pa.schema(shape.settle())
+    columns = list(shape.settle())
+    own = [own_field(name) for name, field in shape.fields.items() if field.is_uneven()]
+    return pa.schema(columns + own + [LAYOUT] * (len(shape.layouts) > 1))
 
 
 def to_batches(rows: Sequence[Mapping[str, Any]], shape: Shape) -> Iterator[Batch]:
@@ -32,6 +35,11 @@ def to_batches(rows: Sequence[Mapping[str, Any]], shape: Shape) -> Iterator[Batc
             name: to_column(name, [row.get(name) for row in some], field, faults)
             for name, field in shape.fields.items()
         }
+        for name, field in shape.fields.items():
+            if field.is_uneven():
+                columns[own_field(name).name] = own_column(field.clean(row.get(name)) for row in some)
+        if len(shape.layouts) > 1:
+            columns[LAYOUT.name] = layout_column(some, list(shape.fields))
         yield Batch(pa.table(columns), faults)
 
 

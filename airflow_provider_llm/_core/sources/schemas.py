@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.columns import folded
+from airflow_provider_llm._core.sources.own_values import LAYOUT, is_hidden, layout_column, own_column, own_field
+from airflow_provider_llm._core.storage.values import python_values
 
 _FAMILIES = {
     "decimal": pa.types.is_decimal,
@@ -30,7 +33,14 @@ class Columns:
 
     @property
     def schema(self) -> pa.Schema:
-        return pa.schema(self._fields.values())
+        return pa.schema(field for field in self._fields.values() if not is_hidden(field.name))
+
+    def with_own(self, parts: Sequence[Sequence[str]]) -> pa.Schema:
+        """The schema and its hidden columns, for parts with these names."""
+        hidden = {name: field for name, field in self._fields.items() if is_hidden(name)}
+        if len({tuple(name for name in names if not is_hidden(name)) for names in parts}) > 1:
+            hidden[LAYOUT.name] = LAYOUT
+        return pa.schema([*self.schema, *hidden.values()])
 
     def add(self, schema: pa.Schema, origin: str) -> list[str]:
         """Take in a part's columns and give their names here: `Text` joins an earlier part's `text`."""
@@ -43,7 +53,7 @@ class Columns:
                 taken.add(name)
             self._merge(pa.field(name, _plain(field.type)), origin)
             names.append(name)
-        if len(self._fields) > limits.COLUMNS:
+        if len(self._fields) > limits.COLUMNS and len(self.schema) > limits.COLUMNS:
             raise InputError(f"{origin}: {limits.TOO_MANY_COLUMNS}.")
         return names
 
@@ -65,6 +75,11 @@ class Columns:
             self._fields[field.name] = pa.unify_schemas(both, promote_options="permissive").field(0)
         except pa.ArrowException:
             raise clash from None
+        merged = self._fields[field.name].type
+        if pa.null() not in (known.type, field.type) and (
+            merged.num_fields or pa.types.is_floating(merged) or pa.types.is_decimal(merged)
+        ):
+            self._fields.setdefault(own_field(field.name).name, own_field(field.name))
 
 
 def _plain(type_: pa.DataType) -> pa.DataType:
@@ -93,7 +108,7 @@ def conform(
 ) -> pa.Table:
     """The columns in the schema's order and types. Those that are missing hold a constant or nulls."""
     rows = len(next(iter(columns.values())))
-    arrays = []
+    columns, arrays = columns | _own_columns(columns, constants, schema, rows), []
     for field in schema:
         column = columns.get(field.name)
         if column is None:
@@ -107,6 +122,20 @@ def conform(
                 "the other parts need. Export them with the same type."
             ) from None
     return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def _own_columns(
+    columns: dict[str, pa.ChunkedArray], constants: dict[str, str | None], schema: pa.Schema, rows: int
+) -> dict[str, pa.Array]:
+    """Keeps for the prompt what the other parts would change in this one."""
+    own, wanted = {}, set(filter(is_hidden, schema.names))
+    for name, column in columns.items() if wanted else ():
+        if (hidden := own_field(name).name) in wanted and column.type != schema.field(name).type:
+            own[hidden] = own_column(python_values(column))
+    if LAYOUT.name in wanted:
+        names, all_names = ([n for n in each if not is_hidden(n)] for each in ([*columns, *constants], schema.names))
+        own[LAYOUT.name] = pa.repeat(layout_column([names], all_names)[0], rows)
+    return {name: pc.coalesce(columns[name], ours) if name in columns else ours for name, ours in own.items()}
 
 
 def _nulls(rows: int, type_: pa.DataType) -> pa.Array:

@@ -50,6 +50,7 @@ class Shape:
         self.example: Any = None
         self.foreign: tuple[type, ...] = ()
         self.has_nan = False
+        self.layouts: set[Any] = set()  # the orders of keys, or the zones, until there are two
         self.items: Shape | None = None
         self.fields: dict[str, Shape] = {}
         self.type: pa.DataType = None
@@ -91,6 +92,8 @@ class Shape:
     def _observe_fields(self, objects: Sequence[Mapping[Any, Any]]) -> None:
         if object in self.kinds:
             return
+        if len(self.layouts) < 2:
+            self.layouts.update(map(tuple, objects))
         keys = dict.fromkeys(chain.from_iterable(objects))
         count = len(self.fields) + sum(key not in self.fields for key in keys)
         too_many = count > (limits.STRUCT_FIELDS if self.depth else limits.COLUMNS)
@@ -110,7 +113,9 @@ class Shape:
         if self.example is not None:
             values = [self.example, *values]
         self.example = values[0]
-        zoned = {getattr(value, "tzinfo", None) is not None for value in values}
+        zones = {str(getattr(value, "tzinfo", None)) for value in values}
+        self.layouts |= zones
+        zoned = {zone != "None" for zone in zones}
         try:
             self.inferred = pa.array(values).type
         except (pa.ArrowException, TypeError, ValueError, OverflowError):
@@ -122,8 +127,8 @@ class Shape:
         if len(zoned) > 1 or (True in zoned and isinstance(values[0], time)):
             self.kinds.add(object)
 
-    def settle(self, name: str = "") -> pa.DataType:
-        """Fix the type, once every value has been observed."""
+    def settle(self, name: str | None = "") -> pa.DataType:
+        """Fix the type, once every value has been observed. With None for a name, nothing is logged."""
         self._settle_cleaning()
         return self._settle_type(name)
 
@@ -141,15 +146,16 @@ class Shape:
             shape._settle_cleaning()
         self.needs_cleaning = bool(self.foreign) or self.nan_is_null or any(s.needs_cleaning for s in self._inner())
 
-    def _settle_type(self, name: str) -> pa.DataType:
+    def _settle_type(self, name: str | None) -> pa.DataType:
         self.type = self._exact_type(name)
         if self.type is None:
-            log.warning("The values of %r fit no one type. All but strings are kept as JSON text.", name)
+            if name is not None:
+                log.warning("The values of %r fit no one type. All but strings are kept as JSON text.", name)
             self.type, self.as_text = pa.string(), True
         self.holds_text = self.as_text or any(shape.holds_text for shape in self._inner())
         return self.type
 
-    def _exact_type(self, name: str) -> pa.DataType | None:
+    def _exact_type(self, name: str | None) -> pa.DataType | None:
         if not self.kinds:
             return pa.null()
         if self.kinds == {int, float}:
@@ -160,13 +166,20 @@ class Shape:
             return pa.list_(self.items._settle_type(name))
         # Parquet has no struct without fields, so objects that are always empty end up as text.
         if self.fields:
-            return pa.struct((key, shape._settle_type(name or key)) for key, shape in self.fields.items())
+            return pa.struct(
+                (key, shape._settle_type(key if name == "" else name)) for key, shape in self.fields.items()
+            )
         return _PLAIN.get(next(iter(self.kinds)), self.inferred)
 
     def is_mixed(self) -> bool:
         """Whether some place holds values of different types, or of a type that Arrow does not know."""
         here = object in self.kinds or (len(self.kinds) > 1 and self.kinds != {int, float})
         return here or any(shape.is_mixed() for shape in self._inner())
+
+    def is_uneven(self) -> bool:
+        """Whether the settled type may spell a value otherwise than it would if that were the only one."""
+        here = self.as_text or len(self.kinds) > 1 or len(self.layouts) > 1 or Decimal in self.kinds
+        return here or any(shape.is_uneven() for shape in self._inner())
 
     def clean(self, value: Any) -> Any:
         """The value in Python's own types, with None for all that means missing."""

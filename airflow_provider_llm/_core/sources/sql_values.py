@@ -12,6 +12,7 @@ from uuid import UUID
 import pyarrow as pa
 
 _UNFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
+_NUMERIC = (int, float, Decimal, list)
 ZONED = pa.timestamp("us", "UTC")
 
 
@@ -63,6 +64,15 @@ def as_array(values: Sequence[Any], kind: Kind) -> pa.Array:
                 return pa.array(parsed, _storage(kind.type)).cast(kind.type)
         return _inferred(parsed)
     return _texts(values)
+
+
+def own_numbers(values: Sequence[Any], array: pa.Array) -> list[Any]:
+    """Those of the values to which `array` gives another's type or scale, and None for the rest."""
+    classes = set(map(type, values)) - {type(None)}
+    if classes <= {str} or (classes, array.type) in (({int}, pa.int64()), ({float}, pa.float64())):
+        return [None] * len(values)
+    pairs = zip(values, array.to_pylist(), strict=True)
+    return [given if isinstance(given, _NUMERIC) and repr(given) != repr(kept) else None for given, kept in pairs]
 
 
 def common_type(types: Collection[pa.DataType], kind: Kind) -> pa.DataType:
