@@ -154,7 +154,6 @@ def test_parquet_without_rows_is_still_checked(put, refusal):
     [
         lambda data: data[:-10],
         lambda data: data[:4] + b"\xff" * 30 + data[34:],
-        lambda data: data.replace(b"SECRET", b"SECRE\xff"),
         lambda data: gzip.compress(data)[:-10],
     ],
 )

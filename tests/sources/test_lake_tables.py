@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import shutil
 import struct
 import sys
@@ -15,6 +16,7 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 from fsspec.implementations.memory import MemoryFileSystem
 
+from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.storage.locations import Location
 
 ROWS = [{"id": number, "day": date(2026, 3, 1 + number % 2)} for number in range(4)]
@@ -142,3 +144,41 @@ def test_other_table_formats_point_to_query(put, refusal, source, mark, name):
     message = refusal(source)
     assert name in message
     assert "Query" in message
+
+
+def test_columns_are_mapped_by_id(tmp_path, put, read, refusal):
+    def column(name, number, type_):
+        tags = {"delta.columnMapping.id": number, "delta.columnMapping.physicalName": f"col-{number}"}
+        return {"name": name, "type": type_, "nullable": True, "metadata": tags}
+
+    def field(name, number, type_):
+        return pa.field(name, type_, metadata={"PARQUET:field_id": str(number)})
+
+    item = {"type": "struct", "fields": [column("sku", 4, "string"), column("note", 7, "string")]}
+    lines = {"type": "array", "elementType": item, "containsNull": True}
+    fields = [column("a", 1, "string"), column("b", 2, "string"), column("lines", 3, lines), column("day", 5, "string")]
+    table = {"id": "t", "format": {"provider": "parquet", "options": {}}, "partitionColumns": ["day"]}
+    table["schemaString"] = json.dumps({"type": "struct", "fields": [*fields, column("later", 8, "long")]})
+    table["configuration"] = {"delta.columnMapping.mode": "id", "delta.columnMapping.maxColumnId": "8"}
+    add = {"path": "f.parquet", "partitionValues": {"col-5": "mon"}, "size": 1, "modificationTime": 1}
+    actions = [{"protocol": {"minReaderVersion": 2, "minWriterVersion": 5}}, {"metaData": table}]
+    put(f"t/_delta_log/{0:020}.json", "\n".join(map(json.dumps, [*actions, {"add": add | {"dataChange": True}}])))
+    # The names in the file mislead, and the column with the id 6 was dropped.
+    texts = [field("col-1", 2, pa.string()), field("col-2", 1, pa.string()), field("later", 6, pa.string())]
+    schema = pa.schema([*texts, field("x", 3, pa.list_(pa.struct([field("note", 4, pa.string())])))])
+    put("t/f.parquet", pa.table([["b"], ["a"], ["dropped"], [[{"note": "s"}]]], schema=schema))
+    assert read("t") == [{"a": "a", "b": "b", "lines": [{"sku": "s", "note": None}], "day": "mon", "later": None}]
+    put("t/f.parquet", pa.table({"col-1": ["SECRET"]}))
+    assert "lacks the field ids" in refusal("t")
+
+
+def test_a_long_line_in_the_log_is_refused(table, refusal, monkeypatch):
+    monkeypatch.setattr(limits, "DELTA_LINE_BYTES", 2**20)
+    commit(table, {"commitInfo": {"note": "SECRET" * 2**18}})
+    assert "2.json has a line that is longer than the limit of 1 MB" in refusal(table)
+
+
+@pytest.mark.parametrize("name", ["_last_checkpoint", f"{2:020}.json"])
+def test_a_pipe_in_the_log_is_refused(table, refusal, name):
+    os.mkfifo(table / "_delta_log" / name)
+    assert "is a pipe" in refusal(table)

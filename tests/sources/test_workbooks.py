@@ -1,5 +1,8 @@
 """Sheets of Excel workbooks."""
 
+import gzip
+import re
+import struct
 import sys
 import zipfile
 from datetime import date, datetime
@@ -85,9 +88,92 @@ def test_a_small_workbook_that_unpacks_to_much_is_refused(workbook, refusal):
 
 def test_what_is_no_workbook(workbook, put, refusal):
     assert "damaged" in refusal(put("cut.xlsx", workbook(Data=TABLE).read_bytes()[:900]))
-    assert "not a workbook" in refusal(put("text.xls", "id,text\n1,SECRET\n"))
+    assert "holds text, and is not a workbook" in refusal(put("text.xls", "id,text\n1,SECRET\n"))
+    assert "in the pdf format" in refusal(put("print.xlsx", "%PDF-1.7 SECRET"))
 
 
 def test_the_extra_is_named(workbook, refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "python_calamine", None)
     assert "[excel]" in refusal(workbook(Data=TABLE))
+
+
+def rewritten(path, change=lambda data: data, extra=b""):
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in parts.items():
+            member = zipfile.ZipInfo(name)
+            member.extra = extra
+            archive.writestr(member, change(data))
+    return path
+
+
+@pytest.fixture
+def formulas(tmp_path):
+    """A title that is a formula, and below the header a formula for each result. With None, XlsxWriter saves 0."""
+
+    def formulas(*results):
+        with xlsxwriter.Workbook(tmp_path / "book.xlsx") as book:
+            sheet = book.add_worksheet("Data")
+            sheet.write_formula("D1", "=TODAY()")
+            sheet.write_row("A3", ["id", "text"])
+            for row, result in enumerate(results, 3):
+                sheet.write(row, 0, row)
+                sheet.write_formula(row, 1, '="SECRET"', None, *([] if result is None else [result]))
+        return tmp_path / "book.xlsx"
+
+    return formulas
+
+
+@pytest.mark.parametrize("saved", [b"<v>0</v>", b"<v></v>", b"<v />", b""])
+@pytest.mark.parametrize("needed", ["text", "id"])
+def test_formulas_that_were_never_calculated_are_named(formulas, refusal, saved, needed):
+    path = rewritten(formulas("a", None, None), lambda data: data.replace(b"</f><v>0</v>", b"</f>" + saved))
+    assert "column 'text' has formulas that were never calculated, as in B5, B6." in refusal(path, [needed])
+
+
+def test_formulas_are_found_behind_a_namespace_prefix(formulas, refusal):
+    def prefixed(data):
+        return re.sub(rb"<(/?)(?=\w)", rb"<\1x:", data).replace(b"xmlns=", b"xmlns:x=") if b"<row" in data else data
+
+    assert "as in B4." in refusal(rewritten(formulas(None), prefixed), ["text"])
+
+
+def test_saved_results_are_read(formulas, read):
+    def texts(path, **options):
+        return [row["text"] for row in read(path, ["text"], **options)]
+
+    def as_excel_saves(data):
+        return data.replace(b' fullCalcOnLoad="1"', b"").replace(b"<v>empty</v>", b"<v></v>")
+
+    assert texts(formulas(0, 2)) == ["0", "2"]
+    assert texts(formulas("a", None), footer_rows=1) == ["a"]
+    assert texts(rewritten(formulas(0, "empty"), as_excel_saves)) == ["0", ""]
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.xls", {}), ("a.xls", {"format": "xlsx"}), ("a.ods", {})])
+def test_a_workbook_is_known_by_its_content(workbook, put, read, name, options):
+    assert read(put(name, workbook(Data=TABLE).read_bytes()), **options) == ROWS
+
+
+def test_archives_that_other_readers_accept(workbook, put, read):
+    def in_utf16(data):
+        return data.decode().replace("UTF-8", "UTF-16").encode("utf-16")
+
+    data = workbook(Data=TABLE).read_bytes()
+    assert read(put("two_times.xlsx", data[:10] + b"\x11\x22" + data[12:])) == ROWS
+    assert read(put("packed.xlsx.gz", gzip.compress(data))) == ROWS
+    assert read(rewritten(workbook(Data=TABLE), extra=struct.pack("<HHBII", 0x5455, 9, 1, 1, 2))) == ROWS
+    assert read(rewritten(workbook(Data=TABLE), in_utf16)) == ROWS
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+def test_a_workbook_under_another_formats_name(workbook, put, refusal, name):
+    assert '{"format": "xlsx"}' in refusal(put(name, workbook(Data=TABLE).read_bytes()))
+
+
+def test_a_password_is_named(tmp_path, refusal):
+    with zipfile.ZipFile(tmp_path / "locked.xls", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:file-entry><manifest:encryption-data/>")
+    assert "password" in refusal("locked.xls")

@@ -11,7 +11,7 @@ import logging
 import posixpath
 import re
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,9 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from airflow_provider_llm._core.contract.errors import InputError, needs_extra
+from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.batches import Batch, Readable
+from airflow_provider_llm._core.sources.folders import regular
 from airflow_provider_llm._core.sources.globs import Pattern, matches
 from airflow_provider_llm._core.sources.lake_tables import DELTA_LOG, USE_A_QUERY
 from airflow_provider_llm._core.sources.parquet_file import open_parquets
@@ -37,6 +39,9 @@ _FEATURES = {
     "vacuumProtocolCheck",
     "variantType",
 }
+# The annotation that says what a column is known by in the files.
+_MAPPED_BY = {"none": b"", "name": b"delta.columnMapping.physicalName", "id": b"delta.columnMapping.id"}
+_FIELD_ID = b"PARQUET:field_id"
 _ABSOLUTE = re.compile(r"/|\w+:/")
 _LOG_FILE = re.compile(r"(\d{20})\..*(json|parquet)")
 
@@ -49,18 +54,18 @@ def open_delta(root: Location, patterns: Collection[Pattern], scratch: Path) -> 
     copy = Path(tempfile.mkdtemp(dir=scratch)).resolve()
     _copy(_log_files(root), root, copy)
     table = _asked(root, lambda: DeltaTable(copy))
-    mapped = _check_protocol(root, table)
+    mapping = _check_protocol(root, table)
     schema = _asked(root, lambda: pa.schema(table.schema().to_arrow()))
     actions = _current_files(root, _asked(root, lambda: pa.table(table.get_add_actions())), patterns)
     kept = _kept_rows(root, table, actions, copy)
     log.info("%s: reading version %d of the Delta table.", root, table.version())
     try:
-        parts = open_parquets([root / action["path"] for action in actions], scratch)
+        parts = open_parquets([regular(root / action["path"]) for action in actions], scratch)
     except FileNotFoundError:
         raise InputError(f"{root} lacks a file that its Delta log names. Restore or repair the table.") from None
 
-    stored = pa.schema(_field(field, physical=mapped) for field in schema)
-    logical = pa.schema(_field(field, physical=False) for field in schema)
+    logical = pa.schema(_field(field, lambda field: field.name) for field in schema)
+    stored = pa.schema(_field(field, partial(_tag, _MAPPED_BY[mapping])) for field in schema)
 
     def read() -> Iterator[Batch]:
         for action, part in zip(actions, parts, strict=True):
@@ -69,7 +74,7 @@ def open_delta(root: Location, patterns: Collection[Pattern], scratch: Path) -> 
                 raise InputError(f"{origin} is empty, though the Delta log names it. Restore or repair the table.")
             as_table = partial(_in_table_schema, origin, stored, logical, action.get("partition") or {})
             for rows in _without_deleted(part, kept.get(action["path"])):
-                yield Batch(as_table(rows), {})
+                yield Batch(as_table(_named_by_id(origin, rows, part.schema) if mapping == "id" else rows), {})
 
     return Readable(logical, read)
 
@@ -86,9 +91,11 @@ def _asked(root: Location, question: Any) -> Any:
 
 def _log_files(root: Location) -> list[Location]:
     """Without the commits that the last checkpoint sums up."""
+    checkpoint = regular(root / DELTA_LOG / "_last_checkpoint")
     try:
-        first = int(json.loads((root / DELTA_LOG / "_last_checkpoint").read() or b"")["version"])
-    except (ValueError, KeyError, TypeError):
+        with checkpoint.open() as stream:
+            first = int(json.loads(stream.read(limits.DELTA_LINE_BYTES))["version"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
         first = 0
     return [
         file
@@ -101,23 +108,29 @@ def _copy(files: list[Location], root: Location, folder: Path) -> None:
     def fetch(file: Location) -> None:
         target = folder / file.relative_to(root)
         target.parent.mkdir(parents=True, exist_ok=True)
-        file.fs.get_file(file.path, str(target))
+        file.fs.get_file(regular(file).path, str(target))
+        if target.suffix == ".json":
+            with target.open("rb") as lines:
+                lengths = map(len, iter(partial(lines.readline, limits.DELTA_LINE_BYTES + 1), b""))
+                if any(length > limits.DELTA_LINE_BYTES for length in lengths):
+                    limit = f"the limit of {limits.DELTA_LINE_BYTES >> 20} MB"
+                    raise InputError(f"{file} has a line that is longer than {limit}. {USE_A_QUERY}.")
 
     in_parallel(fetch, files)
 
 
-def _check_protocol(root: Location, table: Any) -> bool:
-    """Whether the files name their columns differently from the table."""
+def _check_protocol(root: Location, table: Any) -> str:
+    """Returns the table's column mapping."""
     protocol = table.protocol()
     unknown = sorted(set(protocol.reader_features or ()) - _FEATURES)
     mapping = table.metadata().configuration.get("delta.columnMapping.mode", "none").lower()
-    if mapping not in ("none", "name"):
+    if mapping not in _MAPPED_BY:
         unknown.append(f"column mapping by {mapping}")
     if protocol.min_reader_version > 3:
         unknown.append(f"reader version {protocol.min_reader_version}")
     if unknown:
         raise InputError(f"{root} is a Delta table with {', '.join(unknown)}, which is not supported. {USE_A_QUERY}.")
-    return mapping == "name"
+    return mapping
 
 
 def _current_files(root: Location, added: pa.Table, patterns: Collection[Pattern]) -> list[dict[str, Any]]:
@@ -173,17 +186,30 @@ def _without_deleted(part: Readable, kept: pa.Array | None) -> Iterator[pa.Table
             yield left.combine_chunks()
 
 
-def _field(field: pa.Field, *, physical: bool) -> pa.Field:
-    """Without Delta's annotations, and under the name that it has in the files if `physical`."""
-    type_, inner = field.type, partial(_field, physical=physical)
+def _tag(key: bytes, field: pa.Field) -> str:
+    return (field.metadata or {}).get(key, b"").decode() or field.name
+
+
+def _named_by_id(origin: Location, rows: pa.Table, in_file: pa.Schema) -> pa.Table:
+    if not all(_FIELD_ID in (field.metadata or {}) for field in in_file if not field.name.startswith("_")):
+        raise InputError(f"{origin} lacks the field ids by which its Delta table maps columns. {USE_A_QUERY}.")
+    fields = [_field(field, partial(_tag, _FIELD_ID)) for field in in_file]
+    columns = [column.combine_chunks().view(field.type) for column, field in zip(rows.columns, fields, strict=True)]
+    return pa.Table.from_arrays(columns, schema=pa.schema(fields))
+
+
+def _field(field: pa.Field, name_of: Callable[[pa.Field], str]) -> pa.Field:
+    """Without annotations, and renamed at every depth."""
+    type_, inner = field.type, partial(_field, name_of=name_of)
     if pa.types.is_struct(type_):
         type_ = pa.struct(map(inner, type_))
     elif pa.types.is_map(type_):
         type_ = pa.map_(inner(type_.key_field).type, inner(type_.item_field).type)
     elif pa.types.is_list(type_):
         type_ = pa.list_(inner(type_.value_field).type)
-    name = (field.metadata or {}).get(b"delta.columnMapping.physicalName") if physical else None
-    return pa.field(name.decode() if name else field.name, type_)
+    elif pa.types.is_large_list(type_):
+        type_ = pa.large_list(inner(type_.value_field).type)
+    return pa.field(name_of(field), type_)
 
 
 def _in_table_schema(

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.sources.batches import changed
 from airflow_provider_llm._core.storage.locations import Location
 
@@ -22,6 +23,13 @@ def kind_of(place: Location) -> str | None:
         return "directory" if place.fs.info(place.path)["type"] == "directory" else "file"
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def regular(file: Location) -> Location:
+    """Opening a pipe would wait for a writer, and a device may never end."""
+    if file.is_local and os.path.exists(file.path) and not (os.path.isfile(file.path) or os.path.isdir(file.path)):
+        raise InputError(f"{file} is a pipe, a socket or a device, not a file. Move it, or leave it out with a glob.")
+    return file
 
 
 def entries_of(folder: Location) -> list[tuple[str, bool]]:

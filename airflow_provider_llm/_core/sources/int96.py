@@ -43,16 +43,22 @@ def int96_names(parquet: pq.ParquetFile) -> list[str]:
     return list(dict.fromkeys(path[0] for path, leaf in paths if leaf.physical_type == "INT96"))
 
 
-def survey(nanos: pq.ParquetFile, micros: pq.ParquetFile, names: list[str]) -> Int96Columns:
-    """From one file, opened in both units."""
+def survey(files: list[pq.ParquetFile], names: list[str], origin: str) -> Int96Columns:
+    """From one file, opened in nanoseconds, microseconds and milliseconds."""
     needs = dict.fromkeys(names, Need(0))
-    pieces = (file.iter_batches(1_000, columns=names, use_threads=False) for file in (nanos, micros))
-    for fine, coarse in zip(*pieces, strict=True):
+    pieces = (file.iter_batches(1_000, columns=names, use_threads=False) for file in files)
+    for batches in zip(*pieces, strict=True):
         for name in names:
-            for in_nanos, in_micros in zip(leaves(fine[name]), leaves(coarse[name]), strict=True):
-                if in_nanos.type != in_micros.type:
-                    needs[name] |= _need(in_nanos, in_micros)
-    schemas = nanos.schema_arrow, micros.schema_arrow
+            for nanos, micros, millis in zip(*(leaves(batch[name]) for batch in batches), strict=True):
+                if nanos.type == micros.type:
+                    continue
+                if _is_wrapped(nanos, micros, millis):
+                    raise InputError(
+                        f"{origin}: {name!r} holds an INT96 timestamp that cannot be read for certain, such as one "
+                        "after the year 287,000 or before 4713 BC. Export it in microseconds, or as text."
+                    )
+                needs[name] |= _need(nanos, micros)
+    schemas = files[0].schema_arrow, files[1].schema_arrow
     return {name: Int96Column(schemas[0].field(name).type, schemas[1].field(name).type, needs[name]) for name in names}
 
 
@@ -90,9 +96,23 @@ def with_far_dates(nanos: pa.RecordBatch, micros: pa.RecordBatch, schema: pa.Sch
     return pa.record_batch(list(columns.values()), schema=schema)
 
 
+def _is_wrapped(nanos: pa.Array, micros: pa.Array, millis: pa.Array) -> bool:
+    """Arrow takes a negative day or time of day, which writers leave when they overflow, for a huge one.
+
+    Such a day is too far for microseconds. Such a time adds 2**64 nanoseconds, which are no whole microseconds.
+    """
+    ticks = millis.view(pa.int64())
+    moved = pc.and_(pc.greater(ticks, _NEAR_MICROS // 1_000), pc.less(ticks, 2**64 // 10**6 + 86_400_000))
+    return bool(pc.any(pc.or_(pc.greater(ticks, _NEAR_MICROS), pc.and_(moved, _is_fine(nanos, micros)))).as_py())
+
+
+def _is_fine(nanos: pa.Array, micros: pa.Array) -> pa.Array:
+    return pc.not_equal(_rest(nanos, micros), 0)
+
+
 def _need(nanos: pa.Array, micros: pa.Array) -> Need:
     far = any(abs(end or 0) > _NEAR_MICROS for end in pc.min_max(micros.view(pa.int64())).as_py().values())
-    fine = pc.any(pc.not_equal(_rest(nanos, micros), 0)).as_py()
+    fine = pc.any(_is_fine(nanos, micros)).as_py()
     return (Need.FAR_DATES if far else Need(0)) | (Need.NANOSECONDS if fine else Need(0))
 
 

@@ -9,6 +9,8 @@ ROW_BYTES = 64 * 2**20
 ROW_SEPARATORS = 2_000_000
 COLUMNS = 20_000
 NESTING = 32
+FOLDER_DEPTH = 100
+DELTA_LINE_BYTES = 64 * 2**20
 # An object with more keys than this is a lookup table, which makes a poor struct.
 STRUCT_FIELDS = 1_000
 # A spreadsheet can pad its data with a million empty rows.

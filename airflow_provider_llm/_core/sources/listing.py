@@ -14,10 +14,11 @@ from urllib.parse import unquote
 
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.source_options import Format
-from airflow_provider_llm._core.sources.folders import entries_of, kind_of
+from airflow_provider_llm._core.sources import limits
+from airflow_provider_llm._core.sources.folders import entries_of, kind_of, regular
 from airflow_provider_llm._core.sources.globs import Pattern, is_hidden, matches, split_glob, step
 from airflow_provider_llm._core.sources.lake_tables import DELTA_LOG, require_delta, table_above, table_format
-from airflow_provider_llm._core.sources.manifests import listed_parts
+from airflow_provider_llm._core.sources.manifests import MANIFEST, listed_parts
 from airflow_provider_llm._core.sources.passed_over import data_among
 from airflow_provider_llm._core.storage.locations import Location
 
@@ -124,7 +125,7 @@ class _Walk:
     def files(self, source: Location) -> list[SourceFile]:
         kind = kind_of(source)
         if kind == "file":
-            return [SourceFile(source, {})]
+            return [SourceFile(regular(source), {})]
         folder, pattern = (source, ()) if kind else split_glob(source)
         found = self._below(folder, {pattern}, ()) if (kind or kind_of(folder)) == "directory" else ()
         # A table's own folder may be a partition too.
@@ -137,6 +138,11 @@ class _Walk:
         real_path = os.path.realpath(folder.path) if folder.is_local else folder.path
         if real_path in above:
             raise InputError(f"{folder} is a link to a folder that holds it. Remove the link.")
+        if len(above) > limits.FOLDER_DEPTH:
+            raise InputError(
+                f"The folders in {above[0]} are nested deeper than the limit of {limits.FOLDER_DEPTH} levels. "
+                "Move the files up, or leave the deep folders out with a glob."
+            )
         entries = entries_of(folder)
         table = None if self.documents else table_format(folder, {name for name, is_folder in entries if is_folder})
         if table and (
@@ -155,9 +161,12 @@ class _Walk:
         # With a glob, a folder's marks count only if the glob takes its files, or would if it had any.
         only_marks = all(map(is_hidden, names)) and min(map(len, patterns)) <= 1
         takes_files = only_marks or () in patterns or any(() in left and not sub for _, sub, left in steps)
+        if takes_files and MANIFEST in names:
+            regular(folder / MANIFEST)
         if takes_files and (parts := listed_parts(folder, names)) is not None:
             self.finished = True
-            yield from (SourceFile(folder / name, {}, parts[name]) for name in parts if () in step(patterns, name))
+            wanted = (name for name in parts if () in step(patterns, name))
+            yield from (SourceFile(regular(folder / name), {}, parts[name]) for name in wanted)
             return
         self.finished |= "_SUCCESS" in names and only_marks
         never_data = _CHECKSUM_OR_LITTER if self.documents else _NEVER_DATA
@@ -167,7 +176,7 @@ class _Walk:
             elif () in left and never_data.fullmatch(name):
                 self.skipped.append(folder / name)
             elif () in left:
-                yield SourceFile(folder / name, {})
+                yield SourceFile(regular(folder / name), {})
             elif is_hidden(name) and name != DELTA_LOG and (only_marks or _would_take(patterns, name, is_folder)):
                 self.hidden.append((folder / name, is_folder))
             else:

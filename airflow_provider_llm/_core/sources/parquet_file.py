@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import io
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -27,12 +28,21 @@ from airflow_provider_llm._core.sources.int96 import (
     survey,
     with_far_dates,
 )
-from airflow_provider_llm._core.sources.text import GZIP_ERRORS, open_bytes
+from airflow_provider_llm._core.sources.text import GZIP_ERRORS, misnamed, open_bytes
 from airflow_provider_llm._core.storage.locations import Location
 
 # The footer does not tell how large rows are once decoded, so reads start at one row and grow to this.
 _MOST_ROWS_PER_READ = 100
 _COLUMN_BUFFERS = 16 * 2**20
+_REASONS = {
+    "encrypt|decrypt": "is encrypted. Export it without encryption",
+    "invalid utf-?8": "has a text column whose bytes are not UTF-8. Export it as UTF-8, or as binary",
+    "checksum": "is damaged: a page does not match its checksum. Export it again",
+    "too deep|deeply nested": f"cannot be read: {limits.TOO_DEEP}",
+    "not (yet )?(implemented|supported)|unsupported|not built": (
+        "uses a compression, an encoding or a type that pyarrow cannot read. Export it with Snappy and plain types"
+    ),
+}
 
 
 class _WatchedFile(io.RawIOBase):
@@ -80,14 +90,15 @@ def _footer(file: Location, scratch: Path) -> _Footer | None:
         if not stream.read(1):
             return None
     with _opened(file, scratch) as parquet:
-        schema, rows = parquet.schema_arrow, parquet.metadata.num_rows
+        schema, rows = parquet.schema_arrow, _rows(parquet)
         names = int96_names(parquet)
     if len(set(schema.names)) < len(schema):
         raise InputError(f"{file} has several columns of the same name. Rename all but one.")
     if not names:
         return _Footer(schema, rows, {})
-    with _opened(file, scratch) as nanos, _opened(file, scratch, "us") as micros:
-        return _Footer(schema, rows, survey(nanos, micros, names))
+    with ExitStack() as stack:
+        readers = [stack.enter_context(_opened(file, scratch, unit)) for unit in ("ns", "us", "ms")]
+        return _Footer(schema, rows, survey(readers, names, str(file)))
 
 
 def _readable(file: Location, scratch: Path, footer: _Footer, needs: Needs) -> Readable:
@@ -100,7 +111,6 @@ def _readable(file: Location, scratch: Path, footer: _Footer, needs: Needs) -> R
 
 @contextmanager
 def _opened(file: Location, scratch: Path, int96_unit: str = "ns") -> Iterator[pq.ParquetFile]:
-    damaged = InputError(f"{file} is cut off, damaged or not Parquet. Export it again.")
     with ExitStack() as stack:
         # Columns are read in turns from all over the file, so reading ahead would be wasted.
         stream = stack.enter_context(open_bytes(file, cache_type="none"))
@@ -110,11 +120,11 @@ def _opened(file: Location, scratch: Path, int96_unit: str = "ns") -> Iterator[p
             try:
                 with open_bytes(file) as packed:
                     if stream.write(packed.read(4).removesuffix(b"PAR1")):
-                        raise damaged
+                        raise _unreadable(file)
                     packed.seek(0)
                     shutil.copyfileobj(packed, stream)
             except GZIP_ERRORS:
-                raise damaged from None
+                raise _unreadable(file) from None
         watched = _WatchedFile(stream)
         try:
             metadata = pq.read_metadata(watched)
@@ -129,7 +139,20 @@ def _opened(file: Location, scratch: Path, int96_unit: str = "ns") -> Iterator[p
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             if watched.failed or isinstance(error, MemoryError):
                 raise
-            raise damaged from None
+            raise _unreadable(file, str(error)) from None
+
+
+def _unreadable(file: Location, complaint: str = "") -> InputError:
+    """Arrow's complaint is not passed on, since it may quote a value."""
+    for words, reason in _REASONS.items():
+        if re.search(words, complaint, re.I):
+            return InputError(f"{file} {reason}.")
+    return misnamed(file, "parquet") or InputError(f"{file} is cut off, damaged or not Parquet. Export it again.")
+
+
+def _rows(parquet: pq.ParquetFile) -> int:
+    """Some writers leave the file's own count at 0."""
+    return sum(parquet.metadata.row_group(at).num_rows for at in range(parquet.num_row_groups))
 
 
 def _read(file: Location, scratch: Path, footer: _Footer, schema: pa.Schema) -> Iterator[Batch]:
@@ -137,7 +160,7 @@ def _read(file: Location, scratch: Path, footer: _Footer, schema: pa.Schema) -> 
     with ExitStack() as stack:
         readers = [stack.enter_context(_opened(file, scratch, unit)) for unit in (("ns", "us") if far else ("ns",))]
         parquet, rows = readers[0], footer.rows
-        if parquet.schema_arrow != footer.schema or parquet.metadata.num_rows != rows:
+        if parquet.schema_arrow != footer.schema or _rows(parquet) != rows:
             raise changed(file)
         pieces = parquet.iter_batches(batch_size=1, use_threads=False)
         if far:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
+
+import filetype
 
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.sources import limits
@@ -15,6 +18,8 @@ from airflow_provider_llm._core.storage.locations import Location
 
 GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 _REMOTE_BLOCK = 4 * 2**20
+_NAMES = {"text": "text", "parquet": "Parquet", "xlsx": "a workbook"}
+_FORMAT_OF_KIND = {"parquet": "parquet", "xlsx": "xlsx", "xls": "xlsx", "ods": "xlsx"}
 
 
 def line_error(file: object, line: int, problem: str) -> InputError:
@@ -23,6 +28,27 @@ def line_error(file: object, line: int, problem: str) -> InputError:
 
 def line_span(first: int, last: int) -> str:
     return f"line {first}" if first == last else f"lines {first} to {last}"
+
+
+def misnamed(file: Location, wanted: str) -> InputError | None:
+    """For a file that could not be read in the wanted format: the error, if its content shows another."""
+    try:
+        with open_bytes(file) as stream:
+            head = stream.read(8192)
+    except GZIP_ERRORS:
+        return None
+    kind = "parquet" if head.startswith(b"PAR1") else head and filetype.guess_extension(head)
+    # A text's first letters may look like a signature.
+    if head and not re.search(rb"[\0-\x08]", head) and kind not in ("parquet", "pdf"):
+        fix = 'If it is a table, set source_options={"format": "csv"} or "jsonl". Save HTML or XML as .xlsx or CSV'
+        return None if wanted == "text" else InputError(f"{file} holds text, and is not {_NAMES[wanted]}. {fix}.")
+    format_ = _FORMAT_OF_KIND.get(kind)
+    if (
+        not kind or format_ == wanted or (wanted == "xlsx" and kind in ("zip", "doc", "ppt"))
+    ):  # which share its containers
+        return None
+    fix = f'Set source_options={{"format": "{format_}"}}' if format_ else "Unpack or convert it first"
+    return InputError(f"{file} is in the {kind} format, and is not {_NAMES[wanted]}. {fix}.")
 
 
 @contextmanager
@@ -68,6 +94,6 @@ def _lines(text: IO[str], file: Location, encoding: str) -> Iterator[str]:
             f"the text is not valid {encoding}. Name its encoding, as in "
             'source_options={"encoding": "cp1252"} (Excel\'s "CSV") or "utf-16" (its "Unicode text")'
         )
-        raise line_error(file, number, problem) from None
+        raise misnamed(file, "text") or line_error(file, number, problem) from None
     except GZIP_ERRORS:
         raise line_error(file, number, "the gzip data is cut off or damaged") from None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +15,8 @@ from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
+import pyarrow.compute as pc
+
 from airflow_provider_llm._core.contract.errors import InputError, LLMError, needs_extra
 from airflow_provider_llm._core.contract.source_options import SourceOptions
 from airflow_provider_llm._core.sources import limits, workbook_unpacker
@@ -24,7 +25,8 @@ from airflow_provider_llm._core.sources.columns import MissingColumn, listed
 from airflow_provider_llm._core.sources.csv_layout import HEAD_LINES, find_header
 from airflow_provider_llm._core.sources.csv_records import Record
 from airflow_provider_llm._core.sources.grid import text_batches, text_schema
-from airflow_provider_llm._core.sources.listing import extension
+from airflow_provider_llm._core.sources.text import GZIP_ERRORS, misnamed, open_bytes
+from airflow_provider_llm._core.sources.workbook_unpacker import UNCALCULATED
 from airflow_provider_llm._core.storage.locations import Location
 
 log = logging.getLogger(__name__)
@@ -62,9 +64,14 @@ def _unpack(file: Location, scratch: Path, sheet: str | None) -> dict[str, Any]:
     with needs_extra("excel"):
         import python_calamine  # noqa: F401
     scratch.mkdir(parents=True, exist_ok=True)
-    copy = Path(tempfile.mkdtemp(dir=scratch)) / f"workbook.{extension(file)}"
-    with file.open() as stream, copy.open("wb") as target:
-        shutil.copyfileobj(stream, target, 1 << 20)
+    copy = Path(tempfile.mkdtemp(dir=scratch)) / "workbook"
+    try:
+        with open_bytes(file) as stream, copy.open("wb") as target:
+            while target.write(stream.read(1 << 20)):
+                if target.tell() > limits.WORKBOOK_BYTES:
+                    raise InputError(f"{file} {_TOO_LARGE}.")
+    except GZIP_ERRORS:
+        raise InputError(f"{file} {_DAMAGED}.") from None
     _check_unpacked_size(copy, file)
     order = {"workbook": str(copy), "sheet": sheet}
     caps = {"cells": limits.SHEET_CELLS, "bytes": limits.WORKBOOK_BYTES, "memory": limits.WORKBOOK_MEMORY}
@@ -76,6 +83,8 @@ def _unpack(file: Location, scratch: Path, sheet: str | None) -> dict[str, Any]:
         check=False,
     )
     copy.unlink()
+    if done.returncode == workbook_unpacker.DAMAGED and (error := misnamed(file, "xlsx")):
+        raise error
     if done.returncode in _REFUSALS:
         raise InputError(f"{file} {_REFUSALS[done.returncode]}.")
     if done.returncode:
@@ -127,6 +136,7 @@ def _which_sheet(problem: str, names: list[str]) -> InputError:
 
 def _open_sheet(origin: str, path: str, needed: Collection[str], options: SourceOptions) -> Readable:
     line, header = find_header(_head(path, options), origin, needed, options)
+    _require_results(origin, header)
 
     def below() -> Iterator[Record]:
         return dropwhile(lambda row: row[0] <= line, _rows(path))
@@ -142,9 +152,21 @@ def _open_sheet(origin: str, path: str, needed: Collection[str], options: Source
 
     def read() -> Iterator[Batch]:
         rows = ((number, cells and [cells[at] for at in used], size) for number, cells, size in below())
-        return text_batches(rows, origin, schema, options.footer_rows)
+        for batch in text_batches(rows, origin, schema, options.footer_rows):
+            for name, column in zip(schema.names, batch.table.columns, strict=True):
+                marked = column.filter(pc.starts_with(column, UNCALCULATED))
+                _require_results(f"{origin}, column {name!r}", marked.to_pylist())
+            yield batch
 
     return Readable(schema, read)
+
+
+def _require_results(origin: str, cells: list[str]) -> None:
+    if places := [cell.removeprefix(UNCALCULATED) for cell in cells if cell.startswith(UNCALCULATED)]:
+        raise InputError(
+            f"{origin} has formulas that were never calculated, as in {', '.join(places[:5])}. "
+            "Recalculate the workbook in a spreadsheet and save it, or have its program write the values."
+        )
 
 
 def _head(path: str, options: SourceOptions) -> Iterator[Record]:
