@@ -167,8 +167,8 @@ class SlowStore(MemoryFileSystem):
 
 @pytest.mark.slow
 @pytest.mark.sweep
-@pytest.mark.parametrize("runs", [16, 32])
-def test_many_runs_at_once_make_at_most_twice_the_storage_calls_of_one(memory, runs):
+@pytest.mark.parametrize(("runs", "step"), [(16, 10), (32, 10), (32, 5)])
+def test_many_runs_at_once_make_at_most_twice_the_storage_calls_of_one(memory, runs, step):
     store = SlowStore()
 
     def calls_each(count):
@@ -176,11 +176,12 @@ def test_many_runs_at_once_make_at_most_twice_the_storage_calls_of_one(memory, r
 
         def one(number):
             together.wait()
-            return run_task(*day(memory, f"day{count}-{number}", tickets(10, 1000 * count + 10 * number)))["sent"]
+            rows = tickets(10, 1000 * count + step * number)
+            return run_task(*day(memory, f"day{count}-{number}", rows, poll_interval=1))["sent"]
 
         work_dir = Location(store, f"/{memory.conn_id}", "memory://")
         with patch.object(AirflowAccess, "work_dir", lambda *_: work_dir), ThreadPoolExecutor(count) as pool:
-            assert list(pool.map(one, range(count))) == [10] * count
+            assert sum(pool.map(one, range(count))) == 10 + step * (count - 1)
         return SlowStore.calls / count
 
     calls_each(2)

@@ -11,8 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from rich.console import Console
 
 from airflow_provider_llm._backends import backends
-from airflow_provider_llm._calls.access import call_access
-from airflow_provider_llm._calls.home import home_folder
+from airflow_provider_llm._calls.access import call_access, default_work_dir
 from airflow_provider_llm._calls.progress import progress_bar
 from airflow_provider_llm._core.contract.backend import Access, Backends
 from airflow_provider_llm._core.contract.description import TableJob
@@ -36,7 +35,7 @@ class CallDoor(Door):
     command = "run"
 
     def __init__(self, job: TableJob, access: Access, console: Console) -> None:
-        work_dir = access.location(job.work_dir or str(home_folder() / "work"))
+        work_dir = access.location(job.work_dir or default_work_dir())
         super().__init__(access, backends(access), work_dir, Try(id=new_id()))
         self._job, self._console, self._suffix = job, console, ""
 

@@ -34,7 +34,8 @@ def evaluate(source: Any, **arguments: Any) -> Evaluation:
     except Overtaken:
         if isinstance(source, Iterator) or hasattr(source, "read_next_batch"):
             raise  # it cannot be read again
-        return evaluate(source, **arguments)
+        door.step_aside()
+        outcome = steps.execute(job, door)
     evaluation = Evaluation(outcome)
     if outcome.error:
         outcome.error.result = evaluation

@@ -6,7 +6,9 @@ share a shelf, on any machine, with no lock.
 
 from __future__ import annotations
 
+import random
 import re
+import time
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -21,6 +23,8 @@ from airflow_provider_llm._core.storage.versions import parse_record
 _NAME = re.compile(r"(\d{9})\.json")
 # A number is freed only this far behind the newest, so a writer can tell that it may have taken a freed one.
 _KEPT = 8
+_LONGEST_PAUSE = 8.0
+_JITTER = random.SystemRandom()
 
 
 class ShelfFile(Strict):
@@ -38,6 +42,7 @@ class Reservation(Strict):
     pass_id: str
     turn: int
     at: float
+    tags: str | None = None  # of a few keys, the first bytes. They spare most other runs from reading the keys
 
     @property
     def holder(self) -> tuple[str, int]:
@@ -118,6 +123,7 @@ class CatalogFolder:
 
         None if `change` declined or, after a long stall, if it cannot be told whether the change counted.
         """
+        clashes, began = 0, time.monotonic()
         while (changed := change(base)) is not None:
             if changed == base:
                 return base
@@ -129,6 +135,10 @@ class CatalogFolder:
                 if len(numbers) >= 2 * _KEPT:
                     delete_all([self._file(number) for number in numbers if number <= changed.number - _KEPT])
                 return changed
+            # Writers that come back at once would clash again, each with all the others.
+            clashes, took = clashes + 1, time.monotonic() - began
+            time.sleep(_JITTER.uniform(0, min(took * (4**clashes - 4), _LONGEST_PAUSE)))
+            began = time.monotonic()
             base = self.read()
         return None
 

@@ -36,7 +36,7 @@ from airflow_provider_llm._core.run.compacting import compact
 from airflow_provider_llm._core.run.leftovers import name_leftovers
 from airflow_provider_llm._core.run.loop import Overtaken, Run
 from airflow_provider_llm._core.run.workspace import Workspace
-from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.locations import Location, require_conditional_create
 from airflow_provider_llm._core.storage.scratch import scratch_folder, sweep_scratch
 from airflow_provider_llm._core.storage.tables import MissingFile
 
@@ -109,6 +109,7 @@ def _checked_plan(
     own = task_answer_type(door.backends.get(settings.target, settings.generation))
     if writes and not destination and own:
         _require_place_for(own.has_files, destination)
+    require_conditional_create(door.work_dir)
     files = plan_of(job, settings, door, places[0] if len(places) == 1 else None, scratch)
     for sink in sinks:
         read_late(sink, files.plan, job.source, door.access, door.task_run(None), door.logical_date)

@@ -33,6 +33,7 @@ from airflow_provider_llm._core.output.sql.review import reviewed
 from airflow_provider_llm._core.output.sql.session import Session
 from airflow_provider_llm._core.output.sql.sink import TableSink
 from airflow_provider_llm._core.output.sql.stage import statements
+from airflow_provider_llm._core.output.sql.statements import Statements
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles, Reading
 from airflow_provider_llm._core.planning.prompt_digest import prompt_digest, validators_digest
 from airflow_provider_llm._core.planning.request_builder import identity_of
@@ -46,6 +47,7 @@ from airflow_provider_llm._core.sources.sql_narrowing import MOST_VALUES, some_c
 from airflow_provider_llm._core.sources.sql_query import read_query
 from airflow_provider_llm._core.sources.sql_reads import Reads, reads_table
 from airflow_provider_llm._core.storage.names import TaskRun
+from airflow_provider_llm._core.storage.spool import Spool
 
 log = logging.getLogger(__name__)
 
@@ -143,18 +145,18 @@ class _Night:
                 "query": digest([_shape(sql) for _, sql, _ in queries_of(job.source, door.access)])[:6],
             }
         )
-        # Before the source, so that a key which is deleted while that is read is known to have been there.
         self._stored_keys = [column_named(key, sink.columns()) for key in keys]
-        is_needed = column or is_split or begun.delete_missing or begun.reads != "no"
-        self._scan = sink.connector.run(self._scanned) if is_needed and all(self._stored_keys) else None
 
     def compare(self) -> tuple[Source, Comparison, Reading]:
         """The rows to work on."""
         job, narrowed = self._job, None
         if self._reading.incremental and job.table.limit is None and self._of_document:
             narrowed = self._narrowed_query() or self._narrowed_documents()
-        source, comparison = narrowed or (self._opened(), None)
-        comparison = comparison or self._comparison(source.schema.names)
+        if not narrowed:
+            # The table first, so that a key which is deleted while the source is read is known to have been there.
+            scan, source = self._scan(), self._opened()
+            self._settle(source.schema.names)
+        source, comparison = narrowed or (source, self._comparison(scan))
         columns = self._own_columns(source.schema.names)
         keys = (
             key_names(self._reading.keys, pa.schema(map(source.schema.field, columns)), self._answer) if columns else []
@@ -162,13 +164,21 @@ class _Night:
         rows = comparison.select(source, keys, self._marker(columns), columns, job.table.limit)
         return rows, comparison, self._reading
 
-    def _scanned(self, session: Session) -> Scan:
-        keys = pa.schema((key, pa.null()) for key in self._reading.keys)
-        rows = session.fetch(statements(self._sink.connector, session, keys, self._answer).scan(), self._scratch)
+    def _scan(self) -> Scan | None:
+        reading = self._reading
+        is_needed = reading.incremental or reading.split or reading.delete_missing or reading.reads != "no"
+        if not (is_needed and all(self._stored_keys)):
+            return None
+        rows = self._sink.connector.run(lambda session: session.fetch(self._statements(session).scan(), self._scratch))
         return Scan(rows.schema, _tables(rows))
 
-    def _comparison(self, names: Sequence[str]) -> Comparison:
-        job, policy, dialect = self._job, self._settings.policy, self._sink.connector.dialect
+    def _statements(self, session: Session) -> Statements:
+        keys = pa.schema((key, pa.null()) for key in self._reading.keys)
+        return statements(self._sink.connector, session, keys, self._answer)
+
+    def _settle(self, names: Sequence[str]) -> None:
+        """Sum up the settings, given the source's columns."""
+        job, policy = self._job, self._settings.policy
         backend, prompt = (
             self._door.backends.get(self._settings.target, self._settings.generation),
             prompt_digest(self._prompter),
@@ -190,9 +200,12 @@ class _Night:
         self._reading = self._reading.model_copy(
             update={"settings": digest(shapes_output)[: states.DIGEST], "skips": skips}
         )
+
+    def _comparison(self, scan: Scan | None) -> Comparison:
+        policy, dialect = self._settings.policy, self._sink.connector.dialect
         keys = Keys(lambda at, column: key_cells(column, self._stored_keys[at], dialect), self._of_document)
         since = self._reading.at - policy.reuse_for // timedelta(microseconds=1) if policy.reuse_for else 0
-        return Comparison(self._reading, keys, self._scan, since, self._scratch)
+        return Comparison(self._reading, keys, scan, since, self._scratch)
 
     def _opened(self, rows: object = None, only: set[str] | None = None) -> Source:
         options, limit = self._options, self._job.table.limit
@@ -201,7 +214,7 @@ class _Night:
         return open_source(rows, needed=needed, scratch=self._scratch, options=options, limit=limit, only=only)
 
     def _narrowed_query(self) -> tuple[Source, Comparison] | None:
-        if not (self._query and self._scan and self._reading.version_column and self._query[0].dialect in MOST_VALUES):
+        if not (self._query and self._reading.version_column and all(self._stored_keys)):
             return None
         database, sql, parameters = self._query
 
@@ -210,17 +223,22 @@ class _Night:
 
         schema = None
         with suppress(InputError):  # the query itself then says what is wrong with it, if anything is
-            schema = read(some_columns(database, sql, None, "1 = 0")).schema
+            schema = (
+                read(some_columns(database, sql, None, "1 = 0")).schema if database.dialect in MOST_VALUES else None
+            )
         if schema is None:
             return None
         keys = key_names([self._reading.keys[at] for at in self._of_document], schema, self._answer)
-        version = self._version_column(schema.names)
-        rows, comparison = (
-            read(some_columns(database, sql, list(dict.fromkeys([*keys, version])))),
-            self._comparison(schema.names),
-        )
-        listing = (([table[key] for key in keys], table[version]) for table in _tables(rows))
-        wanted = comparison.narrow(listing, [rows.schema.field(key).type for key in keys])
+        version = schema.field(self._version_column(schema.names))
+        listing = some_columns(database, sql, [*keys, version.name])
+        self._settle(schema.names)
+        if compared := self._compared_in_database(listing, version.type, read):
+            scan, rows = compared
+        else:
+            scan, rows = self._scan(), read(listing)
+        comparison = self._comparison(scan)
+        listed_keys = ((table.columns[:-1], table.columns[-1]) for table in _tables(rows))
+        wanted = comparison.narrow(listed_keys, rows.schema.types[:-1])
         statement = None
         if wanted.rows <= MOST_VALUES[database.dialect]:
             # One column will do, since the comparison drops the rows that come along.
@@ -229,13 +247,42 @@ class _Night:
                 statement = statement or some_rows(database, sql, key, its_values, bool(parameters))
         return self._opened(read(statement or sql)), comparison
 
+    def _compared_in_database(
+        self, listing: str, version_type: pa.DataType, read: Callable[[str], pa.RecordBatchReader]
+    ) -> tuple[Scan, pa.RecordBatchReader] | None:
+        """Where both are in one database, the pairs that are plainly unchanged need not leave it."""
+        connector, reading = self._sink.connector, self._reading
+        is_beside = self._query and self._query[0].conn_id == connector.database.conn_id
+        is_plain = reading.skips and not reading.split and not self._settings.policy.reuse_for
+        if not (is_beside and is_plain and connector.dialect.compares_itself):
+            return None
+        sql, in_table = connector.run(
+            lambda s: (self._statements(s), s.count(f"SELECT COUNT(*) FROM {connector.quoted_name}"))
+        )
+        try:
+            pairs = read(sql.differences(listing, pa.types.is_timestamp(version_type), reading))
+        except InputError:  # it cannot compare the two keys, as with text and numbers
+            return None
+        width = len(reading.keys) + 1
+        sides = [
+            (Spool(pa.schema(list(pairs.schema)[a:b]), self._scratch), b) for a, b in ((0, width), (width + 1, -1))
+        ]
+        for table in _tables(pairs):
+            for rows, flag in sides:
+                rows.append(table.filter(table.column(flag).is_valid()))
+        (source, _), (stored, _) = sides
+        batches = (batch for table in source.pieces(0) for batch in table.to_batches())
+        scan = Scan(stored.schema, stored.pieces(0), max(in_table - stored.rows, 0))
+        return scan, pa.RecordBatchReader.from_batches(source.schema, batches)
+
     def _narrowed_documents(self) -> tuple[Source, Comparison] | None:
         is_by_path = [folded(self._reading.keys[at]) for at in self._of_document] == ["path"]
         if self._options.format != "files" or not self.place or self._reading.version_column or not is_by_path:
             return None
         files = [entry.location for entry in list_source(self.place, documents=True)[0]]
         self._file_versions = dict(zip((file.uri for file in files), versions_of(files), strict=True))
-        comparison = self._comparison([])
+        self._settle([])
+        comparison = self._comparison(self._scan())
         try:
             paths = pa.chunked_array([list(self._file_versions)], pa.string())
         except UnicodeEncodeError:  # reading the folder names the file

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -22,6 +23,7 @@ from airflow_provider_llm._core.storage.spool import Spool, piles_for
 from airflow_provider_llm._core.storage.tables import StoredTable, TableWriter
 
 _HELD = pa.schema([*KEYS, ("holder", pa.int64())])
+_TAG, _MOST_TAGS = 4, 1_000
 
 
 class Share(NamedTuple):
@@ -42,7 +44,12 @@ def reserve(
     space: Workspace, owner: Pass, turn: int, pending: Pending, seen: Catalog, scratch: Path
 ) -> tuple[Catalog, list[Reservation]]:
     """Join the queue. Returns the catalog as of then, and the reservations that come first."""
-    ours = Reservation(id=new_id(), task=space.task, pass_id=owner.id, turn=turn, at=space.clock.now())
+    tags = (
+        b64encode(b"".join(_tags(pa.table({"key": pending.keys()})).to_pylist())).decode()
+        if pending.count <= _MOST_TAGS
+        else None
+    )
+    ours = Reservation(id=new_id(), task=space.task, pass_id=owner.id, turn=turn, at=space.clock.now(), tags=tags)
     store_keys(space, ours, pending.blocks(["key"]), scratch)
     catalog = space.shelf(owner.planned).catalog.update(
         lambda catalog: (
@@ -59,6 +66,9 @@ def share_out(
     space: Workspace, pending: Pending, reserved: Pending, earlier: Sequence[Reservation], scratch: Path
 ) -> Share:
     """Of what is pending, we may buy what we reserved and nobody had reserved before us."""
+    if any(other.tags for other in earlier):
+        own = pa.concat_arrays([_tags(block) for block in pending.blocks(["key"])] or [pa.array([], pa.binary())])
+        earlier = [other for other in earlier if other.tags is None or _may_share(own, b64decode(other.tags))]
     if pending is reserved and not earlier:
         return Share(pending, 0, ())
     piles = piles_for(4 * pending.count)
@@ -81,6 +91,15 @@ def share_out(
             awaited.write(requests.select(["key"]).filter(pc.invert(is_ours)))
     named = tuple(sorted({earlier[place].holder for place in holders}))
     return Share(ours.close(), awaited.rows, named, awaited.file if named else None)
+
+
+def _tags(keys: pa.Table) -> pa.Array:
+    return pc.binary_slice(keys["key"].combine_chunks().cast(pa.binary()), 0, _TAG)
+
+
+def _may_share(tags: pa.Array, others: bytes) -> bool:
+    listed = pa.array([others[at : at + _TAG] for at in range(0, len(others), _TAG)], pa.binary())
+    return pc.any(pc.is_in(tags, listed), min_count=0).as_py()
 
 
 def saved_by(reservation: Reservation, work_dir: Location) -> list[Location]:

@@ -21,6 +21,7 @@ from airflow_provider_llm._core.storage.tables import KEY, MissingFile
 
 log = logging.getLogger(__name__)
 
+_MOST_UNMERGED = 64
 _LITTER_SECONDS = 30 * 86_400  # by then every service has let its files expire
 
 
@@ -35,9 +36,12 @@ def shelve(space: Workspace, turn: Turn) -> None:
             shelf.catalog.update(lambda catalog: catalog.released_by(holder), base)
         if turn.shelved or (turn.rounds[0].reserved and not held):
             break
+        if turn.number > 1 and not turn.rounds[0].reserved and not turn.rounds[0].predicted_file:
+            break  # it bought nothing, and the first turn has recorded what the pass uses
+        # Of many runs that end together, the last merges, so that they all get through.
+        is_crowded = len(base.released_by(holder).reservations) > 1 and len(base.answers) < _MOST_UNMERGED
         try:
-            # After a clash nothing is merged, so that many runs which end together all get through.
-            if _add(space, turn, base, merge=not attempt):
+            if _add(space, turn, base, merge=not attempt and not is_crowded):
                 break
         except MissingFile as error:
             if error.file.is_within(shelf.folder):

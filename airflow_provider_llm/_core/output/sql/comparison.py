@@ -50,14 +50,15 @@ class Scan(NamedTuple):
 
     schema: pa.Schema
     tables: Iterable[pa.Table]
+    unchanged: int = 0  # further rows, which the database has compared itself
 
 
 class Comparison:
     def __init__(self, reading: Reading, keys: Keys, scan: Scan | None, settled_since: int, scratch: Path) -> None:
-        self.unchanged = self.source_rows = 0
+        self.unchanged = self.source_rows = scan.unchanged if scan else 0
         self.earlier_rows = 0  # that an earlier try of this run has written
         # Some trigger may move the version at each of our writes. Recording it would then go on for ever.
-        self.restamps = reading.reads == "no"
+        self.restamps = reading.reads == "no" or bool(self.unchanged)
         self._reading, self._keys, self._scratch = reading, keys, scratch
         fields = [pa.field(f"k{at}", field.type) for at, field in enumerate(list(scan.schema)[:-3])] if scan else []
         self._stored = Spool(pa.schema([*_STORED, *fields]), scratch)
@@ -66,7 +67,7 @@ class Comparison:
         self.worked = Spool(WORKED, scratch)
         for table in scan.tables if scan else ():
             self._stored.append(self._facts(table, settled_since))
-        self.table_rows = self._stored.rows
+        self.table_rows = self._stored.rows + self.unchanged
 
     def narrow(self, listed: Iterable[tuple[list[pa.ChunkedArray], pa.Array]], types: Sequence[pa.DataType]) -> Spool:
         """Takes the key's columns and the version of each document. Returns the keys of those that must be read."""
@@ -76,7 +77,7 @@ class Comparison:
             parts = [self._keys.cells(at, part) for at, part in zip(self._keys.of_document, columns, strict=True)]
             named = [joined_keys(parts, len(column)), versions(column, self._reading.query), *columns]
             documents.append(pa.table(named, schema=documents.schema))
-        self.source_rows = documents.rows
+        self.source_rows += documents.rows
         to_read, rest = Spool(pa.schema(own), self._scratch), Spool(self._stored.schema, self._scratch)
         self._wanted = Spool(pa.schema([("document", pa.binary())]), self._scratch)
         for source, stored in _side_by_side([documents, self._stored], self._scratch):

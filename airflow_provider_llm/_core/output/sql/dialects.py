@@ -66,6 +66,7 @@ class Dialect:
     exact_text: str = "{}"  # compares by character, whatever the column's collation
     # A time as microseconds, where a trigger's idea of now is the same all through a transaction.
     microseconds: str | None = None
+    compares_itself: bool = False  # it has what `Statements.differences` needs
     differs: str = "{} IS DISTINCT FROM {}"
     update: str = "UPDATE {table} AS t SET {changes} FROM {staged} WHERE {match}"
     updated_column: str = "{}"
@@ -121,7 +122,8 @@ DIALECTS = {
         lock=("SELECT pg_advisory_xact_lock({number})", f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s'"),
         locks_first=True,
         exact_text="CAST({} AS text)",
-        microseconds="CASE WHEN isfinite({0}) THEN CAST(EXTRACT(EPOCH FROM {0}) * 1000000 AS bigint) END",
+        compares_itself=True,
+        microseconds="CASE WHEN isfinite({0}) THEN CAST(date_part('epoch', {0}) * 1000000 AS bigint) END",
         insert_options="OVERRIDING SYSTEM VALUE",
     ),
     "mysql": Dialect(

@@ -49,7 +49,7 @@ class Entry(NamedTuple):
 
 
 _WIDTHS = {"standing": 1, "run": 6, **dict.fromkeys(Entry._fields[3:9], DIGEST), "chunks": 8}
-_STARTS = {name: sum(list(_WIDTHS.values())[:at]) + at for at, name in enumerate([*_WIDTHS, "version"])}
+STARTS = {name: sum(list(_WIDTHS.values())[:at]) + at for at, name in enumerate([*_WIDTHS, "version"])}
 
 
 class State(NamedTuple):
@@ -107,4 +107,4 @@ def entries_of(states: pa.Array, writer: str) -> pa.Array:
 
 
 def field_of(entries: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
-    return pc.binary_slice(entries, _STARTS[name], _STARTS[name] + _WIDTHS.get(name, 2 * LONGEST_VERSION))
+    return pc.binary_slice(entries, STARTS[name], STARTS[name] + _WIDTHS.get(name, 2 * LONGEST_VERSION))

@@ -13,6 +13,7 @@ from airflow_provider_llm._core.output.sql.changes import Action, Value
 from airflow_provider_llm._core.output.sql.columns import Column, Kind
 from airflow_provider_llm._core.output.sql.dialects import SIGNATURE, Dialect
 from airflow_provider_llm._core.output.sql.layout import Layout, Role, Target, column_named
+from airflow_provider_llm._core.planning.plan import Reading
 
 STAGE, DECISIONS = "AIRFLOW_LLM_STAGE", "AIRFLOW_LLM_DECISIONS"
 STAGE_NUMBERS = ("N", "DOC")
@@ -116,6 +117,31 @@ class Statements:
     def scan(self) -> str:
         facts = (self._text("_state"), _flag(self.is_unstated), self.status_kind)
         return f"SELECT {_numbered([*map(self._old, self._keys), *facts])} FROM {self.table} AS t"
+
+    def differences(self, listing: str, is_time: bool, reading: Reading) -> str:
+        """`listing` and `scan` side by side, without the pairs that are plainly unchanged. A flag follows each side.
+
+        The listing is a query in this database, whose columns are the key's and then the version: F0, F1 and so on.
+        """
+        count, at = len(self._keys), {name: start + 1 for name, start in states.STARTS.items()}
+        own, stored = ([f"{side}.F{n}" for n in range(count + more)] for side, more in (("s", 1), ("t", 3)))
+        entry = f"split_part(t.F{count}, ';{reading.writer},', 2)"
+        # OFFSET keeps the entry from being cut out again for each of its uses.
+        table = f"SELECT t.*, {entry} AS e, 1 AS there FROM ({self.scan()}) AS t OFFSET 0"
+        version = (self.dialect.microseconds or "" if is_time else "{}").format(own[-1])
+        same = [
+            f"{stored[-1]} > 0",
+            f"starts_with(t.e, '{states.ANSWERED}')",
+            f"substr(t.e, {at['run']}, {len(reading.run)}) <> '{reading.run}'",
+            f"substr(t.e, {at['settings']}, {states.DIGEST}) = '{reading.settings}'",
+            f"starts_with(substr(t.e, {at['version']}), '{reading.query}' || CAST({version} AS text) || ';')",
+        ]
+        match = " AND ".join(f"s.F{n} = t.F{n}" for n in range(count))
+        return (
+            f"SELECT {_numbered([*own, 's.there', *stored, 't.there'])} "
+            f"FROM (SELECT s.*, 1 AS there FROM ({listing}) AS s) AS s FULL JOIN ({table}) AS t ON {match} "
+            f"WHERE NOT COALESCE({' AND '.join(same)}, false)"
+        )
 
     def look_up(self, version_column: str | None = None) -> str:
         """The stage's numbers, and then the fields of `Found`."""
