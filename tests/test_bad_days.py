@@ -54,14 +54,14 @@ def test_a_server_error_is_not_doubtful(memory):
 @pytest.mark.parametrize(("cap", "finishes"), [(10, False), (20, True)])
 def test_what_a_killed_worker_did_not_save_counts_too(memory, monkeypatch, cap, finishes):
     monkeypatch.setattr(live_parts, "LEASE_SECONDS", 0.0)
-    memory.service.respond, upload = lambda call: "1234", Location.upload
+    memory.service.respond, write = lambda call: "1234", Location.write
 
-    def die_while_saving(self, file):
+    def die_while_saving(self, data):
         if "checkpoint" in self.name:
             raise Crash
-        upload(self, file)
+        write(self, data)
 
-    with mock.patch.object(Location, "upload", die_while_saving), pytest.raises(Crash):
+    with mock.patch.object(Location, "write", die_while_saving), pytest.raises(Crash):
         memory.run(tickets(10), mode="live", max_cost_usd=cap, **MONEY)
     memory.ti.retry()
     with contextlib.nullcontext() if finishes else pytest.raises(AirflowFailException, match=r"has spent \$10"):

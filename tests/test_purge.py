@@ -20,8 +20,8 @@ def purge_month(bedrock, **options):
 
 
 def left_behind(bench):
-    """But for what outlasts a purge: the spend, and the catalogs, whose numbers order the writers."""
-    files = (path for path in bench.work_dir.rglob("*") if path.is_file())
+    """But for what outlasts a purge: the spend, and the catalogs and marks, whose numbers order the writers."""
+    files = (path for path in bench.work_dir.rglob("*") if path.is_file() and path.parents[1].name != "purged")
     return [str(path.relative_to(bench.work_dir)) for path in files if path.parent.name not in ("spend", "catalog")]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
@@ -12,6 +13,7 @@ from asgiref.sync import sync_to_async
 
 if TYPE_CHECKING:
     from airflow_provider_llm._core.contract.jobs import Job
+    from airflow_provider_llm._core.run.clock import Clock
     from airflow_provider_llm._core.run.waiting import Poller
 
 T = TypeVar("T")
@@ -60,10 +62,10 @@ class LLMJobsTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         # Only a triggerer gives out ids. Under dag.test() there is no scheduler to wait for.
         earliest = time.monotonic() + (0 if self.trigger_id is None else _LEAST_SECONDS_DEFERRED)
-        poller = await off_loop(self._poller)
+        poller, clock = await off_loop(self._poller), await off_loop(self._clock)
         while True:
-            await asyncio.sleep(poller.pause(time.time()))
-            if await off_loop(lambda: poller.poll(time.time())):
+            await asyncio.sleep(poller.pause(clock.now()))
+            if await off_loop(lambda: poller.poll(clock.now())):
                 await asyncio.sleep(max(0, earliest - time.monotonic()))
                 # The state travels in the event because dag.test() drops the kwargs of defer().
                 yield TriggerEvent({"run": self._run, "carried": self._carried, **self._variants})
@@ -89,6 +91,17 @@ class LLMJobsTrigger(BaseTrigger):
                 write([job for job in jobs if job.id in run["job_ids"]])
 
         return Poller(Wait.model_validate(self._wait), backends(TriggerAccess()), report)
+
+    def _clock(self) -> Clock:
+        """The wait ends at a time of the store's."""
+        from airflow_provider_llm._airflow.handle import Handle
+        from airflow_provider_llm._core.run.clock import Clock
+
+        clock = Clock()
+        for run in self._runs[:1]:
+            with suppress(Exception):  # a triggerer need not reach work_dir, and a wrong clock only moves the wake-up
+                clock.set_by(Handle.model_validate(run["handle"]).run_folder())
+        return clock
 
     def _after_kill(self) -> None:
         from airflow_provider_llm._airflow.handle import Handle

@@ -2,25 +2,31 @@
 
 That one rule orders all writers. Of two tries that decide the same thing, one is recorded and the other
 reads the record and decides again.
+
+A purge leaves a mark with the last number that it frees, and no number up to that counts again. So a process that
+slept through the purge can neither add to a later ledger of the run nor delete from it.
 """
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from airflow_provider_llm._core.contract.errors import RecordError
-from airflow_provider_llm._core.ledger.events import Event, Planned, Purged, Record, Submitted
+from airflow_provider_llm._core.ledger.events import Event, Planned, Purged, Record, Submitted, Try
 from airflow_provider_llm._core.ledger.quotes import unquoted
 from airflow_provider_llm._core.ledger.state import State
 from airflow_provider_llm._core.storage.locations import Location, delete_all, in_parallel
-from airflow_provider_llm._core.storage.names import new_id
+from airflow_provider_llm._core.storage.names import folder_name, new_id
 from airflow_provider_llm._core.storage.versions import parse_record
 
 _RECORD_NAME = re.compile(r"(\d{6,})\.json")
-
-
 _READ_TOGETHER = 16
+PURGE_MARKS = "purged"  # in work_dir, so that the run's own folder can go
+_LAST_TRY = "last-try.json"
+_UNCHECKED_SECONDS = 1.0  # a reader looks for a mark only this often
 
 
 class Ledger:
@@ -30,22 +36,66 @@ class Ledger:
         self._now = now
         self._state: State | None = None
         self._unquoted: dict[int, Record] = {}
+        work_dir, *run = run_folder.path.rsplit("/", 4)  # as TaskRun.folder lays it out
+        self._marks = replace(run_folder, path=work_dir) / PURGE_MARKS / folder_name("/".join(reversed(run)))
+        self._purged = 0  # a purge up to this number does not concern the state
+        self._checked_at = 0.0
 
     @property
     def state(self) -> State:
         """As last read. One object for the life of the ledger, brought up to date in place."""
-        if self._state is None:
-            self._state = self._load()
+        while self._state is None:
+            try:
+                self._state = self._load()
+            except RecordError:
+                if self._last_purge() <= self._purged:
+                    raise
         return self._state
 
     def refresh(self) -> State:
         state = self.state
-        while (record := self._read(state.records + 1)) is not None:
-            self._apply(state, record)
-        return state
+        while True:
+            try:
+                while (record := self._read(state.records + 1)) is not None:
+                    self._apply(state, record)
+            except RecordError:
+                if not self._skip_purged(state):
+                    raise
+            else:
+                if abs(self._now() - self._checked_at) < _UNCHECKED_SECONDS or not self._skip_purged(state):
+                    return state
+
+    def purge(self, records: int, files: list[Location]) -> bool:
+        """Delete the run's `files`, unless the ledger has grown beyond that many records."""
+        if passes := self.state.passes:
+            (self._marks / _LAST_TRY).write(json.dumps([passes[-1].by.number, passes[-1].attached_at]).encode())
+        if not self.append(Purged(after=records)):
+            return False
+        (self._marks / f"{records + 1:06}.json").write(b"{}")
+        delete_all([*files, self.file(records + 1)])
+        return True
+
+    def purged_a_later_try(self, by: Try, started_at: float) -> bool:
+        """Whether a later try came, and was purged, since this one started."""
+        if self.state.passes or not self._purged or not (data := (self._marks / _LAST_TRY).read()):
+            return False
+        number, attached_at = json.loads(data)
+        return number > by.number and attached_at > started_at
+
+    def _last_purge(self) -> int:
+        self._checked_at = self._now()
+        return max(_numbers(self._marks), default=0)
+
+    def _skip_purged(self, state: State) -> bool:
+        """Go on after a purge whose record was gone before it could be read. False if there is none."""
+        if (last := self._last_purge()) <= self._purged:
+            return False
+        state.records, self._unquoted = last - 1, {}
+        self._take(state, Record(at=self._now(), writer=self.writer, event=Purged(after=last - 1)))
+        return True
 
     def forget_if_purged(self) -> None:
-        """For a reader that lives long: a purge leaves no record behind, and numbering then starts again."""
+        """For a reader that lives long: the run's folder may be deleted, and numbering then starts again."""
         if self._state and self._state.records:
             last = self._read(self._state.records)
             if last is None or last.at != self._state.updated_at:
@@ -56,9 +106,12 @@ class Ledger:
         state = self.state
         while state.accepts(event):
             record = Record(at=self._now(), writer=self.writer, event=event)
-            if self.file(state.records + 1).create(record.model_dump_json().encode()):
-                self._take(state, record)
-                return True
+            if self.file(number := state.records + 1).create(record.model_dump_json().encode()):
+                if self._last_purge() < number:
+                    self._take(state, record)
+                    return True
+                self.file(number).delete()  # the number was free only because it had been purged
+                self._skip_purged(state)
             self.refresh()
         return False
 
@@ -79,10 +132,10 @@ class Ledger:
 
     def history(self) -> Iterator[State]:
         """Each piece of work since the last purge as it ended, oldest first. Read anew from storage."""
-        listed = self._numbers()
+        listed, purged = self._unpurged()
         records = dict(zip(listed, in_parallel(self._read, listed), strict=True))
-        purges = [number for number, record in records.items() if record and isinstance(record.event, Purged)]
-        state = State(records=max(purges, default=0))
+        starts = [number for number, record in records.items() if record and _follows_nothing(record.event)]
+        state = State(records=max(starts, default=purged + 1) - 1)
         for number in range(state.records + 1, max(listed, default=0) + 1):
             record = self._required(number, records)
             if _starts_afresh(record.event) and state.passes:
@@ -92,9 +145,10 @@ class Ledger:
         if state.passes:
             yield state
 
-    def _numbers(self) -> list[int]:
-        names = (_RECORD_NAME.fullmatch(file.name) for file in (self.run_folder / "ledger").files())
-        return [int(name[1]) for name in names if name]
+    def _unpurged(self) -> tuple[list[int], int]:
+        # In this order, since a purge leaves its mark before it deletes.
+        listed, purged = _numbers(self.run_folder / "ledger"), self._last_purge()
+        return [number for number in listed if number > purged], purged
 
     def _required(self, number: int, read: dict[int, Record | None]) -> Record:
         # A listing made while another try writes may skip a record.
@@ -103,7 +157,7 @@ class Ledger:
         raise self._error(number, "is missing, though later records exist")
 
     def _load(self) -> State:
-        listed = self._numbers()
+        listed, self._purged = self._unpurged()
         records: dict[int, Record | None] = {}
         starts: list[int] = []
         # From the end, since a command that is run every day has a long history that no longer matters.
@@ -112,7 +166,8 @@ class Ledger:
             records.update(zip(some, in_parallel(self._read, some), strict=True))
             if starts := [number for number in some if (record := records[number]) and _needs_no_past(record.event)]:
                 break
-        state = State(records=max(starts, default=1) - 1)
+        self._purged = max(starts, default=self._purged + 1) - 1
+        state = State(records=self._purged)
         for number in range(state.records + 1, max(listed, default=0) + 1):
             self._apply(state, self._required(number, records))
         return state
@@ -126,6 +181,8 @@ class Ledger:
 
     def _take(self, state: State, record: Record) -> None:
         state.apply(record)
+        if isinstance(record.event, Purged):
+            self._purged = max(self._purged, state.records)
         if cleaned := unquoted(record):
             self._unquoted[state.records] = cleaned
 
@@ -149,9 +206,16 @@ class Ledger:
         )
 
 
+def _numbers(folder: Location) -> list[int]:
+    return [int(name[1]) for file in folder.files() if (name := _RECORD_NAME.fullmatch(file.name))]
+
+
 def _needs_no_past(event: Event) -> bool:
-    # A purge may delete its own record just as a try that has read it starts a first pass after it.
-    return _starts_afresh(event) or (isinstance(event, Planned) and event.replaces is None)
+    return _starts_afresh(event) or _follows_nothing(event)
+
+
+def _follows_nothing(event: Event) -> bool:
+    return isinstance(event, Purged) or (isinstance(event, Planned) and event.replaces is None)
 
 
 def _starts_afresh(event: Event) -> bool:

@@ -179,7 +179,7 @@ class Destination(Sink):
 
 
 def require_outside_records(place: Location, work_dir: Location | None) -> None:
-    if work_dir and any(place.is_within(work_dir / name) for name in ("runs", "answers", "store", "spend")):
+    if work_dir and any(place.is_within(work_dir / name) for name in ("runs", "answers", "store", "spend", "purged")):
         raise InputError(f"The destination {place} lies among the records in work_dir.")
 
 

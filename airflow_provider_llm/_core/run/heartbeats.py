@@ -9,7 +9,7 @@ from airflow_provider_llm._core.storage.locations import Location
 
 
 class Heartbeat(msgspec.Struct):
-    at: float
+    at: float  # zero once the worker has left
     done: int
     # The intent to pay: the worker starts no more of the part's requests than this, counting those that are saved.
     allowed: int = 0

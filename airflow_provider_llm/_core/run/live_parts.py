@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
@@ -37,16 +38,27 @@ class LiveParts:
 
     def taken(self, part: PartState) -> bool:
         """Whether another worker is at work on the part just now."""
-        beat, now = last_heartbeat(self._space.folder, part), self._space.clock.now()
-        if beat is None or now >= beat.at + LEASE_SECONDS:
-            return False
-        part.not_before = min(beat.at + LEASE_SECONDS, now + SAVE_SECONDS)
-        return True
+        if left := self._lease_left(part, last_heartbeat(self._space.folder, part)):
+            part.not_before = self._space.clock.now() + min(left, SAVE_SECONDS)
+        return bool(left)
+
+    def _lease_left(self, part: PartState, beat: Heartbeat | None) -> float:
+        """By the store's stamp on the heartbeat, so neither machine's clock has a say."""
+        if not (beat and beat.at and part.claim):
+            return 0.0
+        clock, folder = self._space.clock, self._space.folder
+        file = heartbeat_file(folder, part, part.claim.writer, part.claims)
+        for again in (False, True):  # this machine's clock may have jumped since it was set
+            clock.set_by(folder, again=again)
+            with suppress(FileNotFoundError):
+                if (left := LEASE_SECONDS - max(0.0, clock.age_of(file))) > 0:
+                    return left
+        return 0.0
 
     def work(self, part: PartState) -> None:
         space, number = self._space, part.claims + 1
         beat = last_heartbeat(space.folder, part)
-        if beat and space.clock.now() < beat.at + LEASE_SECONDS:
+        if self._lease_left(part, beat):
             return None
         try:
             unsaved = self._unsaved(part, space.checkpoints(part) if part.claims else [])
@@ -61,8 +73,7 @@ class LiveParts:
         if not self._ledger.append(Claimed(part_id=part.part.id, number=number, doubtful_usd=lost_usd)):
             return heartbeat.delete()
         try:
-            with scratch_folder() as scratch:
-                finished = stint.run(scratch)
+            finished = stint.run()
         except AllRejected as error:
             return self.close(part, ("rejected", str(error)))
         self._window = stint.window
@@ -72,7 +83,7 @@ class LiveParts:
         """Merge what was saved into one segment. Requests that were not saved go back to the pass."""
         space, claims = self._space, part.claims
         beat = last_heartbeat(space.folder, part)
-        if beat and space.clock.now() < beat.at + LEASE_SECONDS:
+        if self._lease_left(part, beat):
             return None
         with scratch_folder() as scratch:
             try:

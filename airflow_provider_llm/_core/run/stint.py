@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import queue
 from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
+from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -20,6 +21,7 @@ from airflow_provider_llm._core.run.heartbeats import Heartbeat
 from airflow_provider_llm._core.run.live_engine import Answered, LiveEngine
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.names import new_id
 
 log = logging.getLogger(__name__)
 
@@ -69,10 +71,10 @@ class Stint:
         """The first heartbeat, which comes before the claim."""
         self._allow(*self._write_heartbeat(self.window))
 
-    def run(self, scratch: Path) -> bool:
+    def run(self) -> bool:
         """True if every request of the part now has a saved result."""
         space, engine, clock, owner = self._space, self._engine, self._space.clock, self._part.owner
-        self._file, self._judge = scratch / "checkpoint.parquet", space.judge(owner.planned)
+        self._judge = space.judge(owner.planned)
         leave_at, grace = float("inf"), _LONGEST_GOODBYE_SECONDS
         try:
             for answered in engine.run(space.plan_files(owner.planned).select(self._index["row"])):
@@ -104,7 +106,8 @@ class Stint:
                 self._after_save(self._saved.get(timeout=0.2 if engine.held_back else 0))
             return
         interval = _SAVE_WHEN_STOPPING_SECONDS if engine.closing and self._unsaved else self._save_seconds
-        due = now >= self._saved_at + (min(interval, 0.5) if self._failed_saves else interval)
+        # Either way, since a clock that is put back must not hold up the heartbeats.
+        due = abs(now - self._saved_at) >= (min(interval, 0.5) if self._failed_saves else interval)
         running_out = (
             engine.allowed < min(len(self._index) + 1, engine.started + self.window // 2) and not self._failed_saves
         )
@@ -178,12 +181,14 @@ class Stint:
     def _store_answers(self) -> None:
         if not self._saving:
             return
-        with SegmentWriter(self._file, self._part, self._index, self._judge, self._space.clock.now()) as writer:
+        space, part = self._space, self._part
+        data: Any = io.BytesIO()  # in memory, so that a full temporary folder loses no answer
+        with SegmentWriter(data, part, self._index, self._judge, space.clock.now()) as writer:
             for request, result in self._saving:
                 place = place_of(request.id, "", len(self._index))
                 assert place is not None
                 writer.add(place, result)
-        self._space.store_answers(writer.file, self._part, checkpoint=True)
+        (space.folder / "bought" / f"{part.part.id}-{new_id()[:8]}.checkpoint.parquet").write(data.getvalue())
         self._done += len(self._saving)
         self._saving.clear()
 

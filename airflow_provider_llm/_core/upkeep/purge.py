@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 
 from airflow_provider_llm._core.answers.kinds import Kinds
 from airflow_provider_llm._core.contract.errors import RecordError
-from airflow_provider_llm._core.ledger.events import Purged
-from airflow_provider_llm._core.ledger.records import Ledger
+from airflow_provider_llm._core.ledger.records import PURGE_MARKS, Ledger
 from airflow_provider_llm._core.ledger.state import Stage, State
 from airflow_provider_llm._core.storage.locations import Location, delete_all, remove_empty_folders
 from airflow_provider_llm._core.storage.names import is_folder_name
@@ -25,7 +24,7 @@ from airflow_provider_llm._core.upkeep.listing import (
     size_of,
 )
 from airflow_provider_llm._core.upkeep.pruning import Pruner
-from airflow_provider_llm._core.upkeep.settling import RESULTS_KEPT_SECONDS, is_under_way, settle
+from airflow_provider_llm._core.upkeep.settling import RESULTS_KEPT_SECONDS, is_under_way, settle, store_time
 
 _LONGEST_START_SECONDS = 3_600
 
@@ -46,6 +45,7 @@ def in_use(state: State, now: float) -> bool:
 
 
 def purge(work_dir: Location, older_than: float, now: Callable[[], float], *, dry_run: bool = False) -> PurgeReport:
+    now = now if dry_run else store_time(work_dir, now)
     return _Purge(work_dir, now() - older_than, now, dry_run).run()
 
 
@@ -63,8 +63,11 @@ class _Purge:
             runs = [run for run in runs if self._take(step, run)]
         scopes_in_use = {place.scope for place in shelves(self._work_dir) if self._prune(place)}
         self._remove_leftovers(scopes_in_use)
+        if not self._dry_run:
+            marks = our_files(self._work_dir / PURGE_MARKS)
+            delete_all([mark for mark in marks if is_old(mark, self._now() - RESULTS_KEPT_SECONDS)])
         if self._work_dir.is_local and not self._dry_run:
-            for top in ("runs", "answers", "store"):
+            for top in ("runs", "answers", "store", PURGE_MARKS):
                 for folder in (self._work_dir / top).local_path.glob("*"):
                     if is_folder_name(folder.name):
                         remove_empty_folders(Location.local(folder))
@@ -117,15 +120,9 @@ class _Purge:
                 return False
             written = [file for name in ("bought", "ledger") for file in (run.folder / name).files()]
             files = list(dict.fromkeys([*files, *written]))
-        event = Purged(after=state.records)
+        records = state.records
         spend_archive.archive(self._work_dir, ledger)
-        if not ledger.append(event):
-            return False
-        # The Purged record goes last: until then, a purge that is interrupted leaves a ledger that can be read.
-        delete_all(files)
-        if ledger.refresh().records == event.after + 1:
-            ledger.file(event.after + 1).delete()
-        return True
+        return ledger.purge(records, files)
 
     def _has_wanted_answers(self, run: RunFolder, state: State) -> bool:
         """Whether it paid for answers that are on no shelf, and that a kept run may be waiting for."""
@@ -166,7 +163,7 @@ class _Purge:
 
 def _is_as_listed(run: RunFolder, ledger: Ledger) -> bool:
     """False if a try has added to the ledger since its files were listed."""
-    return not ledger.state.records or ledger.file(ledger.state.records) in run.files
+    return not ledger.state.passes or ledger.file(ledger.state.records) in run.files
 
 
 def _is_starting(state: State, files: list[Location], now: float) -> bool:

@@ -9,16 +9,26 @@ from typing import NoReturn
 from airflow_provider_llm._core.contract.backend import Backends
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.ledger.events import Replaced
-from airflow_provider_llm._core.ledger.records import Ledger
+from airflow_provider_llm._core.ledger.records import PURGE_MARKS, Ledger
 from airflow_provider_llm._core.ledger.state import Stage, State
 from airflow_provider_llm._core.run import decisions
+from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.run.live_parts import LiveParts
 from airflow_provider_llm._core.run.shelving import shelve
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.names import folder_name
 
 # No service keeps a job's results for longer than this.
 RESULTS_KEPT_SECONDS = 45 * 86_400
+
+
+def store_time(work_dir: Location, machine_time: Callable[[], float]) -> Callable[[], float]:
+    """The time by which runs date their records. It makes no work_dir where there is none."""
+    clock = Clock(machine_time)
+    if not work_dir.is_local or work_dir.local_path.is_dir():
+        clock.set_by(work_dir / PURGE_MARKS / folder_name("clock"))  # where a purge sweeps up
+    return clock.now
 
 
 def is_under_way(state: State, now: float) -> bool:
@@ -42,7 +52,7 @@ def settle(work_dir: Location, ledger: Ledger, now: Callable[[], float] = time.t
     if state.is_settled:
         return True
     current, by = state.current, state.current.by
-    space = Workspace(work_dir, current.planned.task, Backends(_no_service))
+    space = Workspace(work_dir, current.planned.task, Backends(_no_service), clock=Clock(now))
     space.ledger, space.folder = ledger, ledger.run_folder
     for part in state.open_parts:
         if state.current is not current or current.by != by:
