@@ -41,8 +41,6 @@ class UnknownColumn(InputError, KeyError, AttributeError):
 class Row(Sparse):
     """A row's values, as `row["text"]` or `row.text`. Either finds a column called `Text `."""
 
-    __slots__ = ()
-
     def __missing__(self, name: str) -> Any:
         column = match_column(str(name), [*self, *self._absent])
         if column is None:
@@ -214,7 +212,7 @@ class Prompter:
         layouts = own_layouts(table) if self.uses_whole_row else [None] * len(table)
         for layout, *values in zip(layouts, *cells, strict=True):
             row = Row(zip(bound, values, strict=True))
-            yield Row(((name, row[name]) for name in layout[0]), layout[1]) if layout else row
+            yield Row({name: row[name] for name in layout[0]}).lacking(layout[1]) if layout else row
 
     def in_bulk(self, table: pa.Table) -> tuple[str | None, list[str | None]] | None:
         """Where it can be had quickly: one system text, and each row's prompt or None to ask for it singly."""
@@ -231,7 +229,7 @@ class Prompter:
         """The system text and the prompt, as the template or function gave them."""
         files = self._files(row) if self.file_columns else None
         if files and not isinstance(self._prompt, Template):
-            row, files = Row(row | files, row._absent), None
+            row, files = Row(row | files).lacking(row._absent), None
         given = row | dict.fromkeys(row._absent)  # a function may change its row
         try:
             system, prompt = self._ask(row)

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import date, time, timedelta
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -29,14 +29,11 @@ _AS_GIVEN = (str, bool, bytes, type(None))
 class Sparse(dict[str, Any]):
     """An object in which a key that only other rows have is null, but is not listed."""
 
-    __slots__ = ("_absent",)
+    _absent: Collection[str] = ()
 
-    def __init__(self, values: Any = (), absent: Collection[str] = ()) -> None:
-        super().__init__(values)
-        self._absent = absent
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (dict(self), self._absent)
+    def lacking(self, names: Collection[str]) -> Self:
+        self._absent = names
+        return self
 
     def __missing__(self, name: str) -> Any:
         if name not in self._absent:
@@ -128,7 +125,8 @@ def _alone(value: Any) -> Any:
 def _sparse(value: Any, type_: pa.DataType) -> Any:
     if isinstance(value, dict) and pa.types.is_struct(type_):
         types = {field.name: field.type for field in type_}
-        return Sparse({key: _sparse(member, types[key]) for key, member in value.items()}, types.keys() - value.keys())
+        members = Sparse({key: _sparse(member, types[key]) for key, member in value.items()})
+        return members.lacking(types.keys() - value.keys())
     if isinstance(value, list) and pa.types.is_list(type_):
         return [_sparse(member, type_.value_type) for member in value]
     return value
