@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ ModelIds = Mapping[str, str]  # the catalogue id of each source
 
 _MOUNT = "/opt/ds/model/deployed_model"
 _SIZE_LIMIT = 2048
+_MAX_LORA_RANK = 256  # vLLM's own 16 refuses many adapters, and only once the GPU is rented
+_FIRST_IMAGE_WITH_SERVE = (0, 11, 1)  # vLLM's earlier images start its api_server module
 # The route behind /predict, and the task's name in MULTI_MODEL_CONFIG.
 _TASKS = {
     "chat": ("/v1/chat/completions", "text_generation"),
@@ -54,13 +57,24 @@ def container_details(spec: Spec, candidate: Candidate, model_ids: ModelIds) -> 
 def _arguments(spec: Spec, candidate: Candidate, model_ids: ModelIds) -> list[str]:
     server, model = spec.container.server, spec.model[0]
     fixed = _present(
-        (server.model_flag, _mounted(spec, model, model_ids)),
         (server.host_flag, "0.0.0.0"),
         (server.port_flag, spec.container.port),
     )
     adapters = [f"{adapter.name}={_mounted(spec, adapter, model_ids)}" for adapter in model.adapters]
     lora: Flags = (("--lora-modules", *adapters),) if adapters else ()
-    return words((*fixed, *_model_flags(spec, model, candidate), *lora))
+    path = _mounted(spec, model, model_ids)
+    named = ((path,),) if _runs_vllm_serve(spec) else _present((server.model_flag, path))
+    return words((*named, *fixed, *_model_flags(spec, model, candidate), *lora))
+
+
+def _runs_vllm_serve(spec: Spec) -> bool:
+    """That command takes the model as its first argument, and the api_server module only as a flag."""
+    container = spec.container
+    start = " ".join((*container.entrypoint, *container.command)).split()
+    if container.kind != "vllm" or container.entrypoint or "serve" in start:
+        return container.kind == "vllm" and "serve" in start
+    version = re.match(r"v?(0)\.(\d+)(?:\.(\d+))?", container.image.version)
+    return not version or tuple(map(int, version.groups("0"))) >= _FIRST_IMAGE_WITH_SERVE
 
 
 def _start_script_env(spec: Spec, candidate: Candidate, model_ids: ModelIds) -> dict[str, str]:
@@ -115,7 +129,7 @@ def _model_flags(spec: Spec, model: Model, candidate: Candidate) -> Flags:
         (server.context_flag, candidate.max_model_len),
     )
     if model.adapters:
-        defaults += (("--enable-lora",),)
+        defaults += (("--enable-lora",), ("--max-lora-rank", str(_MAX_LORA_RANK)))
     if container.kind == "llama.cpp":
         defaults += _present(("--n-gpu-layers", 999 if gpus else None))
         defaults += (("--embeddings",),) if model.task == "embedding" else ()

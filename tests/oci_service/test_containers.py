@@ -143,7 +143,29 @@ def test_adapters_are_loaded_under_their_names():
     made = details({"source": SOURCE, "adapters": [{"name": "sql", "source": "oci://weights@acme/sql"}]})
     assert made["cmd"][:2] == ["--model", f"{MOUNT}/id-odsc-llm/qwen"]
     assert made["cmd"][-2:] == ["--lora-modules", f"sql={MOUNT}/id-sql/sql"]
-    assert "--enable-lora" in made["cmd"]
+    assert "--enable-lora --max-lora-rank 256" in " ".join(made["cmd"])
+
+
+def test_the_users_own_lora_rank_replaces_ours():
+    model = {"source": SOURCE, "adapters": [{"name": "sql", "source": "oci://weights@acme/sql"}]}
+    command = details(model, flags={"max_lora_rank": 8})["cmd"]
+    assert [command[n + 1] for n, word in enumerate(command) if word == "--max-lora-rank"] == ["8"]
+
+
+@pytest.mark.parametrize(
+    ("version", "start", "as_flag"),
+    [
+        ("v0.11.0", {}, True),
+        ("v0.11.1", {}, False),
+        ("v0.36.0-cu130", {}, False),
+        ("latest", {}, False),
+        ("v0.10.2", {"entrypoint": ["vllm", "serve"]}, False),
+        ("v0.36.0", {"entrypoint": ["python3", "-m", "vllm.entrypoints.openai.api_server"]}, True),
+    ],
+)
+def test_vllm_serve_gets_the_model_as_its_first_argument(version, start, as_flag):
+    command = details(image=f"iad.ocir.io/acme/vllm-openai:{version}", **start)["cmd"]
+    assert command[: command.index("--host")] == ["--model"] * as_flag + [f"{MOUNT}/qwen"]
 
 
 def test_several_models_each_have_their_gpus_task_flags_and_path():
