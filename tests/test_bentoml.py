@@ -41,6 +41,10 @@ METHODS = {
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         service = self.server.service
+        if self.path == f"{service.gateway}/schema.json":
+            self.path = "/schema.json"
+        else:
+            self.path = self.path.removeprefix(service.gateway + service.prefix).replace("schema.json", "nothing")
         if self.headers["authorization"] != f"Bearer {KEY}":
             self.reply(401, {"error": f"{self.headers['authorization']} is wrong"})
         elif self.path == "/readyz":
@@ -54,7 +58,7 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(404, "Not Found")
 
     def do_POST(self):
-        service, name = self.server.service, self.path[1:]
+        service, name = self.server.service, self.path.rpartition("/")[2]
         body = self.rfile.read(int(self.headers["content-length"])).decode()
         value = json.loads(body) if METHODS[name][0] == JSON else body
         service.calls.append(value)
@@ -98,6 +102,7 @@ def bento(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.service = SimpleNamespace(model="bentoml:shout", options={}, methods=list(METHODS), calls=[])
         server.service.connection = connection(server.server_port)
+        server.service.gateway = server.service.prefix = ""
         server.service.probes = server.service.unready = 0
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield Bench(server.service, tmp_path, monkeypatch)
@@ -117,6 +122,15 @@ def test_text_travels_raw_and_is_reused_whether_or_not_the_only_method_is_named(
     assert bento.run(rows)["reused"] == 2
     assert bento.column("answer") == ['SAY "É"', "{}"]
     assert sorted(bento.service.calls) == ['say "é"', "{}"]
+
+
+@pytest.mark.parametrize(("gateway", "prefix"), [("", "/v1"), ("/bento", ""), ("/bento", "/api/v1")])
+def test_a_batchable_method_is_known_under_a_path_prefix(bento, gateway, prefix):
+    service = bento.service
+    service.gateway, service.prefix = gateway, prefix
+    bento.connect(service.connection | {"host": service.connection["host"] + gateway + prefix})
+    bento.run([{"text": "ab"}, {"text": "cd"}], model="bentoml:reverse")
+    assert (bento.column("answer"), service.calls) == (["ba", "dc"], [{"texts": ["ab", "cd"]}])
 
 
 def test_columns_map_to_arguments_and_the_reply_is_typed(bento):

@@ -6,6 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -161,12 +162,17 @@ class BentoML(Endpoint):
 
     def _http_methods(self) -> list[Method]:
         document = msgspec.json.decode(self._get("/docs.json"))
-        try:
-            # OpenAPI shows a batchable method as any other that takes a list.
-            routes = msgspec.json.decode(self._get("/schema.json"))["routes"]
-        except Rejected:
-            routes = []  # services with descriptors have no such document
-        return list(read_openapi(document, {route["name"] for route in routes if route.get("batchable")}))
+        methods, url = list(read_openapi(document, ())), self.url
+        # OpenAPI shows a batchable method as any other that takes a list. The document that tells them apart lies
+        # above the service's path_prefix, and below a gateway's.
+        for _ in range(url.count("/") - 1):
+            with suppress(AccessError, *MALFORMED):
+                reply = self.request("GET", f"{url}/schema.json", timeout=_PROBE_SECONDS)
+                routes = {route["name"]: route.get("batchable") for route in reply.json()["routes"]}
+                if all(method.name in routes for method in methods):  # or it is another service's
+                    return list(read_openapi(document, {name for name in routes if routes[name]}))
+            url = url.rpartition("/")[0]
+        return methods  # services with descriptors have no such document
 
     def _get(self, route: str) -> bytes:
         return self.request("GET", self.url + route, timeout=_PROBE_SECONDS).content
