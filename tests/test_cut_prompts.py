@@ -22,6 +22,10 @@ def answered(content, tokens, system=None, finish="stop", params=None, **usage):
 CUT = {
     "prose": (PROSE, 512),
     "a fifth of it": (PROSE, 4096),
+    "long words": ("Delivery information remains unavailable. " * 548, 4096),
+    "Russian": ("Посылка задерживается, деньги списали дважды. " * 500, 4096),
+    "an identifier": ("0123456789abcdef" * 1_440, 4096),
+    "half of the Chinese": ("包裹没有送到而且我被收了两次钱。" * 600, 4096),
     "an odd context": (PROSE, 700),
     "one long word": ("x" * 24_000, 512),
     "Chinese": ("包裹没有送到而且我被收了两次钱。" * 500, 512),

@@ -96,7 +96,7 @@ EXCHANGES = {
     "text-classification": (HI, HI, [LABELS[::-1]], LABELS),
     "token-classification": (HI, HI, [WORD | {"entity_group": "X"}], [WORD | {"label": "X"}]),
     "fill-mask": (HI, HI, FILLED, FILLED),
-    "feature-extraction": (HI, HI, [[0.5, 1]], [0.5, 1.0]),
+    "feature-extraction": (HI, HI | {"truncate": False}, [[0.5, 1]], [0.5, 1.0]),
     "text-to-image": (HI, HI, PNG, PNG),
     "text-to-speech": (HI, HI, FLAC, FLAC),
     "zero-shot-classification": (
@@ -230,7 +230,7 @@ def test_a_bad_row_is_not_sent_and_the_others_go_on(hub, task, change, reason):
     assert bodies(hub) == [body]
 
 
-def test_a_row_rejected_inside_a_batch_fails_alone_and_once(hub):
+def test_a_row_rejected_inside_a_batch_fails_alone_and_once_a_run(hub):
     def embed(body):
         texts = body["inputs"] if isinstance(body["inputs"], list) else [body["inputs"]]
         return (413, {"error": "too long"}, {}) if "5" in texts else [[float(text), 0] for text in texts]
@@ -241,8 +241,8 @@ def test_a_row_rejected_inside_a_batch_fails_alone_and_once(hub):
         hub.run(rows, task="feature-extraction", prompt=None, request_params={"normalize": True}, max_failed_fraction=1)
         hub.next_day()
     assert hub.column("answer") == [None if number == 5 else [number, 0] for number in range(8)]
-    assert bodies(hub)[0] == {"inputs": list("01234567"), "normalize": True}
-    assert [body["inputs"] for body in bodies(hub)].count("5") == 1
+    assert bodies(hub)[0] == {"inputs": list("01234567"), "normalize": True, "truncate": False}
+    assert [body["inputs"] for body in bodies(hub)].count("5") == 2
 
 
 def test_rows_with_their_own_parameters_do_not_share_a_call(hub):

@@ -108,14 +108,14 @@ def test_embeddings_share_calls(own):
 @pytest.mark.parametrize(
     ("status", "message"), [(400, "too long"), (413, "too long"), (500, "input (9 tokens) is too large to process")]
 )
-def test_a_rejected_row_in_a_call_of_many_fails_alone_and_once(strict, status, message):
+def test_a_rejected_row_in_a_call_of_many_fails_alone_and_once_a_run(strict, status, message):
     strict.service.respond = lambda call: Reply(error=status, message=message) if call.prompt == "ticket 13" else ""
     for _ in range(2):
         strict.next_day()
         strict.run(tickets(40), task="embedding", max_failed_fraction=0.1)
         assert [row["id"] for row in strict.rows if row["answer_status"] != "ok"] == [13]
     assert message in strict.rows[13]["answer_error"]
-    assert [call.body["input"] for call in strict.service.calls].count("ticket 13") == 1
+    assert [call.body["input"] for call in strict.service.calls].count("ticket 13") == 2
     strict.assert_billed_once([row for row in tickets(40) if row["id"] != 13])
 
 

@@ -112,11 +112,12 @@ class Bedrock(BatchBackend):
             strict = self._expects_known_shape(model, self._bodies.invocation_type)
             result = parse_body(msgspec.json.decode(reply["body"]) if "body" in reply else reply, strict)
             if result.input_tokens is None and "x-amzn-bedrock-input-token-count" in headers:
-                uncached, result.output_tokens, read, written = (
-                    int(headers.get(f"x-amzn-bedrock-{kind}-token-count", 0))
+                uncached, output, read, written = (
+                    max(0, int(headers.get(f"x-amzn-bedrock-{kind}-token-count", 0)))
                     for kind in ("input", "output", "cache-read-input", "cache-write-input")
                 )
-                result.input_tokens = uncached + read + written
+                result.input_tokens = uncached + read + written or None
+                result.output_tokens = (output or None) if result.text else output
                 result.cache_read_tokens, result.cache_write_tokens = read or None, written or None
         return [result]
 

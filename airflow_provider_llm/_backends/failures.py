@@ -31,7 +31,8 @@ _TOO_LARGE = re.compile(
 )
 # A bare "try again" also ends messages about what the user must change first.
 _SERVER_FAULT = re.compile(
-    r"internal.?(server|error|failure)|(server|unexpected).?error|unavailable|try again (later|in )", re.IGNORECASE
+    r"internal.?(server|error|failure)|(server|unexpected).?error|unavailable|try again (later|in )|being provisioned",
+    re.IGNORECASE,
 )
 
 # Whoever answered gave up waiting for the model, which may have run. 520 to 527 are Cloudflare's.

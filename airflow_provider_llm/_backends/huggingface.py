@@ -12,14 +12,15 @@ from typing import Any
 import msgspec
 from pydantic import Field
 
-from airflow_provider_llm._backends.endpoint import Endpoint, EndpointOptions
+from airflow_provider_llm._backends.endpoint import EndpointOptions
+from airflow_provider_llm._backends.model_server import ModelServer
 from airflow_provider_llm._core.answers.answer_types import AnswerType
 from airflow_provider_llm._core.contract.backend import Access, Connection
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Generation, Target
-from airflow_provider_llm._formats.hub_bodies import HubBodies, Payload, Server, checked_request_params
+from airflow_provider_llm._formats.hub_bodies import TEI_TASKS, HubBodies, Payload, Server, checked_request_params
 from airflow_provider_llm._formats.hub_checks import Parameters
 from airflow_provider_llm._formats.hub_tasks import TASKS
 from airflow_provider_llm._formats.openai_bodies import OpenAIBodies
@@ -37,7 +38,7 @@ class HubOptions(EndpointOptions):
     rows_per_call: int = Field(default=32, ge=1, le=2048)  # of feature-extraction
 
 
-class HuggingFace(Endpoint):
+class HuggingFace(ModelServer):
     Options = HubOptions
     tasks = ("chat", *TASKS)
 
@@ -82,6 +83,11 @@ class HuggingFace(Endpoint):
         pipeline = f"/pipeline/{task}" if task in _NAMED_IN_PATH else ""
         return f"{root}/hf-inference/models/{self.target.model}{pipeline}"
 
+    @property
+    def root(self) -> str | None:
+        root = _API_PATH.sub("", self.url)
+        return None if root == ROUTER_URL or self.options.server in ("router", "community") else root
+
     def identity(self) -> dict[str, Any]:
         identity = super().identity()
         assert self._task_url  # a bad model id fails here, before any row is read
@@ -95,7 +101,7 @@ class HuggingFace(Endpoint):
 
     @property
     def wire(self) -> str:
-        return self.options.server or ""
+        return (self.options.server or "") + super().wire
 
     def answer_type(self) -> AnswerType | None:
         return self._bodies.answer_type() if isinstance(self._bodies, HubBodies) else None
@@ -104,7 +110,7 @@ class HuggingFace(Endpoint):
         return self._payload([request]).content
 
     def ask(self, requests: Sequence[Request]) -> list[Result]:
-        payload = self._payload(requests)
+        payload = self._payload(requests, tei=self.generation.task in TEI_TASKS and self.facts().kind == "tei")
         headers = {
             "content-type": payload.media_type,
             "accept": self._bodies.accept if isinstance(self._bodies, HubBodies) else payload.media_type,
@@ -113,12 +119,14 @@ class HuggingFace(Endpoint):
         }
         reply = self.request("POST", self._task_url, content=payload.content, headers=headers)
         if isinstance(self._bodies, OpenAIBodies):
-            return self._bodies.parse(msgspec.json.decode(reply.content), requests)
+            [result] = self._bodies.parse(msgspec.json.decode(reply.content), requests)
+            self.blame_context(result, msgspec.json.decode(payload.content))
+            return [result]
         return self._bodies.parse(reply.content, reply.headers.get("content-type", ""), len(requests))
 
-    def _payload(self, requests: Sequence[Request]) -> Payload:
+    def _payload(self, requests: Sequence[Request], *, tei: bool = False) -> Payload:
         if isinstance(self._bodies, HubBodies):
-            return self._bodies.build(requests)
+            return self._bodies.build(requests, tei=tei)
         # An endpoint serves one model, but the field must be there.
         return Payload(msgspec.json.encode(self._bodies.build(requests, self.target.model or "tgi")))
 

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from airflow_provider_llm._core.contract.backend import Access, Backend
-from airflow_provider_llm._core.contract.errors import InputError
+from airflow_provider_llm._core.contract.errors import InputError, RowError
 from airflow_provider_llm._core.contract.prices import Price
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Generation, Strict, Target, checked
 from airflow_provider_llm._core.learning.encoder import DEFAULT_ENCODER, DEFAULT_WEIGHTS, MOST_TOKENS, load_encoder
-
-log = logging.getLogger(__name__)
 
 
 class EmbeddingOptions(Strict):
@@ -30,9 +27,9 @@ class LocalEmbeddings(Backend):
     def __init__(self, target: Target, generation: Generation, access: Access) -> None:
         super().__init__(target, generation, access)
         self._options = checked(EmbeddingOptions, target.options, "options")
-        self._model, self._warned = target.model or DEFAULT_ENCODER, False
-        if generation.request_params:
-            raise InputError("The local embedding model takes no request_params.")
+        self._model = target.model or DEFAULT_ENCODER
+        if generation.request_params.keys() - {"truncate"}:
+            raise InputError("The local embedding model takes no request_params but truncate.")
 
     def identity(self) -> dict[str, Any]:
         identity = {"endpoint": "", "model": self._model, **self._options.model_dump(exclude_defaults=True)}
@@ -52,7 +49,11 @@ class LocalEmbeddings(Backend):
     def send(self, requests: Sequence[Request]) -> list[Result]:
         [request] = requests
         vector, tokens = self._encoder.embed(request.text)
-        if tokens == MOST_TOKENS and not self._warned:
-            self._warned = True
-            log.warning(f"Only the first {MOST_TOKENS} tokens of a text are embedded. Split long texts to cover them.")
+        filled = tokens == MOST_TOKENS or len(request.text) > 20 * MOST_TOKENS  # the encoder reads no further
+        if filled and not self.generation.request_params.get("truncate"):
+            raise RowError(
+                f"The text is too long: the model reads fewer than {MOST_TOKENS} tokens. Split long texts, "
+                'or pass request_params={"truncate": True} to embed only their beginnings.',
+                "prompt_too_long",
+            )
         return [Result(status="ok", embedding=vector.tolist(), input_tokens=tokens, output_tokens=0, model=self._model)]

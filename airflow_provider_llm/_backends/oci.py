@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import threading
 from collections.abc import Generator
 from functools import cached_property
@@ -15,6 +16,7 @@ from pydantic import Field, JsonValue
 
 from airflow_provider_llm._backends.deadlines import TIMED_OUT
 from airflow_provider_llm._backends.failures import Rejected
+from airflow_provider_llm._backends.model_server import ServerFacts
 from airflow_provider_llm._backends.openai_compatible import CompatibleOptions, OpenAICompatible
 from airflow_provider_llm._core.contract.backend import Access, Connection
 from airflow_provider_llm._core.contract.errors import (
@@ -36,6 +38,7 @@ _SERVED_NAME = "odsc-llm"
 _SERVING_TAG = "airflow-llm-serving"
 _SERVING_FIELDS = ("image", "imageDigest", "entrypoint", "cmd", "environmentVariables")
 _OPENAI_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
+_CONTEXT_FLAG = re.compile(r"--(?:max-model-len|max-total-tokens|ctx-size)\W+(\d+)\b")
 _MAX_BYTES = 10_000_000
 _MAX_SECONDS = 60.0
 
@@ -70,6 +73,14 @@ class OCIDeployment(OpenAICompatible):
     @cached_property
     def api_root(self) -> str:
         return self.url
+
+    def facts(self) -> ServerFacts:
+        """A deployment passes on only the task's route, but its settings show the context."""
+        stated = _CONTEXT_FLAG.findall(msgspec.json.encode(_container(self._deployment)).decode())
+        return ServerFacts(max(map(int, stated), default=None))
+
+    def get(self, path: str) -> None:
+        """No other route is reachable."""
 
     def url_for(self, path: str) -> str:
         return self.url

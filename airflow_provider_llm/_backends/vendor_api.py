@@ -24,13 +24,13 @@ from airflow_provider_llm._backends.web import (
     transport_error,
 )
 from airflow_provider_llm._core.contract.backend import Access, BatchBackend, Connection, HttpFacts, Limits
-from airflow_provider_llm._core.contract.errors import InputError, LLMError
+from airflow_provider_llm._core.contract.errors import AccessError, InputError, LLMError
 from airflow_provider_llm._core.contract.jobs import Job
 from airflow_provider_llm._core.contract.prices import Price, list_price
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Generation, Strict, Target, checked
-from airflow_provider_llm._formats.replies import read_results
+from airflow_provider_llm._formats.replies import ACCOUNT_DISABLED, read_results
 
 CREATE_SECONDS = 30.0  # well inside settle_seconds
 
@@ -87,7 +87,10 @@ class VendorApi(BatchBackend):
 
     def send(self, requests: Sequence[Request]) -> list[Result]:
         with row_level(), within(self._call_seconds), self.translated(on_demand=True):
-            return self.ask(requests)
+            results = self.ask(requests)
+        if results and results[0].error_code == ACCOUNT_DISABLED:
+            raise AccessError(results[0].error)
+        return results
 
     @cached_property
     def _call_seconds(self) -> float:

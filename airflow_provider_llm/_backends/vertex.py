@@ -33,6 +33,7 @@ from airflow_provider_llm._formats import gemini, schemas, vertex, vertex_import
 
 _JOB_NAME = re.compile(rf"projects/{PROJECT}/locations/({LOCATION})/batchPredictionJobs/(\d+)")
 _MODEL = re.compile(r"(?:publishers/google/models/|google/|models/)?(gemini-[\w.@-]+)")
+_REGIONAL_SHARE, _REGIONAL_PRICES_SINCE = 1.1, 3.5  # of the global price, and from which version of Gemini
 _NO_BATCH = "Do not support publisher model"
 _STATUSES = {
     "QUEUED": BatchStatus.QUEUED,
@@ -85,7 +86,10 @@ class Vertex(VendorApi):
         return {"endpoint": host_of("global") if endpoint.endswith(".googleapis.com") else endpoint, "model": model}
 
     def list_price(self) -> Price | None:
-        return list_price(self.price_provider, self._model)
+        listed, version = list_price(self.price_provider, self._model), re.match(r"gemini-(\d+(\.\d+)?)", self._model)
+        if not listed or self._location == "global" or (version and float(version[1]) < _REGIONAL_PRICES_SINCE):
+            return listed
+        return listed.scaled(_REGIONAL_SHARE).model_copy(update={"cache": listed.cache})
 
     @contextmanager
     def translated(self, *, on_demand: bool = False) -> Iterator[None]:

@@ -23,6 +23,7 @@ from airflow_provider_llm._core.contract.errors import (
     TransientError,
     Unreachable,
 )
+from airflow_provider_llm._formats.gemini import PROVISIONING
 
 _HTTPX_NAMES = ("httpx", "httpx2")
 _ALWAYS_SAFE_HEADERS = frozenset(("host", "accept", "accept-encoding", "content-type", "content-length", "user-agent"))
@@ -31,7 +32,10 @@ _ABOUT_THE_ACCOUNT = re.compile(
     r"insufficient_quota|billing_(hard_limit|not_active)|credit balance is too low"  # OpenAI, Anthropic
     r"|API [Kk]ey (not valid|expired|not found)|User location is not supported"  # Google
     r"|free tier is not available in your country|exceeded its (monthly )?spending cap|prepayment credits are depleted"
+    r"|budget_exceeded|Budget has been exceeded"  # LiteLLM
 )
+# So do these, which concern the server: Hugging Face's, LM Studio's and LiteLLM's.
+_NOT_SERVING = re.compile(r"The (endpoint|space) is (paused|in error)|No models loaded|Invalid model name passed")
 # Envoy's 503 for a server that took the call and then hung up.
 _CUT_OFF = re.compile(r"reset reason: (connection termination|remote reset|protocol error)")
 # A service that refuses a key may quote it, or its first and last characters.
@@ -94,9 +98,11 @@ def status_error(
     if status in (401, 403) or _ABOUT_THE_ACCOUNT.search(f"{code} {fields.get('type')} {text}"):
         return AccessError(f"HTTP {status}: {_PART_OF_A_KEY.sub('***', text)}")
     message = f"HTTP {status}{f' {code}' if code else ''}: {text}"
+    if status == 400 and _NOT_SERVING.search(text):
+        return AccessError(f"{message.rstrip('.')}. Start the endpoint with this model, and then run the task again.")
     if status == 503 and _CUT_OFF.search(text):
         return TransientError(message)
-    if status == 429 or (on_demand and status in (503, 529)):
+    if status == 429 or (on_demand and status in (503, 529)) or PROVISIONING in text:
         return quota(message, seconds_in(headers.get("retry-after") or _googles_delay(fields)))
     if status == 409:
         return ServerError(message)

@@ -35,7 +35,7 @@ def _problems(model: str, body: Mapping[str, Any], betas: Sequence[str]) -> Iter
     temperature, top_p, top_k = (body.get(name) for name in ("temperature", "top_p", "top_k"))
     has_budget = isinstance(thinking, dict) and thinking.get("type") == "enabled"
     fixed_sampling = 4.7 <= number < 6
-    if has_budget and fixed_sampling and "haiku" not in model:
+    if has_budget and fixed_sampling:
         yield f'{model} takes no thinking budget. Use "thinking": {{"type": "adaptive"}} in request_params.'
     if has_budget:
         yield from _budget_problems(body, betas)

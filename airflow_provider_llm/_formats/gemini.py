@@ -16,6 +16,7 @@ from airflow_provider_llm._formats.gemini_schemas import response_schema
 from airflow_provider_llm._formats.replies import answer, embedding, json_text, token_count
 
 _TOP_LEVEL = ("safetySettings", "tools", "toolConfig", "cachedContent", "serviceTier")
+PROVISIONING = "Service agents are being provisioned"  # a 400 that ends within minutes of a project's first use
 # Errors in result lines carry gRPC codes. Those left out here can pass.
 _HTTP_STATUSES = {3: 400, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 16: 401}
 
@@ -116,6 +117,8 @@ def parse_line(line: bytes) -> Result:
 
 
 def _error_result(error: dict[str, Any] | str) -> Result:
+    if PROVISIONING in str(error):
+        return failure(f"{PROVISIONING} for this project, which takes a few minutes.", "provisioning", 503)
     if isinstance(error, str):
         with suppress(msgspec.MsgspecError):
             error = msgspec.json.decode(error, type=dict)

@@ -19,6 +19,7 @@ from airflow_provider_llm._formats.hub_tasks import TASKS, Body, Cap
 
 Server = Literal["endpoint", "router", "tgi", "community"]
 JSON = "application/json"
+TEI_TASKS = ("text-classification", "sentence-similarity")  # those in which only TEI takes `truncate`
 
 _BOUNDS: dict[str, type[hub_checks.Parameters]] = {
     "community": hub_checks.CommunityParameters,
@@ -95,7 +96,7 @@ class HubBodies:
     def answer_type(self) -> AnswerType:
         return hub_answers.Records(list[str], hub_answers.texts) if self._several_texts else self.task.answer()
 
-    def build(self, requests: Sequence[Request]) -> Payload:
+    def build(self, requests: Sequence[Request], *, tei: bool = False) -> Payload:
         rows = [self._checked(request) for request in requests]
         inputs, parameters = rows[0]
         if len(rows) > 1:
@@ -108,7 +109,10 @@ class HubBodies:
         if isinstance(inputs, bytes) and not parameters:
             return Payload(inputs, filetype.guess_mime(inputs) or "application/octet-stream")
         # TEI and the router take the parameters of feature-extraction beside the inputs.
-        beside = not parameters or (self.task.batches and not self._community)
+        beside = (self.task.batches and not self._community) or (tei and self._name == "text-classification")
+        if beside or tei:
+            parameters = {"truncate": False} | parameters  # or a long text is cut without a word
+        beside = beside or not parameters
         return Payload(msgspec.json.encode((parameters if beside else {"parameters": parameters}) | {"inputs": inputs}))
 
     def _checked(self, request: Request) -> tuple[Any, dict[str, Any]]:

@@ -8,10 +8,10 @@ from typing import Any
 
 from airflow_provider_llm._core.contract.errors import RowError
 from airflow_provider_llm._core.contract.requests import Request
-from airflow_provider_llm._core.contract.results import Result
+from airflow_provider_llm._core.contract.results import SERVER_CONTEXT, Result
 from airflow_provider_llm._core.contract.settings import Generation
 from airflow_provider_llm._formats import openai_chat, openai_lines, schemas
-from airflow_provider_llm._formats.cut_prompts import PROMPT_CUT, mark_as_cut, was_cut
+from airflow_provider_llm._formats.cut_prompts import mark_as_cut, was_cut
 
 _PATHS = {"chat": "/chat/completions", "completion": "/completions", "embedding": "/embeddings"}
 
@@ -20,7 +20,7 @@ class OpenAIBodies:
     def __init__(self, generation: Generation, max_tokens_name: str) -> None:
         self._generation, self._max_tokens_name = generation, max_tokens_name
         self._embedding = generation.task == "embedding"
-        self._cuts_on_request = any(map(generation.request_params.get, ("truncate_prompt_tokens", "truncate")))
+        self.cuts_on_request = any(map(generation.request_params.get, ("truncate_prompt_tokens", "truncate")))
         self.path = _PATHS[generation.task]
         self.rows_per_call = 32 if self._embedding and not generation.prepared else 1
 
@@ -37,10 +37,10 @@ class OpenAIBodies:
     def parse(self, body: Any, requests: Sequence[Request]) -> list[Result]:
         if body.get("error"):
             return [openai_lines.error_result(body, None) for _ in requests]
-        cut = not self._cuts_on_request and was_cut(requests, body, embedding=self._embedding)
+        cut = not self.cuts_on_request and was_cut(requests, body, embedding=self._embedding)
         if len(requests) > 1:
             if cut:  # they are then sent apart, which shows whose it was
-                raise RowError("The server cut an input to fit its context.", PROMPT_CUT)
+                raise RowError("The server cut an input to fit its context.", SERVER_CONTEXT)
             return openai_lines.embeddings(body, [len(request.text) for request in requests])
         result = openai_lines.parse_body(body)
         if cut:

@@ -74,13 +74,16 @@ def embeddings(body: dict[str, Any], weights: list[int]) -> list[Result]:
     """A result for each input. The call has one count of tokens, which is shared out by `weights`."""
     items = sorted(body["data"], key=lambda item: item.get("index", 0))
     tokens, weight = (body.get("usage") or {}).get("prompt_tokens"), sum(weights)
-    results = []
+    tokens = tokens if (tokens or 0) >= len(weights) else None
+    results: list[Result] = []
     for item, share in zip(items, weights, strict=True):
         vector = item["embedding"]
-        own = None if tokens is None else tokens * share // weight
+        # Each gets at least one, since a count of nothing is an unknown one.
+        later = len(weights) - len(results) - 1
+        own = None if tokens is None else min(max(1, tokens * share // weight), tokens - later)
         vector = array("f", base64.b64decode(vector)).tolist() if isinstance(vector, str) else vector
         results.append(embedding(body, vector, own, body.get("model")))
-        tokens, weight = None if own is None else tokens - own, weight - share
+        tokens, weight = tokens and tokens - (own or 0), weight - share
     return results
 
 

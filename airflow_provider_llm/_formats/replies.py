@@ -15,25 +15,30 @@ from airflow_provider_llm._core.storage.lines import MAX_LINE_BYTES, numbered_li
 # What a body of the wrong shape makes a parser raise.
 MALFORMED = (msgspec.MsgspecError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
+ACCOUNT_DISABLED = "PUP_LIMITED_DISABLED"
 # Vendors' words for why a model stopped, in lower case. They do not collide, so one table serves all.
 _FINISHES = {
     **dict.fromkeys(("stop", "end_turn", "stop_sequence", "eos_token", "eos", "tool_use", "tool_calls"), "ok"),
     **dict.fromkeys(("function_call", "finish", "complete", "completed", "stop_criteria_met"), "ok"),
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "model_length"), "truncated"),
     **dict.fromkeys(("model_context_window_exceeded", "pause_turn", "incomplete", "error_limit"), "truncated"),
+    **dict.fromkeys(("continuation", "repetition"), "truncated"),
     **dict.fromkeys(
         ("refusal", "content_filter", "content_filtered", "guardrail_intervened", "error_toxic"), "refused"
     ),
     **dict.fromkeys(("safety", "recitation", "blocklist", "prohibited_content", "spii", "language"), "refused"),
     **dict.fromkeys(("image_safety", "image_prohibited_content", "image_recitation", "model_armor"), "refused"),
+    "escalation": "refused",
     **dict.fromkeys(("malformed_model_output", "malformed_tool_use", "malformed_function_call"), "error"),
-    **dict.fromkeys(("schema_enforcement_failed", "malformed_response"), "error"),
+    **dict.fromkeys(("schema_enforcement_failed", "malformed_response", ACCOUNT_DISABLED.lower()), "error"),
     **dict.fromkeys(("error", "abort", "other", "unexpected_tool_call", "too_many_tool_calls", "failed"), "error"),
 }
 _EXPLANATIONS = {
     "truncated": "The answer was cut off ({}). A higher max_tokens sends these rows again.",
     "refused": "The model or a filter refused ({}).",
     "error": "The model stopped on a fault ({}).",
+    "repetition": "The server cut the answer off, because the model was repeating itself ({}).",
+    ACCOUNT_DISABLED.lower(): "Google has limited the account under its Prohibited Use Policy ({}). Appeal to Google.",
 }
 _REPLY_KEYS = ("response", "modelOutput", "result", "predictions")
 _ID_IN_DAMAGED_LINE = re.compile(rb'"(?:recordId|custom_id|key)"\s*:\s*"([\w.-]{1,200})"')
@@ -56,11 +61,14 @@ def answer(
     """A reply from a model that ran. It is `ok` only if the service says that the model finished."""
     if not isinstance(text, str) or not isinstance(model, str | None):
         raise TypeError("not text")
+    status = _FINISHES.get((finish or "").lower())
+    read, written = token_count(input_tokens), token_count(output_tokens)
     result = Result(
         status="ok",
         text=text,
-        input_tokens=token_count(input_tokens),
-        output_tokens=token_count(output_tokens),
+        # Some servers fill in zeros where they do not count.
+        input_tokens=read if status == "refused" and not text else read or None,
+        output_tokens=(written or None) if text or reasoned else written,
         reasoning_tokens=token_count(reasoning_tokens),
         cache_read_tokens=token_count(cache_read_tokens),
         cache_write_tokens=token_count(cache_write_tokens),
@@ -68,13 +76,15 @@ def answer(
         model=model,
         body=body,
     )
-    status = _FINISHES.get((finish or "").lower())
     if status is None:
         # A server that gives no reason would give none in another round either.
         result.status, result.error_code = "error" if finish else "truncated", UNKNOWN_FINISH
         result.error = f"The service does not say that the model finished (reason: {str(finish)[:40]})."
     elif status != "ok":
-        result.status, result.error, result.error_code = status, _EXPLANATIONS[status].format(finish), finish
+        result.status, result.error_code = status, finish
+        result.error = _EXPLANATIONS.get(str(finish).lower(), _EXPLANATIONS[status]).format(finish)
+        if finish == ACCOUNT_DISABLED:
+            result.http_status = 403
     elif reasoned and not text.strip():
         result.status, result.error_code = "invalid", "no_answer"
         result.error = ONLY_REASONING
@@ -85,7 +95,7 @@ def embedding(body: Any, vector: Any, input_tokens: int | None, model: Any = Non
     return Result(
         status="ok",
         embedding=msgspec.convert(vector, list[float]),
-        input_tokens=token_count(input_tokens),
+        input_tokens=token_count(input_tokens) or None,
         output_tokens=0,
         model=msgspec.convert(model, str | None),
         body=body,
@@ -93,9 +103,9 @@ def embedding(body: Any, vector: Any, input_tokens: int | None, model: Any = Non
 
 
 def token_count(value: Any) -> int | None:
-    if value is None:
+    if value is None or int(value) < 0:
         return None
-    if not 0 <= int(value) < 1 << 40:
+    if int(value) >= 1 << 40:
         raise ValueError("not a count of tokens")
     return int(value)
 

@@ -9,7 +9,7 @@ import msgspec
 from ._calls import Json
 from ._faults import ServiceError
 
-_FIXED_SAMPLING = re.compile(r"claude-(opus-4-[78]|(opus|sonnet|fable|mythos)-5)")
+_FIXED_SAMPLING = re.compile(r"claude-(opus-4-[78]|(opus|sonnet|haiku|fable|mythos)-5)")
 _ONE_SAMPLING_SETTING = re.compile(r"claude-(opus|sonnet|haiku)-4-[156]")
 _UNSUPPORTED_KEYWORDS = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),

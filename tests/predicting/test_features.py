@@ -19,14 +19,16 @@ def test_a_templates_own_words_are_left_out_of_the_features(template):
     assert [own_part(template.format(text)) for text in [*texts, "a new one"]] == [*texts, "a new one"]
 
 
-def test_the_local_model_embeds_like_texts_near_each_other(tmp_path, caplog):
+def test_the_local_model_embeds_like_texts_near_each_other(tmp_path):
     texts = ["My card was stolen.", "Somebody took my bank card.", "The soup needs salt.", "word " * 1000]
     job = {"prompt": "{{ row.text }}", "model": "local:", "task": "embedding", "work_dir": tmp_path}
-    vectors = np.array(run_table([{"text": text} for text in texts], **job).to_arrow()["answer"].to_pylist())
+    rows = [{"text": text} for text in texts]
+    assert run_table(rows, **job, max_failed_fraction=1).to_arrow()["answer_status"].to_pylist()[2:] == ["ok", "error"]
+    job["request_params"] = {"truncate": True}
+    vectors = np.array(run_table(rows, **job).to_arrow()["answer"].to_pylist())
     assert vectors.shape == (4, 384)
     assert np.linalg.norm(vectors, axis=1) == pytest.approx(1, abs=1e-5)
     assert vectors[0] @ vectors[1] > 0.5 > vectors[0] @ vectors[2]
-    assert "Only the first 256 tokens" in caplog.text
     assert run_table([{"text": texts[0]}], **job, options={"revision": None}).receipt["sent"] == 0
 
 

@@ -52,6 +52,19 @@ def test_typed_output(bench):
     assert [set(answer) for answer in bench.column("answer")] == [{"category", "urgent"}] * 2
 
 
+def test_a_slight_cut_and_a_dropped_turn_are_noticed(bench):
+    long = "one two three " * 165 + FRANCE
+    turns = [{"role": "user", "content": long}, {"role": "assistant", "content": "Paris."}]
+    prompts = [
+        long,
+        [*turns, {"role": "user", "content": "And of Spain?"}],
+        [*turns[1:], {"role": "user", "content": "Hi"}],
+    ]
+    settings = GREEDY | {"max_tokens": 2, "max_failed_fraction": 1}
+    bench.run([{"n": n} for n in range(3)], prompt=lambda row: prompts[row["n"]], **settings)
+    assert ["server read only" in (error or "") for error in bench.column("answer_error")] == [True, True, False]
+
+
 def test_a_prompt_that_is_cut_fails_until_the_context_is_raised(bench, ollama):
     rows = [{"text": "one two three " * 230 + FRANCE}, {"text": " " * 2_000 + FRANCE}]
     settings = GREEDY | {"output_type": Triage, "options": {"show_schema": False}, "max_failed_fraction": 0.5}

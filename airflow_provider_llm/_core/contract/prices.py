@@ -74,7 +74,7 @@ class Price(Strict):
 
     def bill(self, result: Result, caching: Caching) -> tuple[float | None, float]:
         """What a result cost, and what the prompt cache saved of that."""
-        if result.status == "error":
+        if result.status == "error" and result.body is None:  # no model ran
             plain = self.cost(result.input_tokens or 0, result.output_tokens or 0)
         else:
             plain = self.cost(result.input_tokens, result.output_tokens)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 
+_TOO_LONG_CODES = ("prompt_too_long", "context_length_exceeded", "exceed_context_size_error")
 _CODES = frozenset(
     (
-        *("prompt_too_long", "context_length_exceeded", "exceed_context_size_error"),
+        *_TOO_LONG_CODES,
         *("413", "too_large", "request_too_large", "image_too_large", "image_file_too_large"),
         *("content_filter", "content_policy_violation", "responsibleaipolicyviolation", "invalid_prompt"),
         *("bad_file", "invalid_image", "invalid_image_format", "invalid_base64_image", "image_parse_error"),
@@ -19,9 +20,10 @@ _TOO_LONG = (
     r"too many input tokens|(prompt|inputText|texts/\d+|input request): expected maxLength",  # Bedrock
     r"input token count.{0,40}(exceeds the maximum|but model only supports)",  # Gemini
     r"longer than the (maximum model length|model's context)",  # vLLM, SGLang
-    r"`inputs` must have less than \d",  # TGI, TEI
+    r"`inputs` must have less than \d|`inputs` tokens \+ `max_new_tokens` must be",  # TGI, TEI
     r"exceeds the available context size|input\b.{0,40}is too large to process",  # llama.cpp
     r"input length exceeds (the|maximum) context length",  # Ollama
+    r"does not fit the server's context",  # our own words
 )
 _TOO_LARGE = (
     r"^HTTP 413\b|request entity too large|request payload size exceeds|received message larger than max",
@@ -41,6 +43,11 @@ _MENDED_ELSEWHERE = re.compile(
     r"|max_(new_|completion_)?tokens|\b[1-9]\d* (in the completion|for the completion|output tokens)",
     re.IGNORECASE,
 )
+
+
+def too_long(code: str | None, message: str) -> bool:
+    """Whether the request does not fit a context, alone or with the room that it asks for its answer."""
+    return code in _TOO_LONG_CODES or bool(re.search("|".join(_TOO_LONG), message, re.IGNORECASE))
 
 
 def about_the_row(code: str | None, message: str | None) -> bool:

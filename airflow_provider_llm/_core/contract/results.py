@@ -11,6 +11,7 @@ ROW_STATUSES = ("ok", "invalid", "truncated", "refused", "error", "skipped")
 UNREADABLE_LINE = "unreadable_line"
 PREDICTED = "predicted"  # a stored status. In the output such a row is ok, and marked
 UNKNOWN_FINISH = "unknown_finish"
+SERVER_CONTEXT = "server_context"  # too long for a context length that the user can raise
 # Mending the account mends these, so they say nothing about the request.
 ABOUT_THE_ACCOUNT = (401, 402, 403, 404)
 _MAX_ERROR_CHARS = 2_000
