@@ -102,7 +102,9 @@ def test_one_budget_covers_all_variants_and_their_retry_rounds(desk):
     assert desk.bought == 0
 
     desk.service.respond = lambda call: "no label at all " * 3
-    summary = desk.evaluate(labelled(10), max_cost_usd=bound * 1.01, max_rounds=9, **job)
+    with pytest.raises(LLMError, match="No variant got any row right") as raised:
+        desk.evaluate(labelled(10), max_cost_usd=bound * 1.01, max_rounds=9, **job)
+    summary = raised.value.result.summary
     assert 20 <= desk.bought < 180
     assert sum(each["cost_usd"] for each in summary["variants"].values()) <= bound * 1.01
 

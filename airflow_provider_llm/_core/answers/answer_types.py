@@ -35,6 +35,7 @@ class AnswerType:
     payload = "text"  # the stored column that the methods are given
     chunk_rows = 10_000  # how many answers fit in memory together
     has_files = False
+    field_schema: dict[str, Any] = {}  # of the column, by the fields' own names
     closed_fields: Mapping[str, tuple[Any, ...]] = {}  # the values of each enum and boolean
     # Turns a file in an answer into what its cell holds. A table puts its path there.
     keep_file: Callable[[bytes], Any] = bytes
@@ -74,7 +75,7 @@ class TypedAnswer(AnswerType):
             self._column = column_for(written)
         except PydanticUserError as error:
             raise InputError(f"output_type has no JSON schema: {error.message}") from None
-        self.arrow_type = self._column.type
+        self.arrow_type, self.field_schema = self._column.type, written
         self.closed_fields = {name: values for name, values in field_values(written).items() if values}
         self._model = model
         self._validate = self._validate_whole if has_defaults(self.schema) else model.model_validate_json
@@ -188,6 +189,7 @@ class ChoiceAnswer(TypedAnswer):
         label: Any = Literal[tuple(choices)]
         super().__init__(create_model("Choice", label=(label, ...)))
         self.arrow_type = self.arrow_type.field(0).type
+        self.field_schema = self.field_schema["properties"]["label"]
         self.closed_fields = {"answer": self.closed_fields["label"]}
 
     def cell(self, text: str | None) -> Any:

@@ -31,13 +31,14 @@ class Answered(NamedTuple):
     variant: Variant
     kept: VariantRun
     receipt: Receipt
+    gaps: int  # rows whose last outcome is a passing fault
 
 
 def answered(name: str, job: TableJob, run: Run, whole: FullRun) -> Answered:
     planned = run.current.planned
     files = run.space.plan_files(planned)
     requests = pa.concat_tables(files.requests(chunk, ["key", "max_input_tokens"]) for chunk in files.chunks)
-    keys, results = requests["key"].to_pylist(), _results(run)
+    keys, (results, faulty) = requests["key"].to_pylist(), _results(run)
     sizes = dict(zip(keys, requests["max_input_tokens"].to_pylist(), strict=True))
     usage = [Usage(size, results[key]) for key, size in sizes.items() if key]
     kept, tables = VariantRun(run.space.folder, run.current.id, marks_of(files)), list[pa.Table]()
@@ -56,7 +57,9 @@ def answered(name: str, job: TableJob, run: Run, whole: FullRun) -> Answered:
         "projected_cost_usd": projected_cost(planned, whole, usage),
     }
     table = table.select([ANSWER_COLUMN]).append_column(status, pa.array(statuses, pa.string()))
-    return Answered(Variant(table, job.output_type, figures, ANSWER_COLUMN), kept, receipt)
+    return Answered(
+        Variant(table, job.output_type, figures, ANSWER_COLUMN), kept, receipt, sum(key in faulty for key in keys)
+    )
 
 
 def model_named(job: TableJob) -> str:
@@ -64,19 +67,23 @@ def model_named(job: TableJob) -> str:
     return f"{job.settings.target.service}:{job.settings.target.model}"
 
 
-def _results(run: Run) -> defaultdict[bytes, list[Result]]:
-    """By key, oldest first.
+def _results(run: Run) -> tuple[defaultdict[bytes, list[Result]], set[bytes]]:
+    """By key, oldest first, and the keys whose last one is a passing fault.
 
     Requests that differ only in max_tokens share their answers. One that was bought with more room, and used it, is
     taken as what this variant would have got: cut off.
     """
     space, planned = run.space, run.current.planned
     most, results = planned.settings.generation.max_tokens, defaultdict[bytes, list[Result]](list)
+    faulty: set[bytes] = set()
     with scratch_folder() as scratch:
         for file in restored(space.answer_files(run.current), space.old_folder(planned), space.shelf(planned), scratch):
-            for stored in Segment(file).read(["key", "max_tokens", "status", *_TOKENS]).to_pylist():
+            for stored in Segment(file).read(["key", "max_tokens", "status", "retry", *_TOKENS]).to_pylist():
                 key, room = stored.pop("key"), stored.pop("max_tokens") or 0
+                faulty.discard(key)
+                if stored.pop("retry") and stored["status"] == "error":
+                    faulty.add(key)
                 if min(room, stored["output_tokens"] or 0) > most:
                     stored |= {"status": "truncated", "output_tokens": most}
                 results[key].append(Result(**stored))
-    return results
+    return results, faulty

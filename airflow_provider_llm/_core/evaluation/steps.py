@@ -12,6 +12,7 @@ import pyarrow as pa
 from airflow_provider_llm._core.answers.answer_types import answer_type_for
 from airflow_provider_llm._core.contract.errors import FinalError, InputError, LLMError
 from airflow_provider_llm._core.contract.evaluation import EvaluationJob, naming
+from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.evaluation import allowance, entering, side_by_side
 from airflow_provider_llm._core.evaluation.answering import Answered, answered
 from airflow_provider_llm._core.evaluation.doors import EvaluationDoor
@@ -130,10 +131,20 @@ def _go_on(job: EvaluationJob, door: EvaluationDoor, runs: Mapping[str, Run], su
                 raise
             raise Overtaken("Another try finished this work first. Run it again, which buys nothing.") from None
     try:
+        _require_no_gaps(answers)
         return _conclude(job, ReportFolder.of(job, door), sample, answers, survey)
     finally:
         for run, current in passes.items():
             remove_working_files(run, current.id)
+
+
+def _require_no_gaps(answers: Mapping[str, Answered]) -> None:
+    if gaps := [f"{counted(each.gaps, 'row')} of {name}" for name, each in answers.items() if each.gaps]:
+        raise LLMError(
+            f"Nothing was judged, since a passing fault such as a server error left {' and '.join(gaps)} unanswered. "
+            "The answers are kept, and another try sends only those rows. If the same rows fail every time, leave "
+            "them out of the source."
+        )
 
 
 def _sample_of(run: Run) -> pa.Table:

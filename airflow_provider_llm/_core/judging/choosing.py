@@ -48,7 +48,7 @@ def choose(
         good = [name for name in by_cost if name == leader or comparisons[name].within_margin]
     else:
         good = [name for name in by_cost if floors[name] > min_accuracy]
-    return Choice(leader, good[0] if good else None, comparisons, floors)
+    return Choice(leader, next((name for name in good if totals[name]), None), comparisons, floors)
 
 
 def _compare(leader: Sequence[bool], other: Sequence[bool], variants: int) -> Comparison:

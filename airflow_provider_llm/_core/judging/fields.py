@@ -6,14 +6,17 @@ import re
 import unicodedata
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import msgspec
 import pyarrow as pa
+from pydantic import TypeAdapter, ValidationError
 
 from airflow_provider_llm._core.answers.answer_types import answer_type_for
+from airflow_provider_llm._core.answers.labels import Schema, branches, of_key, of_place
 
 WHOLE = "answer"  # the one field of a text or Literal answer
 
@@ -22,13 +25,26 @@ _NOTHING = ("none", "null", "n/a", "na", "-")
 _NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(?:[, ]\d{3})+(?:\.\d+)?")
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\u00ad"))
+_FORMATS: dict[str, TypeAdapter[Any]] = {
+    "time": TypeAdapter(time),
+    "duration": TypeAdapter(timedelta),
+    **dict.fromkeys(("uuid", "uuid4"), TypeAdapter(UUID)),
+}
 _DIGITS = 12  # a spreadsheet's arithmetic spoils the later ones
 
 
 class Field:
     """`key` takes a label or an answer's value to something that is equal for those that mean the same."""
 
-    def __init__(self, name: str | None, kind: pa.DataType, choices: tuple[Any, ...] | None = None) -> None:
+    def __init__(
+        self,
+        name: str | None,
+        kind: pa.DataType,
+        choices: tuple[Any, ...] | None = None,
+        schemas: tuple[Any, Schema] = ({}, {}),
+    ) -> None:
+        """`schemas` are the field's own and the whole answer's."""
+        self._schema, self._root = schemas
         self.name, self.kind, self.choices = name, kind, choices
         self.is_number = choices is None and _is_numeric(kind)
         self._spellings: dict[Hashable, list[Any]] = {}
@@ -48,10 +64,9 @@ class Field:
         return _Unknown((_folded(value),))
 
     def can_give(self, label: Any) -> bool:
-        key = self.key(label)
-        if self.is_number and isinstance(key, Decimal):
-            return not pa.types.is_integer(self.kind) or key == key.to_integral_value()
-        return key is None if self.is_number else not isinstance(key, _Unknown)
+        if self.choices is None:
+            return _is_readable(label, [self._schema], self._root)
+        return not isinstance(self.key(label), _Unknown)
 
     def for_labels(self, kind: pa.DataType) -> Field:
         """A reader of files turns "007" and "yes" into numbers and booleans, so a text answer is read likewise."""
@@ -69,9 +84,14 @@ class _Unknown(tuple[str, ...]):
 def fields_of(output_type: Any) -> dict[str, Field]:
     answer_type = answer_type_for(output_type)
     kind, choices = answer_type.arrow_type, answer_type.closed_fields
+    root = answer_type.field_schema
     if pa.types.is_struct(kind):
-        return {field.name: Field(field.name, field.type, choices.get(field.name)) for field in kind}
-    return {WHOLE: Field(None, kind, choices.get(WHOLE))}
+        own = next(one for one in branches([root], root) if "properties" in one)
+        fields = {f.name: Field(f.name, f.type, choices.get(f.name), (of_key(own, f.name), root)) for f in kind}
+        # A Decimal's column holds text.
+        decimals = [name for name, f in output_type.model_fields.items() if f.annotation in (Decimal, Decimal | None)]
+        return fields | {n: Field(n, pa.float64(), None, ({"type": "number"}, root)) for n in decimals if n in fields}
+    return {WHOLE: Field(None, kind, choices.get(WHOLE), (root, root))}
 
 
 def find_field(fields: Mapping[str, Field], name: str, wanted: int) -> Field | None:
@@ -120,18 +140,57 @@ def _key(value: Any, kind: pa.DataType) -> Hashable:
 
 def _nested_key(value: Any, kind: pa.DataType) -> Hashable:
     """A cell holds JSON, or a list's items with commas between them. Their order does not count."""
-    if isinstance(value, str):
-        with suppress(msgspec.DecodeError, RecursionError):
-            value = msgspec.json.decode(value)
+    value = _decoded(value)
     if pa.types.is_struct(kind) or pa.types.is_map(kind):
         if not isinstance(value, dict):
             return _folded(value)
         if pa.types.is_map(kind):
             return frozenset((_folded(name), _key(item, kind.item_type)) for name, item in value.items())
         return tuple(_key(value.get(field.name), field.type) for field in kind)
-    if not isinstance(value, list):
-        value = [item.strip(" '\"") for item in re.split(r"[,;|\n]", short(value, None).strip("[] ")) if item.strip()]
-    return frozenset(_key(item, kind.value_type) for item in value) or None
+    return frozenset(_key(item, kind.value_type) for item in _items(value)) or None
+
+
+def _decoded(value: Any) -> Any:
+    with suppress(msgspec.DecodeError, RecursionError):
+        return msgspec.json.decode(value) if isinstance(value, str) else value
+    return value
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    return [item.strip(" '\"") for item in re.split(r"[,;|\n]", short(value, None).strip("[] ")) if item.strip()]
+
+
+def _is_readable(label: Any, schemas: Iterable[Any], root: Schema) -> bool:
+    """Whether `_key` reads the label as a value of one of these types."""
+    if _key(label, pa.string()) is None or not (members := list(branches(schemas, root))):
+        return True
+    return any(_is_of_type(label, member, root) for member in members)
+
+
+def _is_of_type(label: Any, schema: Schema, root: Schema) -> bool:
+    kind, form, value = schema.get("type"), schema.get("format"), _decoded(label)
+    if "enum" in schema or "const" in schema:
+        read = _number if kind in ("integer", "number") else _folded
+        return read(label) in map(read, schema.get("enum") or [schema["const"]])
+    if kind == "array":
+        return all(_is_readable(item, [of_place(schema, n)], root) for n, item in enumerate(_items(value)))
+    if kind == "object":
+        if not isinstance(value, dict) or (value and not any(of_key(schema, key) for key in value)):
+            return False
+        return all(_is_readable(item, [of_key(schema, key)], root) for key, item in value.items())
+    if kind in ("integer", "number"):
+        return (number := _number(label)) is not None and (kind == "number" or number == number.to_integral_value())
+    if form in ("date", "date-time"):
+        return isinstance(_key(label, pa.date32()), datetime)
+    if form in _FORMATS:
+        with suppress(ValidationError):
+            return _FORMATS[form].validate_python(str(label).strip()) is not None
+        return False
+    if kind == "boolean":
+        return _truth(label) is not None
+    return kind != "null"
 
 
 def _folded(value: Any) -> str:

@@ -65,7 +65,7 @@ def judge(
     }
     costs = {name: variant.figures.get("projected_cost_usd") for name, variant in variants.items()}
     choice = choose(right, costs, min_accuracy, leader=first if expected is None else None)
-    best = choice.best if judged else None
+    best = choice.best
     entries = {}
     for name, variant in variants.items():
         compared = choice.comparisons.get(name)

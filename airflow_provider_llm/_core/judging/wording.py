@@ -68,6 +68,8 @@ def conclusion(summary: Mapping[str, Any]) -> str:
         if best == leader:
             return f"No cheaper variant is shown to agree with {leader} on 97% of rows, so {leader} stays. {caution}"
         return f"{best} is the cheapest variant that is shown to agree with {leader} on 97% of rows. {caution}"
+    if not variants[leader]["accuracy"]:
+        return "No variant got any row right, so none is best. Check the labels, and the rows that failed."
     if (bar := summary["min_accuracy"]) is None:
         if len(variants) == 1:
             return f"{best} is the only variant, with an accuracy of {percent(variants[best]['accuracy'])}."
