@@ -111,14 +111,29 @@ def test_a_text_that_repeats_weighs_as_often_as_it_occurs(bench):
     assert bench.billed_twice() == 0
 
 
-def test_a_label_that_vanishes_is_warned_of(bench, caplog):
-    class Kind(BaseModel):
-        kind: Literal["usual", "rare"] = Field(alias="Kind")
+class Kind(BaseModel):
+    kind: Literal["usual", "rare"] = Field(alias="Kind")
 
-    bench.service.respond = lambda call: json.dumps({"Kind": "usual" if int(call.prompt.split()[0]) % 30 else "rare"})
-    receipt = bench.day(table(3000), output_type=Kind, min_agreement=0.92)
-    assert [(one["label"], one["agreed"]) for one in receipt["prediction"]["vanishing"]] == [("rare", 0)]
-    assert "Kind=rare" in caplog.text
+
+@pytest.mark.parametrize("rare", ['{"Kind": "rare"}', Reply("No.", finish="refusal")])
+def test_a_label_that_cannot_be_learnt_keeps_most_of_its_rows(bench, rare):
+    bench.service.respond = lambda call: '{"Kind": "usual"}' if int(call.prompt.split()[0]) % 15 else rare
+    made = bench.day(table(3000), output_type=Kind, min_agreement=0.85, max_failed_fraction=1)["prediction"]
+    assert sum(not row["answer_predicted"] for row in bench.rows[::15]) > 100
+    assert all(2 * one["agreed"] >= one["rows"] for one in made["by_label"])
+    assert ("refused" if isinstance(rare, Reply) else "rare") in str([made["by_label"], made["unused"]])
+
+
+def test_a_label_with_few_sampled_rows_is_warned_of_by_each_run_that_uses_the_predictions(bench, caplog):
+    bench.service.respond = lambda call: json.dumps({"Kind": "usual" if int(call.prompt.split()[0]) % 70 else "rare"})
+    source, job = table(3000), {"output_type": Kind, "min_agreement": 0.92}
+    first = bench.day(source, **job)["prediction"]
+    assert [(one["label"], one["agreed"]) for one in first["vanishing"]] == [("rare", 0)]
+    caplog.clear()
+    again, findings = bench.day(source[:500], **job)["prediction"], ("sample_agreement", "by_label", "vanishing")
+    assert [again[name] for name in findings] == [first[name] for name in findings]
+    assert (again["counted_rows"], again["bound"], "Kind=rare" in caplog.text) == (0, first["bound"], True)
+    assert bench.day(source + table(20, 3000), **job)["prediction"]["bound"] == first["bound"] < 1
 
 
 def test_an_answer_that_output_type_rejects_is_never_predicted(bench):

@@ -40,7 +40,7 @@ def test_a_label_that_vanishes_is_warned_of(bench):
     class Kind(BaseModel):
         kind: Literal["usual", "rare"]
 
-    bench.service.respond = lambda call: json.dumps({"kind": "usual" if int(call.prompt.split()[0]) % 30 else "rare"})
+    bench.service.respond = lambda call: json.dumps({"kind": "usual" if int(call.prompt.split()[0]) % 70 else "rare"})
     bench.day(table(3000), output_type=Kind, min_agreement=0.92)
     assert "lost most rows of these labels: kind=rare" in tab(task_of(bench.ti)).text
 

@@ -37,7 +37,7 @@ SEGMENT = pa.schema(
         ("row", pa.int64()),  # the row that paid, in the plan that bought it
         ("status", pa.string()),
         ("text", pa.string()),
-        ("data", pa.binary()),  # an embedding as float32, or a file
+        ("data", pa.binary()),  # an embedding as float32, a file, or the findings behind a prediction
         ("error", pa.string()),
         ("error_code", pa.string()),
         ("model", pa.string()),

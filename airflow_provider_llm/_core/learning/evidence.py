@@ -45,6 +45,14 @@ class StoredEvidence:
         keys = self.keys.take(places)
         return rows_for(self._answers_to(keys), keys)["answer"].to_pylist()
 
+    def failures(self, places: np.ndarray) -> list[str]:
+        keys, statuses = self.keys.take(places), dict[bytes, str]()
+        for segment in self.segments if len(places) else ():
+            for block in segment.blocks(["key", "status"]):
+                block = block.filter(pc.field("key").isin(keys) & (pc.field("status") != "error"))
+                statuses.update(zip(*block.to_pydict().values(), strict=True))
+        return [statuses.get(key, "error") for key in keys.to_pylist()]
+
     def vectors(self, places: np.ndarray) -> np.ndarray:
         return unpacked(self._vectors_of(self.keys.take(places)))
 

@@ -15,6 +15,7 @@ import numpy as np
 from scipy.stats import binom
 
 RISK = 0.05  # of a broken promise
+_LABEL_RISK = 0.005  # lower, since a label is tested only once it has been seen to vanish
 
 
 def tolerated_rows(rows: int, min_agreement: float) -> int:
@@ -39,6 +40,11 @@ def draw(rows: np.ndarray, chance: float, random: np.random.Generator) -> np.nda
 def accepted(misses: np.ndarray, tolerated: int, chance: float, rows: int) -> int:
     """How many requests may keep the classifier's answer, given the sampled disagreements of each, in its order."""
     return int(np.searchsorted(np.cumsum(misses), allowed_misses(tolerated, chance, rows), side="right"))
+
+
+def keeps_most(agreed: int, rows: int) -> bool:
+    """Whether a label's sampled rows show that it keeps over half of all its rows."""
+    return bool(binom.sf(agreed - 1, rows, 0.5) <= _LABEL_RISK)
 
 
 def most_wrong(misses: int, tolerated: int, chance: float) -> int:

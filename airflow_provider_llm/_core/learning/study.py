@@ -6,7 +6,8 @@ together with the sample, and the rest. With a classifier from an earlier run, i
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Protocol
@@ -15,10 +16,11 @@ import numpy as np
 
 from airflow_provider_llm._core.learning import choosing, promise
 from airflow_provider_llm._core.learning.examples import Examples, Guesser
-from airflow_provider_llm._core.learning.report import by_label
-from airflow_provider_llm._core.ledger.events import Prediction
+from airflow_provider_llm._core.learning.report import by_label, failure_label
+from airflow_provider_llm._core.ledger.events import LabelAgreement, Prediction
 
 LEAST_SHARE = 0.2  # of the rows. Predicting fewer is not worth a wrong answer
+_LEAST_LABEL_ROWS = 10  # in the sample. Fewer say too little of a label
 _POOL = 20_000  # the requests that lessons are chosen from
 _TOO_SMALL = "the table has too few new requests to train and check a classifier"
 _NO_LESSONS = "the model gave too few usable answers to learn from"
@@ -48,6 +50,9 @@ class Evidence(Protocol):
 
     def answers(self, places: np.ndarray) -> list[str | None]:
         """None where the model gave no usable answer."""
+
+    def failures(self, places: np.ndarray) -> list[str]:
+        """The statuses of requests that have no usable answer."""
 
     def vectors(self, places: np.ndarray) -> np.ndarray: ...
 
@@ -157,14 +162,27 @@ def _check(study: Study, evidence: Evidence) -> Study:
     # Any request saves one answer, and risks as many rows as it has.
     order = checked[np.argsort((risks * study.rows)[checked], kind="stable")]
     order = order[np.isfinite(risks[order])]
+    rows = int(study.rows.sum())
+    order = order[: promise.accepted(misses[order], study.tolerated, study.chance, rows)]
+    failures = iter(evidence.failures(sample[[answer is None for answer in answers]]) if None in answers else ())
+    said = [answer or failure_label(next(failures)) for answer in answers]
+
+    def labels_after(count: int) -> list[LabelAgreement]:
+        guessed = zip(sample, said, np.isin(sample, order[:count]), strict=True)
+        held = [guesser.texts[guess[place]] if is_taken else answer for place, answer, is_taken in guessed]
+        return by_label(said, held, study.sampled[sample].tolist())
+
+    count, lost = _sparing_labels(len(order), labels_after)
     taken = np.zeros_like(study.bought)
-    taken[order[: promise.accepted(misses[order], study.tolerated, study.chance, int(study.rows.sum()))]] = True
-    rows, predicted = int(study.rows.sum()), taken & ~study.bought
+    taken[order[:count]] = True
+    predicted = taken & ~study.bought
     if (predicted_rows := int(study.rows[predicted].sum())) < LEAST_SHARE * rows:
-        return _all_to_the_model(study, f"the sample allows predicting only {predicted_rows / rows:.0%} of the rows")
+        why = f"the sample allows predicting only {predicted_rows / rows:.0%} of the rows"
+        return _all_to_the_model(study, f"{why} without losing most of {', '.join(lost[:5])}" if lost else why)
     study = study.buying(np.flatnonzero(~predicted), Stage.REST)
     sample_rows, missed = int(study.sampled[taken].sum()), int(misses[taken].sum())
-    held = [guesser.texts[guess[p]] if taken[p] else answer for p, answer in zip(sample, answers, strict=True)]
+    # A cut for a label's sake depends on the sample, so the bound stays that of the check's own cut.
+    most_wrong = promise.most_wrong(int(misses[order].sum()), study.tolerated, study.chance)
     report = Prediction(
         counted_rows=rows,
         rounds=study.rounds,
@@ -172,10 +190,26 @@ def _check(study: Study, evidence: Evidence) -> Study:
         predicted_requests=int(predicted.sum()),
         sample_rows=sample_rows,
         sample_agreement=1 - missed / sample_rows if sample_rows else None,
-        bound=1 - min(predicted_rows, promise.most_wrong(missed, study.tolerated, study.chance)) / rows,
-        by_label=by_label(answers, held, study.sampled[sample].tolist()),
+        bound=1 - min(predicted_rows, most_wrong) / rows,
+        by_label=labels_after(count),
     )
     return replace(study, guess=guess, texts=tuple(guesser.texts), report=report)
+
+
+def _sparing_labels(accepted: int, labels_after: Callable[[int], list[LabelAgreement]]) -> tuple[int, list[str]]:
+    """How many of the accepted requests to predict, and the labels that would otherwise lose most of their rows.
+
+    Such a label must be shown to keep most. A cut at just half of its sample would lose most every other time.
+    """
+    labels = labels_after(accepted)
+    lost = [(one.field, one.label) for one in labels if one.rows >= _LEAST_LABEL_ROWS and 2 * one.agreed < one.rows]
+
+    def loses(count: int) -> bool:
+        watched = (one for one in labels_after(count) if (one.field, one.label) in lost)
+        return not all(promise.keeps_most(one.agreed, one.rows) for one in watched)
+
+    count = bisect_left(range(accepted + 1), True, key=loses) - 1 if lost else accepted
+    return count, [f"{field}={label}" for field, label in lost]
 
 
 def _guesser(study: Study, evidence: Evidence) -> Guesser | None:

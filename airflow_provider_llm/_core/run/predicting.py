@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +23,10 @@ from airflow_provider_llm._core.contract.settings import Policy
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.learning.evidence import StoredEvidence
 from airflow_provider_llm._core.learning.features import ColumnFeatures, Features, TextFeatures
+from airflow_provider_llm._core.learning.report import stored_findings, with_reused
 from airflow_provider_llm._core.learning.study import Stage, Study, next_round
 from airflow_provider_llm._core.learning.study_files import StudyFiles
+from airflow_provider_llm._core.ledger.events import Prediction
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.choice import Choice
 from airflow_provider_llm._core.run.workspace import Workspace
@@ -72,6 +75,28 @@ class Predictor:
 
     def choose(self, found: Lookup, unpredicted: Callable[[], Pending]) -> Choice:
         """`unpredicted` gives the pending requests that have no earlier prediction either."""
+        choice = self._choose(found, unpredicted)
+        if not choice.is_last or not (reused := self._reused_findings(found)):
+            return choice
+        return replace(choice, report=with_reused(choice.report or Prediction(counted_rows=0, rounds=0), reused))
+
+    def _reused_findings(self, found: Lookup) -> set[tuple[bytes | None, float]]:
+        reused: set[tuple[bytes | None, float]] = set()
+        for segment in self._segments(found):
+            for block in segment.blocks(["status", "data", "agreement"]):
+                predictions = block.filter(pc.field("status") == PREDICTED)
+                distinct = predictions.group_by(["data", "agreement"], use_threads=False).aggregate([])
+                reused.update(zip(*distinct.to_pydict().values(), strict=True))
+        return reused
+
+    def _segments(self, found: Lookup) -> list[Segment]:
+        """The pass's outcomes so far, without those of other settings."""
+        space, current = self._space, self._pass
+        borrowed = [space.folder / opened.borrowed_file for opened in current.rounds if opened.borrowed_file]
+        own = [file for file in space.answer_files(current) if file not in borrowed]
+        return [Segment(file) for file in (*own, Location.local(found.reused_file))]
+
+    def _choose(self, found: Lookup, unpredicted: Callable[[], Pending]) -> Choice:
         pending = found.pending.keys()
         while True:
             latest = self._stored.latest()
@@ -103,14 +128,12 @@ class Predictor:
         space, current = self._space, self._pass
         answer_type = space.required_judge(current.planned)
         assert isinstance(answer_type, TypedAnswer)
-        borrowed = [space.folder / opened.borrowed_file for opened in current.rounds if opened.borrowed_file]
-        own = [file for file in space.answer_files(current) if file not in borrowed]
         return StoredEvidence(
             keys=keys,
             plan_keys=self._plan_keys,
             features=_features(self._files, current.policy),
             answer_type=answer_type,
-            segments=[Segment(file) for file in (*own, Location.local(found.reused_file))],
+            segments=self._segments(found),
             shelf=space.shelf(current.planned),
             since=oldest_reused(current),
             files=self._stored,
@@ -134,6 +157,7 @@ class Predictor:
             "status": PREDICTED,
             "model": f"{PREDICTED}:{planned.settings.target.model}",
             "cost_usd": None if planned.tariff.live is None else 0.0,
+            "data": study.report and stored_findings(study.report),
             "retry": False,
             "final": False,
             "answered_at": self._space.clock.now(),

@@ -43,8 +43,11 @@ def _is_vanishing(label: LabelAgreement) -> bool:
 
 def prediction_in_words(receipt: Mapping[str, Any]) -> str:
     """Empty where this run predicted nothing and had no reason to say why."""
-    if not (made := receipt.get("prediction")) or not made["counted_rows"]:
+    if not (made := receipt.get("prediction")):
         return ""
+    if not made["counted_rows"]:
+        earlier = f"no new row. The earlier predictions were made under a bound of {made['bound']:.1%} agreement"
+        return earlier if made["bound"] < 1 else ""
     if made["unused"]:
         return f"no row, since {made['unused']}"
     words = f"{made['predicted_rows']:,} of {counted(made['counted_rows'], 'new row')}"
@@ -59,6 +62,6 @@ def vanishing_in_words(receipt: Mapping[str, Any]) -> str:
     labels = (receipt.get("prediction") or {}).get("vanishing") or ()
     listed = ", ".join(f"{one['field']}={one['label']} ({one['agreed']} of {one['rows']} kept)" for one in labels[:10])
     return listed and (
-        f"In the sample, the classifier lost most rows of these labels: {listed}. The promise is about all rows "
-        "together, so a rare label can vanish inside it. If they matter, raise min_agreement or leave it out."
+        f"In the sample, the classifier lost most rows of these labels: {listed}. Too few of their rows were "
+        "sampled to tell that from chance. If they matter, raise min_agreement or leave it out."
     )
