@@ -24,7 +24,7 @@ from airflow_provider_llm._core.upkeep.listing import (
     size_of,
 )
 from airflow_provider_llm._core.upkeep.pruning import Pruner
-from airflow_provider_llm._core.upkeep.settling import RESULTS_KEPT_SECONDS, is_under_way, settle, store_time
+from airflow_provider_llm._core.upkeep.settling import RESULTS_KEPT_SECONDS, is_under_way, settle, store_clock
 
 _LONGEST_START_SECONDS = 3_600
 
@@ -45,8 +45,8 @@ def in_use(state: State, now: float) -> bool:
 
 
 def purge(work_dir: Location, older_than: float, now: Callable[[], float], *, dry_run: bool = False) -> PurgeReport:
-    now = now if dry_run else store_time(work_dir, now)
-    return _Purge(work_dir, now() - older_than, now, dry_run).run()
+    clock = store_clock(work_dir, now, dry_run)
+    return _Purge(work_dir, clock.started_at - older_than, clock.now, dry_run).run()
 
 
 class _Purge:

@@ -23,12 +23,12 @@ from airflow_provider_llm._core.storage.names import folder_name
 RESULTS_KEPT_SECONDS = 45 * 86_400
 
 
-def store_time(work_dir: Location, machine_time: Callable[[], float]) -> Callable[[], float]:
-    """The time by which runs date their records. It makes no work_dir where there is none."""
+def store_clock(work_dir: Location, machine_time: Callable[[], float], dry_run: bool) -> Clock:
+    """The time by which runs date their records. A dry run writes nothing, and so keeps the machine's."""
     clock = Clock(machine_time)
-    if not work_dir.is_local or work_dir.local_path.is_dir():
+    if not dry_run and (not work_dir.is_local or work_dir.local_path.is_dir()):
         clock.set_by(work_dir / PURGE_MARKS / folder_name("clock"))  # where a purge sweeps up
-    return clock.now
+    return clock
 
 
 def is_under_way(state: State, now: float) -> bool:
