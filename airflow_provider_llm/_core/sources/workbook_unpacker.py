@@ -23,7 +23,7 @@ DAMAGED, LOCKED, TOO_LARGE = 10, 11, 12
 _EXACT_INTEGERS = 2**53
 # Starts the text that stands for a formula without a result. Unicode keeps this character for a program's own use.
 UNCALCULATED = "\ufdd0formula "
-_FORMULA_CELL = re.compile(rb"<((?:\w+:)?)c(\s[^<>]*|)(?<!/)>\s*<\1f[\s/>](.*?)</\1c>", re.S)
+_FORMULA_CELL = re.compile(rb"<((?:\w+:)?)c(\s[^<>]*|)(?<!/)>\s*<\1f[\s/>]((?:[^<]++|<(?!/?\1c[\s>]))*+)</\1c>")
 _RESULT = re.compile(rb"<(?:\w+:)?(?:v|is)\b[^>]*>([^<]*)")
 _PLACE = re.compile(rb"""\br=["']([A-Z]+)(\d+)""")
 
