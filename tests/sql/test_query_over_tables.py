@@ -16,8 +16,10 @@ from airflow.sdk import DAG, task
 from airflow.serialization.serialized_objects import DagSerialization
 
 from airflow_provider_llm import LLMTableOperator, LLMTableTaskGroup, Query, SQLTable, run_table
-from airflow_provider_llm._core.contract.errors import InputError
+from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.sources import sql_tables
+from airflow_provider_llm._core.sources.batches import Batch, Member, Readable
+from airflow_provider_llm._core.sources.source import Source
 from tests.harness import TaskInstance, Triage, run_task, tickets
 
 JOB = {"prompt": "{{ row.text }}", "destination": "/out"}
@@ -76,6 +78,27 @@ def test_groups_that_cannot_wait_on_disk_get_more_memory(ask, monkeypatch, caplo
     sql = "SELECT len(array_to_string(list(repeat(text, 8)), ''))::TEXT AS text FROM t, range(1000000) GROUP BY id"
     assert texts(ask(Query(sql, tables={"t": tickets(1)}))) == ["64000000"]
     assert "runs again" in caplog.text
+
+
+def test_groups_never_get_the_machines_memory(ask, monkeypatch):
+    monkeypatch.setitem(sql_tables._SETTINGS, "memory_limit", "30MB")
+    monkeypatch.setattr(sql_tables, "_MOST_MEMORY", "40MB", raising=False)
+    sql = "SELECT md5(string_agg(repeat(text, 1000))) AS text FROM t, range(10000) GROUP BY id"
+    with pytest.raises(LLMError, match="make the groups smaller"):
+        ask(Query(sql, tables={"t": tickets(1)}))
+
+
+def test_a_batch_is_let_go_once_it_is_loaded(tmp_path):
+    held = []
+
+    def batches():
+        for _ in range(8):
+            held.append(pa.total_allocated_bytes())
+            yield Batch(pa.table({"text": ["x" * 1000] * 6000}), {})
+
+    source = Source([Member("t", Readable(pa.schema({"text": pa.string()}), batches), {})])
+    assert len(sql_tables.query_tables("FROM t WHERE text = ''", None, {"t": source}, tmp_path, None).read_all()) == 0
+    assert held[-1] - held[3] < 6_000_000
 
 
 def test_types_pass_through(ask):
@@ -187,7 +210,9 @@ def test_rows_are_never_rendered_and_the_query_is_left_as_it_was(memory):
         rows = task(task_id="rows")(lambda: ROWS)()
         sql = "FROM a UNION ALL FROM b UNION ALL SELECT $day"
         query = Query(sql, tables={"a": ROWS, "b": rows}, parameters={"day": "{{ ds }}"})
-        run_task(memory.task(query), Pulling("triage"))
+        pulling = Pulling("triage")
+        pulling.task = memory.task(query)
+        run_task(pulling.task, pulling)
     assert [row["text"] for row in memory.rows] == [ROWS[0]["text"], ROWS[0]["text"], "2026-01-01"]
     assert query.parameters == {"day": "{{ ds }}"}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from airflow_provider_llm._core.contract.source_options import SourceOptions
 from airflow_provider_llm._core.contract.sql import Query, SQLTable, table_spelled
 from airflow_provider_llm._core.sources import open_source
 from airflow_provider_llm._core.sources.columns import listed, match_column
+from airflow_provider_llm._core.sources.sql_narrowing import first_rows, lacks_order, some_columns
 from airflow_provider_llm._core.sources.sql_query import read_query
 from airflow_provider_llm._core.storage.locations import Location
 
@@ -57,6 +59,10 @@ def rows_of(source: Any, access: Access, options: SourceOptions, scratch: Path, 
         database, sql, parameters = query
         if isinstance(source, SQLTable):
             sql += _order_by(source, database, sql, scratch)
+        if limit is not None and lacks_order(database, sql):
+            with suppress(InputError):  # Not every statement can be a subquery, nor every type be sorted.
+                schema = read_query(database, some_columns(database, sql, None, "1 = 0"), parameters, scratch, 0).schema
+                return read_query(database, first_rows(database, sql, schema, limit), parameters, scratch, limit)
         return read_query(database, sql, parameters, scratch, limit)
     if not isinstance(source, Query):
         return next(locations_of(source, access), source)

@@ -24,11 +24,13 @@ _SETTINGS: dict[str, Any] = {
     # With more, the order of groups, of list() and of a sum of floats would differ between runs, and so would prompts.
     "threads": 1,
     "memory_limit": "512MB",
+    "force_compression": "uncompressed",  # The copy is read once, and packing it takes most of the time.
     "python_enable_replacements": False,
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "allow_persistent_secrets": False,
 }
+_MOST_MEMORY = "2GB"
 _SEAL = """
 SET TimeZone = 'UTC';
 SET enable_progress_bar = false;
@@ -42,8 +44,11 @@ def query_tables(sql: str, parameters: Any, tables: Mapping[str, Source], scratc
     """The result's rows."""
     with (
         tempfile.TemporaryDirectory(dir=scratch) as folder,
-        duckdb.connect(f"{folder}/given_tables.duckdb", config=_SETTINGS) as connection,
+        duckdb.connect(config=_SETTINGS | {"temp_directory": f"{folder}/spill"}) as connection,
     ):
+        # A row group is held whole, and written again each time that it grows.
+        file = f"{folder}/given_tables.duckdb".replace("'", "''")
+        connection.execute(f"ATTACH '{file}' (ROW_GROUP_SIZE 2048); USE given_tables")
         connection.execute(_SEAL)
         rows = sum(_load(connection, name, source) for name, source in tables.items())
         with explained(_ORIGIN, parameters):
@@ -64,8 +69,8 @@ def _run(connection: Any, sql: str, parameters: Any, scratch: Path, limit: int |
         if not str(error).startswith(OUT_OF_MEMORY):
             raise
     # DuckDB cannot move the groups of list() or string_agg() to disk.
-    log.warning(f"{_ORIGIN} does not fit in {_SETTINGS['memory_limit']}, so it runs again with the machine's memory.")
-    connection.execute("RESET memory_limit")
+    log.warning(f"{_ORIGIN} does not fit in {_SETTINGS['memory_limit']}, so it runs again with {_MOST_MEMORY}.")
+    connection.execute(f"SET memory_limit = '{_MOST_MEMORY}'")
     return read_duckdb(connection, sql, parameters, _ORIGIN, scratch, limit)
 
 
@@ -74,9 +79,9 @@ def _load(connection: Any, name: str, source: Source) -> int:
     schema = pa.schema([field.with_type(_known(field.type)) for field in source.schema] or [("_", pa.string())])
     rows = 0
     try:
-        connection.begin()
         connection.register("_airflow_llm_batch", pa.Table.from_batches([], schema))
         connection.execute(f"CREATE TABLE {table} AS FROM _airflow_llm_batch")
+        # Each insert commits, since a transaction would keep all of its batches in memory.
         for batch, faults in joined(source.batches()):
             for row, reason in faults.items():
                 raise InputError(f"The table {name!r}, row {rows + row + 1}, cannot be queried. {reason}")
@@ -84,7 +89,6 @@ def _load(connection: Any, name: str, source: Source) -> int:
             connection.execute(f"INSERT INTO {table} FROM _airflow_llm_batch")
             rows += len(batch)
         connection.unregister("_airflow_llm_batch")
-        connection.commit()
     except duckdb.Error as error:
         raise InputError(
             f"The table {name!r} holds a type or a value that DuckDB cannot ({type(error).__name__})."

@@ -10,6 +10,7 @@ from typing import Any
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 
 _QUOTED = r"""('[^']*'|"[^"]*"|`[^`]*`|--[^\n]*|/\*.*?\*/)"""
+_QUERY = re.compile(r"\s*(select|with|from|table|values)\b", re.I)
 # Faults in the query's text or the user's rights. The message of any other may quote a row.
 _STATES_OF_THE_TEXT = ("42", "3D", "3F", "0A", "02")
 _CLASSES_OF_THE_TEXT = {"ProgrammingError", "ParserException", "BinderException", "CatalogException"}
@@ -89,6 +90,15 @@ def with_dollar_names(sql: str, parameters: Any) -> str:
 def without_semicolon(sql: str) -> str:
     """The one at its end, which only comments follow."""
     return re.sub(_QUOTED + r"|;(?=(?:\s|;|--[^\n]*+|/\*.*?\*/)*\Z)", lambda found: found[1] or "", sql, flags=re.S)
+
+
+def has_order(sql: str) -> bool:
+    """Anywhere but in a window or an aggregate. An order around a subquery's would override it."""
+    text = re.sub(_QUOTED, " ", sql, flags=re.S)
+    calls = 1
+    while calls:  # from the innermost brackets outwards
+        text, calls = re.subn(r"\(([^()]*)\)", lambda found: f" {found[1]} " if _QUERY.match(found[1]) else " ", text)
+    return bool(re.search(r"\border\s+by\b", text, re.I))
 
 
 def without_parameters(sql: str) -> str:
