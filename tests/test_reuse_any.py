@@ -10,7 +10,7 @@ from datetime import timedelta
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, create_model, field_validator
 
 from airflow_provider_llm import LLMTableOperator, purge, run_table
 from airflow_provider_llm._cli.main import main
@@ -36,9 +36,14 @@ class Ruling(BaseModel):
     urgent: bool
 
 
-class Scored(BaseModel):
+class Alarm(BaseModel):
     urgent: bool
-    score: int
+
+    @field_validator("urgent")
+    @classmethod
+    def is_set(cls, urgent):
+        assert urgent
+        return urgent
 
 
 def day(bench, rows, **changes):
@@ -103,13 +108,37 @@ def test_a_renamed_class_buys_nothing(memory):
 
 
 def test_an_answer_that_fails_todays_type_gives_way_to_an_older_one_or_is_bought(memory):
-    memory.service.respond = lambda call: '{"urgent": true, "score": 1}'
-    day(memory, ["a"], model=OLD, output_type=Verdict)
     memory.service.respond = lambda call: '{"urgent": true}'
+    day(memory, ["a"], model=OLD, output_type=Verdict)
+    memory.service.respond = lambda call: '{"urgent": false}'
     day(memory, ["a", "b"], model=MIDDLE, output_type=Verdict)
-    memory.service.respond = lambda call: '{"urgent": true, "score": 2}'
-    assert day(memory, ["a", "b"], **ANY, output_type=Scored)["sent"] == 1
-    assert [answer["score"] for answer in memory.column("answer")] == [1, 2]
+    memory.service.respond = lambda call: '{"urgent": true}'
+    assert day(memory, ["a", "b"], **ANY, output_type=Alarm)["sent"] == 1
+    assert memory.column("answer_model") == ["old", "new"]
+
+
+def nested(names, doc=None):
+    inner = [create_model(name, __doc__=doc, title=(kind, None)) for name, kind in zip(names, (int, str), strict=True)]
+    return create_model(names, urgent=(bool, ...), one=(inner[0] | None, None), other=(list[inner[1]], []))
+
+
+@pytest.mark.parametrize(("today", "sent"), [(nested("ZY"), 0), (nested("AB", "Another matter."), 1)])
+def test_only_the_names_of_nested_classes_may_differ(memory, today, sent):
+    memory.service.respond = lambda call: '{"urgent": true}'
+    day(memory, ["a"], output_type=nested("AB"))
+    assert day(memory, ["a"], output_type=today, reuse="any")["sent"] == sent
+
+
+@pytest.mark.parametrize("has_records", [True, False])
+def test_a_catalog_that_names_no_question_learns_it_from_the_runs(memory, has_records):
+    memory.service.respond = lambda call: '{"urgent": true}'
+    day(memory, ["a"], model=OLD, output_type=Verdict)
+    [place] = shelves(Location.local(memory.work_dir))
+    place.shelf.catalog.update(lambda now: now.but(kind=now.kind.model_copy(update={"question": None})))
+    if has_records:
+        purge(older_than=timedelta(days=1), work_dir=memory.work_dir)
+    shutil.rmtree(memory.work_dir / "runs")
+    assert day(memory, ["a"], **ANY, output_type=Ruling)["reused"] == has_records
 
 
 @pytest.mark.parametrize(
@@ -117,6 +146,14 @@ def test_an_answer_that_fails_todays_type_gives_way_to_an_older_one_or_is_bought
     [
         ({}, {"output_type": Verdict}),
         ({"output_type": Verdict}, {}),
+        *(
+            ({"output_type": Verdict}, {"output_type": create_model("Verdict", **question)})
+            for question in (
+                {"urgent": (bool, Field(description="Is it a threat?"))},
+                {"urgent": (bool, ...), "__doc__": "Whether it is a threat."},
+                {"urgent": (bool, ...), "score": (int | None, None)},
+            )
+        ),
         ({"system": "Be brief."}, {"system": "Be kind."}),
         ({"reuse_scope": "one"}, {"reuse_scope": "another"}),
         ({}, {"prompt": "About {{ row.text }}"}),

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from airflow_provider_llm._core.answers.schema_columns import question_of
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.contract.settings import Generation, Strict, Target
 from airflow_provider_llm._core.storage.locations import Location, delete_all
@@ -68,10 +69,12 @@ class Kind(Strict):
 
     task: str | None  # None where it cannot be told
     typed: bool
+    question: str | None = None  # what a typed answer's schema asks
 
     @classmethod
     def of(cls, generation: Generation) -> Kind:
-        return cls(task=generation.task, typed=generation.output_schema is not None)
+        schema = generation.output_schema
+        return cls(task=generation.task, typed=schema is not None, question=question_of(schema) if schema else None)
 
 
 class Catalog(Strict):

@@ -1,4 +1,4 @@
-"""Tells what kind of answers a shelf holds. Format version 1 kept that only in the ledgers of the runs that bought."""
+"""Tells what kind of answers a shelf holds. Where its catalog does not say, the ledgers of the runs that bought do."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ class Kinds:
 
     def of(self, old: OldFolder, catalog: Catalog) -> Kind | None:
         """None for a shelf that has no answers yet."""
+        if catalog.kind and catalog.kind.typed and not catalog.kind.question:
+            return self._planned(old.settings_digest)
         if catalog.kind:
             return catalog.kind
         if not (parts := {part_of(file) for file in old.segments()}):
@@ -39,9 +41,15 @@ class Kinds:
 
     def remembered(self, old: OldFolder, shelf: Shelf, catalog: Catalog) -> Catalog:
         """The catalog, with the kind on record. So is an unknown one, which is then not looked for again."""
-        if catalog.kind or not (kind := self.of(old, catalog)):
+        if (kind := self.of(old, catalog)) == catalog.kind:
             return catalog
-        return shelf.catalog.update(lambda now: now if now.kind else now.but(kind=kind), catalog)
+        return shelf.catalog.update(lambda now: now.but(kind=kind) if now.kind == catalog.kind else now, catalog)
+
+    def _planned(self, settings_digest: str) -> Kind:
+        """Every run's first record is read before any other, since it is a plan."""
+        records = sorted((file for run in self._runs.values() for file in run["ledger"]), key=lambda file: file.name)
+        alike = (planned for planned in _plans(records) if planned.plan.settings_digest == settings_digest)
+        return next((Kind.of(planned.settings.generation) for planned in alike), UNKNOWN)
 
     @cached_property
     def _runs(self) -> dict[tuple[str, ...], dict[str, list[Location]]]:

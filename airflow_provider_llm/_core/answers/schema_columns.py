@@ -1,13 +1,16 @@
-"""The Arrow type of an answer column, derived from a JSON schema."""
+"""The Arrow type of an answer column, and the question that it answers, derived from a JSON schema."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
 from datetime import date, datetime
+from itertools import chain
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+
+from airflow_provider_llm._core.contract.requests import digest
 
 
 class Column(NamedTuple):
@@ -28,6 +31,28 @@ _TIMES = {
 def column_for(schema: Mapping[str, Any]) -> Column:
     """What has no fixed shape (a union of types, `Any`, recursion) becomes JSON text."""
     return _column(schema, schema.get("$defs", {}), ())
+
+
+def question_of(schema: Mapping[str, Any]) -> str:
+    """The same for schemas that differ only in the names of their classes and the order of their fields."""
+    definitions = {f"#/$defs/{name}": part for name, part in schema.get("$defs", {}).items()}
+    references: list[str] = []
+
+    def numbered(node: Any) -> Any:
+        if isinstance(node, Mapping):
+            return {
+                k: sorted(v, key=str) if k == "required" and isinstance(v, list) else numbered(v)
+                for k, v in sorted(node.items())
+            }
+        if not (isinstance(node, str) and node in definitions):
+            return list(map(numbered, node)) if isinstance(node, list) else node
+        if node not in references:
+            references.append(node)
+        return references.index(node)
+
+    # The references grow as the classes are read.
+    classes = chain([schema], map(definitions.__getitem__, references))
+    return digest([numbered({k: v for k, v in one.items() if k not in ("title", "$defs")}) for one in classes])
 
 
 def apply(column: Column, value: Any) -> Any:
