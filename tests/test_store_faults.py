@@ -126,11 +126,16 @@ def test_a_delete_that_only_claims_success_is_an_error(tmp_path, names):
 
 @heavy
 @pytest.mark.parametrize(
-    "remove", [lambda uri: forget(["ticket 0"], work_dir=uri), lambda uri: purge("0s", work_dir=uri)]
+    ("kept", "remove"),
+    [
+        ("/answers-", lambda uri: forget(["ticket 0"], work_dir=uri)),
+        ("/samples/", lambda uri: purge("0s", work_dir=uri)),
+    ],
+    ids=["forget", "purge"],
 )
-def test_upkeep_claims_no_success_while_answers_stay(bedrock, lake, store, remove):
+def test_upkeep_claims_no_success_while_rows_stay(bedrock, lake, store, kept, remove):
     bedrock.run(tickets(3), work_dir=lake.uri, subject_column="text")
-    store.undeletable = {file.path.partition("/")[2] for file in lake.files() if file.name.endswith(".parquet")}
+    store.undeletable = {file.path.partition("/")[2] for file in lake.files() if kept in file.path}
     with pytest.raises(PermissionError):
         remove(lake.uri)
 
