@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import signal
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 from airflow.sdk import DAG, task
 from jupyter_client.manager import start_new_kernel
 
-from airflow_provider_llm import LLMEndpointHook, LLMError, run_table
+from airflow_provider_llm import LLMEndpointHook, LLMError, SQLTable, run_table
 from airflow_provider_llm._cli.main import main
 from airflow_provider_llm.testing import OpenAIStandIn, Reply
 from tests.harness import Bench, Triage, read_output, run_task, tickets
@@ -198,3 +199,18 @@ print(result, "airflow" in sys.modules)
     bars = [content["data"]["text/html"] for content in shown if "data" in content]
     assert bars[-1] == '<progress value="4" max="4"></progress> 4/4 requests'
     assert "ok=4) False" in "".join(content.get("text", "") for content in shown)
+
+
+@pytest.mark.parametrize(("limit", "labels"), [(2, "bb"), (None, "bbca")])
+def test_each_chunk_has_its_own_rows_index(job, limit, labels):
+    frame = pd.DataFrame({"text": ["one. two.", None, "six."]}, index=list("bca"))
+    result = run_table(frame, **job, source_options={"split": {"max_chars": 5}}, limit=limit)
+    assert list(result.to_pandas().index) == list(labels)
+
+
+def test_the_rows_that_changed_have_their_own_index(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_DB", json.dumps({"conn_type": "sqlite", "host": str(tmp_path / "db")}))
+    job |= {"destination": SQLTable("answers", conn_id="db", key="id"), "incremental": True}
+    frame = pd.DataFrame(tickets(3), index=list("abc"))
+    run_table(frame[:2], **job)
+    assert run_table(frame, **job).to_pandas()["answer"].to_dict() == {"c": "echo: ticket 2"}

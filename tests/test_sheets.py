@@ -150,7 +150,7 @@ def test_the_apostrophes_of_another_csv_file_stay(memory):
     assert memory.column("text") == ["'+44"]
 
 
-@pytest.mark.parametrize("name", ["a.xlsx"])
+@pytest.mark.parametrize("name", ["a.xlsx", "parts"])
 @pytest.mark.parametrize("value", ["a" * 40_000, "😀" * 17_000, ["a"] * 9_000, b"a" * 30_000], ids=type)
 def test_a_value_that_a_cell_would_cut_is_refused_before_buying(memory, name, value):
     rows = [{"text": "a", "body": None}, {"text": "b", "body": value}]
@@ -159,7 +159,7 @@ def test_a_value_that_a_cell_would_cut_is_refused_before_buying(memory, name, va
     assert not memory.service.bill.total
 
 
-@pytest.mark.parametrize("name", ["a.xlsx"])
+@pytest.mark.parametrize("name", ["a.xlsx", "parts"])
 @pytest.mark.parametrize("output_type", [str, Verdict])
 def test_a_row_whose_answer_was_cut_says_so(memory, name, output_type):
     memory.service.respond = lambda call: json.dumps({"category": "a" * 40_000 * ("1" in call.prompt), "tags": []})

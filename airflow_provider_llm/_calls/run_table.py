@@ -56,7 +56,7 @@ def run_table(source: Any, **arguments: Any) -> TableResult:
     )
     result = results[-1]
     result.receipt = receipt
-    result._index_like(source)
+    result._index_like(source, job)
     if error:
         error.result = result
         raise error

@@ -78,11 +78,11 @@ class TableResult:
         shown = self.receipt.get("estimate") or figures | {k: n for k, n in self.receipt.get("counts", {}).items() if n}
         return f"TableResult({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
-    def _index_like(self, source: Any, job: TableJob | None = None) -> None:
+    def _index_like(self, source: Any, job: TableJob) -> None:
         if not (is_a(source, "pandas", "DataFrame") or is_a(source, "pandas", "Series")):
             return
-        self._index, self._is_split = source.index, bool(job and job.table.source_options.split)
-        if job and self.receipt.get("unchanged") and source.ndim == 2:  # those rows are not in the table
+        self._index, self._is_split = source.index, bool(job.table.source_options.split)
+        if self.receipt.get("unchanged") and source.ndim == 2:  # those rows are not in the table
             named = {str(name): source.index.get_level_values(name) for name in source.index.names if name is not None}
             named |= {str(name): values for name, values in source.items()}
             found = (match_column(key, list(named)) for key in job.destination._keys)

@@ -17,6 +17,7 @@ from airflow_provider_llm._airflow.access import AirflowAccess
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.contract.source_options import SourceOptions
 from airflow_provider_llm._core.job.queries import rows_of
+from airflow_provider_llm._core.sources.own_values import without_own
 from airflow_provider_llm._core.sources.sql_drivers import start_query
 from airflow_provider_llm._core.sources.sql_values import UNKNOWN, as_array, as_type, common_type
 from tests.harness import execute, read_output
@@ -148,7 +149,7 @@ def test_types_survive_through_a_driver_like_mysqlclient(mysql, memory, monkeypa
 def test_postgres_values_that_outgrow_their_type_are_kept(postgres, tmp_path):
     sql = """SELECT n / 8::numeric(9, 0) AS eighth, CASE WHEN n = 99 THEN 'NaN' ELSE 1.5 END::numeric(3, 1) AS odd,
         ARRAY[ARRAY[n]] AS grid, '5%' AS share FROM generate_series(1, 99) n"""
-    rows = read(Query(sql, conn_id="postgres"), tmp_path).read_all().to_pylist()
+    rows = without_own(read(Query(sql, conn_id="postgres"), tmp_path).read_all()).to_pylist()
     assert rows[0] == {"eighth": Decimal("0.125"), "odd": "1.5", "grid": [[1]], "share": "5%"}
     assert rows[-1]["odd"] == "NaN"
 

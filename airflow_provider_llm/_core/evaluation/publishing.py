@@ -17,7 +17,7 @@ from airflow_provider_llm._core.job.queries import locations_of
 from airflow_provider_llm._core.output.destination import require_outside_records, require_writable
 from airflow_provider_llm._core.output.places import note_destination
 from airflow_provider_llm._core.output.sheets import SHEET_EXTENSIONS, write_sheet
-from airflow_provider_llm._core.output.xlsx_writer import require_room, xlsxwriter
+from airflow_provider_llm._core.output.xlsx_writer import require_cells, require_room, xlsxwriter
 from airflow_provider_llm._core.sources import would_read
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
@@ -70,9 +70,10 @@ class ReportFolder:
             except InputError as error:
                 raise InputError(f'{error} Or pass output_format="csv" for the sheet to label.') from None
 
-    def admit(self, rows: int, columns: int) -> None:
+    def admit(self, sample: pa.Table) -> None:
         if self.sheet_format == "xlsx":
-            require_room(rows, columns)
+            require_room(len(sample), sample.num_columns)
+            require_cells([sample])
         require_writable(self.folder, self.folder / f".{new_id()}.draft")
 
     def write(self, summary: Mapping[str, Any], page: str, sheet: pa.Table | None) -> None:

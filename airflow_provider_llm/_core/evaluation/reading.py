@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-
-import pyarrow as pa
 
 from airflow_provider_llm._core.contract.description import TableJob
 from airflow_provider_llm._core.contract.evaluation import EvaluationJob
@@ -14,11 +11,7 @@ from airflow_provider_llm._core.job.door import Door
 from airflow_provider_llm._core.job.inputs import Opened, prompter_of
 from airflow_provider_llm._core.job.queries import rows_of
 from airflow_provider_llm._core.judging.labels import Expected
-from airflow_provider_llm._core.judging.wording import AGREE_COLUMN
-from airflow_provider_llm._core.output.csv_writer import unguarded
-from airflow_provider_llm._core.sources import Batch, Source, match_column, open_source
-from airflow_provider_llm._core.sources.batches import Member, Readable
-from airflow_provider_llm._core.sources.listing import extension
+from airflow_provider_llm._core.sources import Source, match_column, open_source
 from airflow_provider_llm._core.storage.locations import Location
 
 
@@ -27,19 +20,7 @@ def open_whole(job: TableJob, door: Door, scratch: Path) -> Opened:
     found = rows_of(job.source, door.access, options, scratch, limit)
     place = found if isinstance(found, Location) else None
     rows = open_source(found, needed=(), scratch=scratch, options=options, limit=limit)
-    if AGREE_COLUMN in rows.schema.names and not (place and extension(place) == "xlsx"):
-        rows = _as_first_read(rows)
     return Opened(rows, place)
-
-
-def _as_first_read(sheet: Source) -> Source:
-    """A CSV sheet has apostrophes before texts that look like formulas. With them, the prompts would be new ones."""
-
-    def read() -> Iterator[Batch]:
-        for table, faults in sheet.batches():
-            yield Batch(pa.table(list(map(unguarded, table.columns)), schema=table.schema), faults)
-
-    return Source([Member("The labelled sheet", Readable(sheet.schema, read), {})])
 
 
 def spelled_as_in(source: Source, expected: Expected | None) -> str | dict[str, str] | None:

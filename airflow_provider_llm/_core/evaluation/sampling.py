@@ -90,8 +90,8 @@ def _lots(tickets: Spool) -> Iterator[tuple[bytes, int]]:
 def _rows_at(source: Source, chosen: Sequence[int], limit: int | None) -> Batch:
     """In the order of `chosen`, so that a reordered source gives the same plan."""
     wanted, ranks = pa.array(chosen, pa.int64()), []
-    pieces, faults, start = [pa.Table.from_batches([], source.schema)], dict[int, str](), 0
-    for table, its_faults in joined(source.batches(limit)):
+    pieces, faults, start = [pa.Table.from_batches([], source.own_schema)], dict[int, str](), 0
+    for table, its_faults in joined(source.batches(limit, own=True)):
         rank = pc.index_in(numbers(start, len(table)), wanted)
         if rank.null_count < len(rank):
             pieces.append(table.filter(rank.is_valid()))

@@ -30,6 +30,7 @@ from airflow_provider_llm._core.judging.wrong_rows import WrongRow, store_wrong_
 from airflow_provider_llm._core.run.leftovers import name_leftovers
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.run.workspace import Workspace
+from airflow_provider_llm._core.sources.own_values import without_own
 from airflow_provider_llm._core.storage.scratch import scratch_folder, sweep_scratch
 from airflow_provider_llm._core.storage.tables import MissingFile
 
@@ -72,7 +73,7 @@ def _begin(job: EvaluationJob, door: EvaluationDoor) -> Outcome | tuple[dict[str
         if refusal:
             raise InputError(f"Nothing was sent. {refusal}")
         if destination:
-            destination.admit(entry.sample.size, entry.sample.batch.table.num_columns)
+            destination.admit(without_own(entry.sample.batch.table))
         survey, runs = entering.survey(job, door, entry), {}
         try:
             allowance.enrol(door, tasks)

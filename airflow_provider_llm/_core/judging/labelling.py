@@ -11,7 +11,7 @@ from airflow_provider_llm._core.judging.fields import WHOLE, short
 from airflow_provider_llm._core.judging.labels import Expected
 from airflow_provider_llm._core.judging.scoring import Variant
 from airflow_provider_llm._core.judging.verdict import Verdict
-from airflow_provider_llm._core.judging.wording import AGREE_COLUMN
+from airflow_provider_llm._core.sources.csv_guard import AGREE_COLUMN
 
 
 class Sheet(NamedTuple):

@@ -8,8 +8,7 @@ from typing import Any
 from airflow_provider_llm._core.contract.prices import dollars
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.judging.choosing import Comparison
-
-AGREE_COLUMN = "variants_agree"  # by which a labelling sheet is known again
+from airflow_provider_llm._core.sources.csv_guard import AGREE_COLUMN
 
 
 def percent(share: float | None) -> str:

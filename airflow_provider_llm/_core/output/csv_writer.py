@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from airflow_provider_llm._core.output.json_values import text_values
-from airflow_provider_llm._core.sources.csv_guard import guarded, unguarded  # noqa: F401
+from airflow_provider_llm._core.sources.csv_guard import guarded
 
 
 def write_csv(file: Path, tables: Iterable[pa.Table], *, exact: bool) -> None:

@@ -22,7 +22,13 @@ from airflow_provider_llm._core.output.file_answers import FILES_FOLDER, is_answ
 from airflow_provider_llm._core.output.flat import flattened
 from airflow_provider_llm._core.output.json_values import plain_rows
 from airflow_provider_llm._core.output.owners import HasLeft, Owner
-from airflow_provider_llm._core.output.sheets import SHEET_EXTENSIONS, admit_sheet, write_sheet
+from airflow_provider_llm._core.output.sheets import (
+    SHEET_EXTENSIONS,
+    admit_cells,
+    admit_sheet,
+    cut_answers,
+    write_sheet,
+)
 from airflow_provider_llm._core.output.sinks import Sink
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.clock import Clock
@@ -72,6 +78,10 @@ class Destination(Sink):
     def admit(self, files: PlanFiles, output: pa.Schema, column: str) -> None:
         if self.format in SHEET_EXTENSIONS:
             admit_sheet(self.format, max(files.plan.chunk_rows), output, column)
+            admit_cells(self.format, files)
+
+    def misfits(self, values: pa.Array, outcomes: pa.Table, column: str) -> dict[int, str]:
+        return cut_answers(self.format, values, column)
 
     def reserve(self, comer: Owner | None, clock: Clock, has_left: HasLeft = lambda owner: False) -> None:
         """Prove that the folder can be written. A mapped instance does so by making it its own for the DAG run."""

@@ -67,7 +67,7 @@ def make_plan(
     builder = _RequestBuilder(prompter, backend, settings_digest(identity), rows_per_chunk)
     chunk_rows: list[int] = []
     longest_input = 0
-    for batch in joined(source.batches(limit)):
+    for batch in joined(source.batches(limit, own=True)):
         _require_storable(batch.table)
         for rows, requests in builder.chunks(batch):
             write_table(folder / chunk_name("rows", len(chunk_rows)), rows)

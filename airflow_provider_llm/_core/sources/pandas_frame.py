@@ -16,6 +16,7 @@ from airflow_provider_llm._core.sources.arrow_stream import require_distinct, st
 from airflow_provider_llm._core.sources.batches import Batch, Readable
 from airflow_provider_llm._core.sources.cells import is_nan
 from airflow_provider_llm._core.sources.objects import to_column
+from airflow_provider_llm._core.sources.own_values import own_column, own_field
 from airflow_provider_llm._core.sources.shapes import Shape, ShapeError, is_encodable
 
 
@@ -23,6 +24,7 @@ class _Column(NamedTuple):
     type: pa.DataType
     convert: Callable[[Any, dict[int, str]], pa.Array]
     """Takes a slice of the pandas array, and notes the rows that cannot be used."""
+    uneven: Shape | None = None
 
 
 def open_pandas(frame: Any, origin: str) -> Readable | None:
@@ -38,7 +40,9 @@ def open_pandas(frame: Any, origin: str) -> Readable | None:
         raise InputError(f"{origin}: a column name is not valid text.")
     require_distinct(names, origin)
     columns = [_open_column(name, array, origin) for name, array in zip(names, arrays, strict=True)]
-    schema = pa.schema(zip(names, (column.type for column in columns), strict=True))
+    uneven = {at: column.uneven for at, column in enumerate(columns) if column.uneven}
+    fields = zip(names, (column.type for column in columns), strict=True)
+    schema = pa.schema([*fields, *(own_field(names[at]) for at in uneven)])
 
     def read() -> Iterator[Batch]:
         for pieces in zip(*map(_slices, arrays), strict=True):
@@ -47,6 +51,7 @@ def open_pandas(frame: Any, origin: str) -> Readable | None:
                 converted = [column.convert(piece, faults) for column, piece in zip(columns, pieces, strict=True)]
             except ShapeError as error:
                 raise InputError(f"{origin}: {error}.") from None
+            converted += [own_column(map(shape.clean, _cells(pieces[at]))) for at, shape in uneven.items()]
             yield Batch(pa.table(converted, schema=schema), faults)
 
     return Readable(schema, read)
@@ -121,7 +126,8 @@ def _of_objects(name: str, array: Any, origin: str) -> _Column:
         raise InputError(f"{origin}, column {name!r}: {error}.") from None
     if shape.is_mixed():
         raise unfit_column(origin, name, "values of several types or Python objects")
-    return _Column(shape.settle(name), lambda piece, faults: to_column(name, _cells(piece), shape, faults))
+    type_, uneven = shape.settle(name), shape if shape.is_uneven() else None
+    return _Column(type_, lambda piece, faults: to_column(name, _cells(piece), shape, faults), uneven)
 
 
 def _cells(piece: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Container, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -31,20 +32,22 @@ class Source:
             names = columns.add(pa.schema((key, pa.string()) for key in extra), origin)
             self._constants.append(dict(zip(names, extra.values(), strict=True)))
         self.schema: pa.Schema = columns.schema
+        self.own_schema = columns.with_own(self._names)
 
-    def batches(self, limit: int | None = None) -> Iterator[Batch]:
-        for batch in self._all_batches():
+    def batches(self, limit: int | None = None, *, own: bool = False) -> Iterator[Batch]:
+        """`own` adds the hidden columns of `own_values.py`, for rows that are on their way to a prompt."""
+        for batch in self._all_batches(self.own_schema if own else self.schema):
             if limit is not None and len(batch.table) >= limit:
                 yield Batch(batch.table.slice(0, limit), batch.faults)
                 return
             limit = None if limit is None else limit - len(batch.table)
             yield batch
 
-    def _all_batches(self) -> Iterator[Batch]:
+    def _all_batches(self, schema: pa.Schema) -> Iterator[Batch]:
         for (origin, part, _), names, constants in zip(self._members, self._names, self._constants, strict=True):
             rows_before = 0
             for table, faults in part.read():
-                whole = conform(dict(zip(names, table.columns, strict=True)), constants, self.schema, origin)
+                whole = conform(dict(zip(names, table.columns, strict=True)), constants, schema, origin)
                 yield from bounded(Batch(whole, faults), origin, rows_before)
                 rows_before += table.num_rows
 
@@ -71,7 +74,8 @@ def open_source(
         members = [Member(origin, part, {})] if part else []
     table = Source(members)
     if members and options.split:
-        table = Source([Member(origin, split_rows(Readable(table.schema, table.batches), options.split, origin), {})])
+        whole = Readable(table.own_schema, partial(table.batches, own=True))
+        table = Source([Member(origin, split_rows(whole, options.split, origin), {})])
     if members:
         require_columns(needed, table.schema.names, origin)
     return table

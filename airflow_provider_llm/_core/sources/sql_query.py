@@ -9,14 +9,25 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from airflow_provider_llm._core.contract.database import Database
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.arrow_stream import require_distinct
+from airflow_provider_llm._core.sources.own_values import own_column, own_field
 from airflow_provider_llm._core.sources.sql_drivers import start_query
 from airflow_provider_llm._core.sources.sql_text import explained, with_dollar_names
-from airflow_provider_llm._core.sources.sql_values import JSON, UUIDS, Kind, as_array, as_type, common_type, list_kind
+from airflow_provider_llm._core.sources.sql_values import (
+    JSON,
+    UUIDS,
+    Kind,
+    as_array,
+    as_type,
+    common_type,
+    list_kind,
+    own_numbers,
+)
 
 _FIRST_ROWS = 8
 _MOST_ROWS = 2_000
@@ -32,13 +43,20 @@ _DUCKDB |= {f"{name}[]": list_kind(kind) for name, kind in _DUCKDB.items()}
 def read_query(database: Database, sql: str, parameters: Any, scratch: Path, limit: int | None) -> pa.RecordBatchReader:
     origin = f"The query on {database.conn_id!r}"
     with database.connect() as connection, explained(origin, parameters, database.secrets):
-        return fetch(database.dialect, connection, sql, parameters, origin, scratch, limit)
+        return fetch(database.dialect, connection, sql, parameters, origin, scratch, limit, own=True)
 
 
 def fetch(
-    dialect: str, connection: Any, sql: str, parameters: Any, origin: str, scratch: Path, limit: int | None = None
+    dialect: str,
+    connection: Any,
+    sql: str,
+    parameters: Any,
+    origin: str,
+    scratch: Path,
+    limit: int | None = None,
+    own: bool = False,
 ) -> pa.RecordBatchReader:
-    """On a connection that stays open. A driver's errors are raised as they are."""
+    """On a connection that stays open. A driver's errors are raised as they are. `own` is as in `Source.batches`."""
     if dialect == "duckdb":
         connection.execute("SET TimeZone = 'UTC'")
         return read_duckdb(connection, sql, parameters, origin, scratch, limit)
@@ -51,10 +69,10 @@ def fetch(
     # psycopg2 describes a server's cursor only once it has fetched from it.
     rows = cursor.fetchmany(_FIRST_ROWS)
     columns = list(cursor.description)
-    result = _Result([column[0] for column in columns], [kind_of(column) for column in columns], origin, scratch)
+    result = _Result([column[0] for column in columns], [kind_of(column) for column in columns], origin, scratch, own)
     while rows:
         cells = zip(*(row.values() for row in rows) if isinstance(rows[0], Mapping) else rows, strict=True)
-        size = result.add([as_array(values, kind) for values, kind in zip(cells, result.kinds, strict=True)])
+        size = result.add_values(list(cells))
         if limit is not None and result.rows >= limit:
             return result.reader()  # some drivers would read the rest to close the cursor
         fitting = math.ceil(len(rows) * limits.BATCH_BYTES / max(size, 1))
@@ -102,9 +120,13 @@ def _no_select(origin: str) -> InputError:
 class _Result:
     """Batches on disk, each with the types that its own values needed."""
 
-    def __init__(self, names: Sequence[str], kinds: Sequence[Kind], origin: str, scratch: Path) -> None:
+    def __init__(
+        self, names: Sequence[str], kinds: Sequence[Kind], origin: str, scratch: Path, own: bool = False
+    ) -> None:
         require_distinct(names, origin)
-        self.kinds = kinds
+        self._kinds = kinds
+        self._loose = [at for at, kind in enumerate(kinds) if own and not kind.binding]
+        self._uneven: set[int] = set()
         self.rows = 0
         self._names, self._origin = names, origin
         self._types: list[set[pa.DataType]] = [set() for _ in names]
@@ -112,12 +134,19 @@ class _Result:
         self._file = scratch / f"query-{uuid.uuid4().hex}"
         self._file.touch()
 
-    def add(self, arrays: Sequence[pa.Array]) -> int:
+    def add_values(self, columns: Sequence[Sequence[Any]]) -> int:
+        arrays = list(map(as_array, columns, self._kinds))
+        own = {at: own_column(own_numbers(columns[at], arrays[at])) for at in self._loose}
+        self._uneven.update(at for at, column in own.items() if column.null_count < len(column))
+        return self.add(arrays, list(own.values()))
+
+    def add(self, arrays: Sequence[pa.Array], own: Sequence[pa.Array] = ()) -> int:
         """Returns the batch's size in bytes."""
         for types, array in zip(self._types, arrays, strict=True):
             if array.null_count < len(array):
                 types.add(array.type)
-        batch, sink = pa.record_batch(arrays, names=self._names), pa.BufferOutputStream()
+        names = [*self._names, *(own_field(self._names[at]).name for at in self._loose)]
+        batch, sink = pa.record_batch([*arrays, *own], names=names), pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, batch.schema) as writer:
             writer.write_batch(batch)
         with self._file.open("ab") as file:
@@ -126,15 +155,24 @@ class _Result:
         return batch.nbytes
 
     def reader(self) -> pa.RecordBatchReader:
-        schema = pa.schema(zip(self._names, map(common_type, self._types, self.kinds), strict=True))
+        schema = pa.schema(zip(self._names, map(common_type, self._types, self._kinds), strict=True))
+        self._uneven.update(at for at in self._loose if len(self._types[at]) > 1)
+        schema = pa.schema([*schema, *(own_field(self._names[at]) for at in sorted(self._uneven))])
         return pa.RecordBatchReader.from_batches(schema, self._batches(schema))
 
     def _batches(self, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         with self._file.open("rb") as file:
             for size in self._sizes:
                 batch = pa.ipc.open_stream(file.read(size)).read_next_batch()
-                yield pa.record_batch(list(map(self._conformed, batch.columns, schema)), schema=schema)
+                arrays = list(map(self._conformed, batch.columns[: len(self._names)], schema))
+                own = [self._own(batch, at, arrays[at]) for at in sorted(self._uneven)]
+                yield pa.record_batch(arrays + own, schema=schema)
         self._file.unlink()
+
+    def _own(self, batch: pa.RecordBatch, at: int, conformed: pa.Array) -> pa.Array:
+        """What the values were before their own batch changed them, or else before the other batches did."""
+        own = batch[own_field(self._names[at]).name]
+        return pc.coalesce(own, own_column(own_numbers(batch[at].to_pylist(), conformed)))
 
     def _conformed(self, array: pa.Array, field: pa.Field) -> pa.Array:
         try:

@@ -19,6 +19,7 @@ from airflow_provider_llm._core.output.sql.digests import joined_keys, versions
 from airflow_provider_llm._core.planning.plan import Reading
 from airflow_provider_llm._core.sources import Batch, Source, joined
 from airflow_provider_llm._core.sources.batches import Member, Readable
+from airflow_provider_llm._core.sources.own_values import is_hidden
 from airflow_provider_llm._core.sources.spools import spool_tables
 from airflow_provider_llm._core.storage.spool import Spool, piles_for
 from airflow_provider_llm._core.storage.tables import is_first, numbers
@@ -107,10 +108,10 @@ class Comparison:
     ) -> Source:
         """The `columns` of the rows to work on. `marks` gives their `_DIGESTS`. Reading the result fills `worked`."""
         read, faults = Spool(_READ, self._scratch), {}
-        schema = pa.schema(map(source.schema.field, columns))
+        schema = pa.schema(map(source.own_schema.field, [*columns, *filter(is_hidden, source.own_schema.names)]))
 
         def copied() -> Iterator[pa.Table]:
-            for number, batch in enumerate(batch for batch in joined(source.batches(limit)) if len(batch.table)):
+            for number, batch in enumerate(b for b in joined(source.batches(limit, own=True)) if len(b.table)):
                 table, faults[number], count = batch.table, batch.faults, len(batch.table)
                 places = numbers(0, count)
                 unreadable = pc.is_in(places, pa.array(list(batch.faults), pa.int64()))
@@ -118,7 +119,7 @@ class Comparison:
                 read.append(
                     pa.table([*named, *marks(table), unreadable, pa.repeat(number, count), places], _READ.names)
                 )
-                yield table.select(columns)
+                yield table.select(schema.names)
 
         # A copy, so that the rows that are planned are the ones that were compared.
         copy, chosen = spool_tables(copied(), schema, self._scratch), Spool(WORKED, self._scratch)
