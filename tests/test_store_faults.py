@@ -128,7 +128,7 @@ def test_a_delete_that_only_claims_success_is_an_error(tmp_path, names):
 @pytest.mark.parametrize(
     ("kept", "remove"),
     [
-        ("/answers-", lambda uri: forget(["ticket 0"], work_dir=uri)),
+        (".parquet", lambda uri: forget(["ticket 0"], work_dir=uri)),
         ("/samples/", lambda uri: purge("0s", work_dir=uri)),
     ],
     ids=["forget", "purge"],
