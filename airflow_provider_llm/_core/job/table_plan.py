@@ -232,10 +232,7 @@ class _Night:
         version = schema.field(self._version_column(schema.names))
         listing = some_columns(database, sql, [*keys, version.name])
         self._settle(schema.names)
-        if compared := self._compared_in_database(listing, version.type, read):
-            scan, rows = compared
-        else:
-            scan, rows = self._scan(), read(listing)
+        scan, rows = self._compared_in_database(listing, version.type, read) or (self._scan(), read(listing))
         comparison = self._comparison(scan)
         listed_keys = ((table.columns[:-1], table.columns[-1]) for table in _tables(rows))
         wanted = comparison.narrow(listed_keys, rows.schema.types[:-1])
