@@ -22,7 +22,8 @@ def test_a_run_with_no_neighbours_pays_little_for_sharing_and_nothing_for_histor
             assert (receipt["counts"]["ok"], len(receipt["jobs"])) == (10, 1)
             counts.append(served.call_count)
             memory.next_day()
-    assert 0 < counts[0] <= FIRST_RELEASE_CALLS + 20 + 3
+    # Sharing, proving the store and its deletes, setting the clock, and a look for a purge after each record.
+    assert 0 < counts[0] <= FIRST_RELEASE_CALLS + 20 + 3 + 5 + 3 + 14
     assert counts[-1] <= counts[1] + 2, counts
 
 

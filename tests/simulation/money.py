@@ -1,18 +1,18 @@
-"""Checks the bill. Each excuse is a limit that guarantees.md states, and covers one charge for one request."""
+"""Checks the bill. An excuse covers one charge for one request, whose answer no program could have kept."""
 
 from collections import defaultdict
 from itertools import pairwise
 
 from airflow_provider_llm._core.run.live_parts import LEASE_SECONDS, SAVE_SECONDS
 from tests.simulation.scenario import MAX_DRIFT, SETTLE_SECONDS
-from tests.simulation.upkeep import PURGED
+from tests.simulation.scheduler import EPOCH
 
 _SLACK = 1.0  # for the calls that a save makes, none of them stalled
 _LEAST_STALL = LEASE_SECONDS - SAVE_SECONDS - 2 * MAX_DRIFT - _SLACK
 
 LOST_REPLY = "the reply to an on-demand call was lost"
 KILLED = "in flight or unsaved when its worker was killed"
-STALLED = "in flight or unsaved when its worker stalled past its lease"
+STALLED = "in flight or unsaved when its worker was frozen, or cut off from storage, past its lease"
 NOT_STORED = "in flight or unsaved when storage began to refuse its worker's saves"
 LATE_CREATE = "a create took effect after settle_seconds"
 
@@ -36,8 +36,9 @@ class Audit:
     def _billed_once(self, charges):
         excuses = {charge: self._excuse(charge) for charge in charges}
         for charge, following in pairwise([charge for charge in charges if not excuses[charge]]):
-            if not self._world.copies.is_shelved(charge.answer):
-                excuses[charge] = self._world.upkeep.deletion_of(charge, following.at)
+            if not self._world.copies.is_shelved(charge.answer) and self._world.upkeep.deleted(charge, following.at):
+                del excuses[charge]  # a person asked for that
+        charges = list(excuses)
         if len(bare := [charge for charge in charges if not excuses[charge]]) > 1:
             bills = ", ".join(f"{c.answer.rstrip('.')} by {c.trip.process.name} at {c.at:.1f}" for c in bare)
             self._world.violate("billed twice", bills)
@@ -53,8 +54,8 @@ class Audit:
         over = [stretch for stretch in spent.values() if _usd(stretch) > cap]
         if any(_usd(charge for charge in stretch if not _created_late(charge)) > cap for stretch in over):
             self._world.violate("cap passed", f"{task.name} was billed ${_usd(charges)} under a cap of ${cap}")
-        elif _usd(charges) > cap:
-            self._world.excuse("cap passed", LATE_CREATE if over else PURGED)
+        elif over:
+            self._world.excuse("cap passed", LATE_CREATE)
 
     def _excuse(self, charge):
         if charge.job:
@@ -90,7 +91,11 @@ def _usd(charges):
 
 
 def _created_late(charge):
-    return charge.job is not None and charge.job.created - charge.job.claimed_at >= SETTLE_SECONDS - MAX_DRIFT
+    if charge.job is None:
+        return False
+    # A create is sent soon after its claim, so a clock that is behind excuses nothing.
+    claimed_at = max(charge.job.claimed_at, EPOCH + charge.trip.sent_at - SETTLE_SECONDS / 2)
+    return charge.job.created - claimed_at >= SETTLE_SECONDS - MAX_DRIFT
 
 
 def _joined(stalls):

@@ -12,6 +12,7 @@ FAULTS = (
     "freezes its worker",
     "kills before",
     "kills after",
+    "misleads",  # a create gets a 409, and one file of a bulk delete stays with no error
 )
 _STALL_SECONDS = (1, 4, 10, 15, 20, 30, 45, 100)
 # How much more often than a read a call meets a fault. The rare calls are those that matter.
@@ -32,27 +33,38 @@ class Network:
     def __init__(self, scheduler, random, scenario):
         self._scheduler, self._random = scheduler, random
         self._faults, self._weak_spot, self.rate = scenario.faults, scenario.weak_spot, scenario.fault_rate
+        self._script = list(scenario.script)
         self.changes, self.on_change = 0, lambda number: None
         self.on_stall = lambda process, seconds: seconds
         self.trip = None  # of the call that is taking effect
 
-    def call(self, label, effect, error, *, risk="read", seconds=0.0, storage=False):
-        """`error(had_effect)` is what a failed call raises. A call that was sent lands even if its sender has died."""
+    def call(self, label, effect, error, *, risk="read", seconds=0.0, storage=False, misleading=None):
+        """`error(had_effect)` is what a failed call raises. A call that was sent lands even if its sender has died.
+
+        `misleading` is what the call does in place of its effect, where it has such a habit.
+        """
         scheduler, random, process = self._scheduler, self._random, self._scheduler.process
         if process is None:
             return effect()
         chance = self.rate * _RISK[risk] * (12 if self._weak_spot in label else 1)
         fault = random.choice(self._faults) if random.random() < min(chance, 0.35) else None
+        if misleading and self.rate and "misleads" in self._faults and random.random() < 0.1:
+            fault = "misleads"
+        lasts = None
+        if line := next((line for line in self._script if line[0] in process.name and line[1] in label), None):
+            self._script.remove(line)
+            fault, lasts = line[2:]
+        if fault == "misleads":
+            fault, effect = (fault, misleading) if misleading else (None, effect)
         if fault == "fails for a while":
-            fault, process.cut_off_until[storage] = "fails before", scheduler.now + random.choice((1, 5, 30))
+            fault, process.cut_off_until[storage] = "fails before", scheduler.now + (lasts or random.choice((1, 5, 30)))
         elif scheduler.now < process.cut_off_until[storage] and (risk != "read" or not storage):
             fault = "fails before"
         trip, outcome = Trip(process, scheduler.now, fault), []
         there, back = random.uniform(0.002, 0.04), random.uniform(0.002, 0.04) + seconds
         stall = 0.0
         if fault and fault.startswith(("stalls", "freezes", "fails, and")):
-            stall = random.choice(_STALL_SECONDS) * random.uniform(0.7, 1.3)
-            stall = self.on_stall(process, stall)
+            stall = lasts or self.on_stall(process, random.choice(_STALL_SECONDS) * random.uniform(0.7, 1.3))
         if fault:
             scheduler.note(f"FAULT {label} {fault}" + (f" ({stall:.1f} s)" if stall else ""))
 
@@ -80,6 +92,7 @@ class Network:
         if fault and fault.startswith("fails"):
             if storage and risk == "write":
                 process.failed_writes.append(scheduler.now)
+                process.stalls.append((trip.sent_at, scheduler.now))
             raise error(fault != "fails before")
         [(result, problem)] = outcome
         if problem:

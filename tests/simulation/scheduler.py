@@ -21,10 +21,11 @@ class Process:
     cap: float | None = None
     ended_at: float | None = None
     killed: bool = False
+    is_call: bool = False  # of `run_table`, which nobody gives up on
     told_to_stop_at: float | None = None
     frozen_until: float = 0.0
     cut_off_until: list = field(default_factory=lambda: [0.0, 0.0])  # from the service, and from writing to storage
-    stalls: list = field(default_factory=list)  # (from, until) of each freeze and stalled storage call
+    stalls: list = field(default_factory=list)  # (from, until) of each freeze, stalled storage call and refused write
     failed_writes: list = field(default_factory=list)
     on_end: object = None
 
@@ -132,12 +133,8 @@ class Mailbox:
 
 class SimulatedClock(Clock):
     def __init__(self, scheduler, process):
-        super().__init__()
+        super().__init__(lambda: EPOCH + scheduler.now + process.drift)
         self._scheduler, self._process, self._sleepers = scheduler, process, {}
-        self.started_at = self.now()
-
-    def now(self):
-        return EPOCH + self._scheduler.now + self._process.drift
 
     def pause(self, seconds):
         self._sleepers[getcurrent()] = self._scheduler.waker()

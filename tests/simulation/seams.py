@@ -40,6 +40,7 @@ def sealed(world):
             (secrets, "token_hex", lambda size: ids.randbytes(size).hex()),
             (threading.Thread, "start", _no_thread),
             (locations, "ThreadPoolExecutor", lambda size: nullcontext(world.scheduler)),
+            (locations._patiently, "sleep", world.scheduler.wait),
             (AnswerType, "chunk_rows", world.scenario.rows_per_output_part),
             (log, "handlers", [_ToHistory(world.scheduler)]),
             (log, "propagate", False),

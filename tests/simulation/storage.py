@@ -1,6 +1,7 @@
 """An object store in memory, which remembers every file that it ever held."""
 
 import io
+import math
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -23,6 +24,13 @@ class StorageDown(ConnectionError):
     pass
 
 
+def _conflict():
+    """As s3fs raises S3's answer to writes of one name that overlap. Nothing was written."""
+    cause = Exception("ConditionalRequestConflict")
+    cause.response = {"Error": {"Code": str(cause)}, "ResponseMetadata": {"HTTPStatusCode": 409}}
+    raise StorageDown(str(cause)) from cause
+
+
 @dataclass(eq=False)
 class Version:
     path: str
@@ -42,9 +50,10 @@ class Storage(AbstractFileSystem):
     protocol = "sim"
     cachable = False
 
-    def __init__(self, scheduler, network):
+    def __init__(self, scheduler, network, coarse_stamps):
         super().__init__()
         self._scheduler, self._network = scheduler, network
+        self._stamp = math.floor if coarse_stamps else float
         self.files, self.versions = {}, []
         self.late_changes = []  # (when, path)
         self.on_change = lambda path: None
@@ -64,14 +73,15 @@ class Storage(AbstractFileSystem):
                 raise FileExistsError(path)
             self._remove(path)
             writer = self._network.trip.process
-            given_up = writer.task and getattr(writer.task.door, "process", None) is not writer
+            given_up = writer.task and not writer.is_call and getattr(writer.task.door, "process", None) is not writer
             straggles = bool(given_up) or self._network.trip.fault in _LATE
             self.files[path] = Version(path, bytes(value), self._scheduler.now, writer, straggles)
             self.versions.append(self.files[path])
             self._changed(path)
 
         kind = re.search(rb'"kind": ?"(\w+)"', value[:400])
-        self._call("create" if mode == "create" else "write", path + (f" {kind[1].decode()}" if kind else ""), put)
+        label = path + (f" {kind[1].decode()}" if kind else "")
+        self._call(*(("create", label, put, _conflict) if mode == "create" else ("write", label, put)))
 
     def put_file(self, lpath, rpath, mode="overwrite", **options):
         self.pipe_file(rpath, Path(lpath).read_bytes(), mode)
@@ -79,12 +89,17 @@ class Storage(AbstractFileSystem):
     def get_file(self, rpath, lpath, **options):
         Path(lpath).write_bytes(self.cat_file(rpath))
 
-    def rm_file(self, path):
+    def rm(self, paths):
+        """S3 reports a bulk delete's failures key by key, and s3fs discards them."""
+        for path in reversed(paths):
+            self.rm_file(path, misleading=lambda: None)
+
+    def rm_file(self, path, misleading=None):
         def remove():
             self._remove(path)
             self._changed(path)
 
-        self._call("delete", path, remove)
+        self._call("delete", path, remove, misleading)
 
     def find(self, path, detail=False, **options):
         found = self._call("list", path, lambda: {name: self._info(name) for name in self._below(path)})
@@ -104,17 +119,20 @@ class Storage(AbstractFileSystem):
         return self._call("read", path, lambda: self._info(path))
 
     def modified(self, path):
-        return self._call("read", path, lambda: datetime.fromtimestamp(EPOCH + self._file(path).written_at, UTC))
+        written_at = self._call("read", path, lambda: self._file(path).written_at)
+        return datetime.fromtimestamp(EPOCH + self._stamp(written_at), UTC)
 
     def purges_of(self, run):
         """When, and by whom, each of the run's records was purged."""
         records = (version for version in self.versions if f"/{run}-" in version.path and "/ledger/" in version.path)
         return [(record.removed_at, record.remover) for record in records if record.purged]
 
-    def _call(self, verb, label, effect):
+    def _call(self, verb, label, effect, misleading=None):
         risk = "read" if verb in ("read", "list") else "write"
         label = f"{verb} {_without_digests(label)}"
-        return self._network.call(label, effect, lambda had_effect: StorageDown(label), risk=risk, storage=True)
+        return self._network.call(
+            label, effect, lambda had_effect: StorageDown(label), risk=risk, storage=True, misleading=misleading
+        )
 
     def _changed(self, path):
         if self._network.trip.fault in _LATE:

@@ -1,6 +1,6 @@
 """What Airflow does with a task: tries, retries, deferral, signals and clears."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -13,7 +13,7 @@ from airflow_provider_llm._core.contract.errors import FinalError, LLMError
 from airflow_provider_llm._core.job import steps
 from airflow_provider_llm._core.job.door import Door
 from airflow_provider_llm._core.ledger.events import Try
-from airflow_provider_llm._core.run.loop import Run
+from airflow_provider_llm._core.run.loop import Overtaken, Run
 from airflow_provider_llm._core.run.waiting import Poller
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.names import TaskRun, new_id
@@ -36,6 +36,8 @@ class SimulatedDoor(Door):
         access = SimpleNamespace(location=world.location)
         backends = Backends(lambda target, generation: Backend(world.service, target, generation, access))
         by = Try(id=new_id(), number=task.try_number, max_tries=task.max_tries)
+        self.repeats = process.is_call = bool(task.plan.twins)
+        by = Try(id=by.id) if self.repeats else by
         super().__init__(access, backends, world.work_dir, by)
         self.clock = SimulatedClock(world.scheduler, process)
         self.process, self.try_id = process, None
@@ -43,6 +45,9 @@ class SimulatedDoor(Door):
 
     def task_run(self, plan):
         return self._name
+
+    def step_aside(self):
+        self._name = self._name.model_copy(update={"run_id": f"{self._name.run_id}#{self.by.id}"})
 
     @contextmanager
     def attending(self, run):
@@ -68,8 +73,10 @@ class Task:
         self.arguments, self.tables = dict(plan.arguments), [plan.texts]
         self.try_number, self.max_tries = 0, plan.retries
         self.state, self.error, self.door = "waiting", None, None
-        self._is_trigger, self._turn = False, 0
+        self._is_trigger, self._turn, self.unfinished_calls = False, 0, 0
         self._later(plan.starts_at, self._try)
+        for seconds, changes in plan.twins:
+            world.scheduler.after(plan.starts_at + seconds, lambda changes=changes: self._twin(changes))
 
     @property
     def ended(self):
@@ -81,14 +88,15 @@ class Task:
         self._later(self.world.random.uniform(3, 8), self._try)
 
     def edit(self, texts):
-        self.tables.append(texts)
+        if not self.plan.twins:  # calls have no order, so none has the newer table
+            self.tables.append(texts)
         self.clear()
 
     def mark_failed(self):
         door, scheduler = self.door, self.world.scheduler
         if self.ended:
             return
-        if door and door.try_id and self.arguments["cancel_on_kill"]:
+        if door and door.try_id and self.arguments["cancel_on_kill"] and not door.repeats:
             # In a worker this is a thread that the exit waits for, so it shares only the SIGKILL.
             process = self.world.process(f"{self.name}.stop", self)
             stopper = SimulatedDoor(self.world, self, process)
@@ -123,14 +131,21 @@ class Task:
         table = (self.name, len(self.tables) - 1)
         self._work(table, steps.execute)
 
-    def _work(self, table, step):
+    def _twin(self, changes):
+        door = SimulatedDoor(self.world, self, self.world.process(f"{self.name}.twin", self))
+        self._work((self.name, 0), steps.execute, door, changes)
+
+    def _work(self, table, step, door=None, changes=()):
         texts = self.tables[table[1]]
-        columns, arguments = {"run": [self.name] * len(texts), "edit": [table[1]] * len(texts), "text": texts}, {}
+        columns, arguments = (
+            {"run": [self.name] * len(texts), "edit": [table[1]] * len(texts), "text": texts},
+            dict(changes),
+        )
         if self.world.upkeep.has_subjects:
             columns["who"] = pa.array([self.world.upkeep.subject_of(self.name, text) for text in texts], pa.string())
             arguments["subject_column"] = "who"
         job = TableJob.of({**self.arguments, **arguments, "source": pa.table(columns)})
-        door, ending, started_at = self._open_door(is_trigger=False), [], self.world.scheduler.now
+        door, ending, started_at = door or self._open_door(is_trigger=False), [], self.world.scheduler.now
 
         def work():
             try:
@@ -139,10 +154,13 @@ class Task:
                 ending.append(error)
             said = "defers" if isinstance(ending[0], Deferred) else f"fails: {ending[0]!r}" if ending[0] else "succeeds"
             self.world.scheduler.note(said)
+            if door.repeats and isinstance(ending[0], Overtaken):
+                self.world.violate("taken over", f"{door.process.name} gave way to a call that does the same work")
             if ending[0] is None:
                 self.world.outputs.reported(job.destination, table, started_at)
 
         def on_end():
+            self.unfinished_calls += door.repeats and ending != [None]
             if self.door is not door:
                 return
             self.door = None
@@ -168,7 +186,12 @@ class Task:
                 again = (self._trigger, deferred) if door.process.killed else (self._work, resume)
                 self._later(self.world.random.uniform(0.5, 10), lambda: again[0](table, again[1]))
 
-        self.world.start(door.process, lambda: Poller(deferred.wait, door.backends).block(door.clock), on_end)
+        def poll():
+            with suppress(StorageDown):
+                door.clock.set_by(door.task_run(None).folder(door.work_dir))
+            Poller(deferred.wait, door.backends).block(door.clock)
+
+        self.world.start(door.process, poll, on_end)
 
     def _open_door(self, is_trigger):
         process = self.world.process(f"{self.name}.{self.try_number}{'t' if is_trigger else 'w'}", self)

@@ -30,7 +30,8 @@ def test_the_tabs_figures_are_the_outputs_and_the_bills(seeds):
         with sealed(world):
             try:
                 world.play()
-                for task in world.tasks.values():
+                # Separate calls spread one bill over several runs.
+                for task in (task for task in world.tasks.values() if not task.plan.twins):
                     compared.update(compare(world, task, f"seed {seed}, {task.name}"))
             finally:
                 world.scheduler.close()

@@ -21,14 +21,6 @@ def test_every_promise_holds_whatever_goes_wrong(first):
     assert not failures(range(first, first + AT_A_TIME)), "See one with: python -m tests.simulation SEED"
 
 
-def test_a_worker_that_cannot_read_its_ledger_keeps_hold_of_its_calls_in_flight():
-    assert not failures([123, 921])
-
-
-def test_a_worker_that_was_paused_sends_none_of_the_calls_that_it_had_queued():
-    assert not failures([3758, 4134, 2207])
-
-
 def test_a_seed_replays_exactly_in_another_process_that_has_no_airflow():
     seeds = range(6)
     program = (

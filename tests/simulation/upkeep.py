@@ -9,9 +9,8 @@ from airflow_provider_llm._core.upkeep.purge import purge
 from tests.simulation.scenario import MAX_DRIFT
 from tests.simulation.scheduler import SimulatedClock
 
-PURGED = "purged"
-ERASED = "its subject was erased"
 LEFT_BEHIND = "a worker that had been given up, or a write that was held up, left a copy in a run's folder"
+DEAD_CALL = "a call died without a word or left a job, and forget reports that it must wait for it"
 
 _SUBJECTS = ("ann", "bob", "cy")
 
@@ -80,8 +79,17 @@ class Upkeep:
             if not last.complete:
                 self.forget(self._world.process("forget"), subject)
                 succeeded = all_end() and all(task.state == "success" for task in self._world.tasks.values())
-                if succeeded and not self._erasures[-1].complete:
-                    self._world.violate("erasure", f"{subject} cannot be forgotten: {self._erasures[-1].report}")
+                if not succeeded or (last := self._erasures[-1]).complete:
+                    continue
+                if last.report and self._only_dead_calls_hinder(last.report):
+                    self._world.excuse("erasure put off", DEAD_CALL)
+                else:
+                    self._world.violate("erasure", f"{subject} cannot be forgotten: {last.report}")
+
+    def _only_dead_calls_hinder(self, report):
+        """Once one of several calls has succeeded, nobody repeats the others, so their runs stay as they were left."""
+        tasks = [self._world.tasks[run["run_id"].partition("#")[0]] for run in report.under_way]
+        return tasks and not report.damaged and all(task.unfinished_calls for task in tasks)
 
     def check(self):
         for erasure in self._erasures:
@@ -90,8 +98,8 @@ class Upkeep:
         if self._purges or self._erasures:
             self._others_stay()
 
-    def deletion_of(self, charge, before):
-        """Why the answer may be gone by that time, or None."""
+    def deleted(self, charge, before):
+        """Whether a person had asked, by that time, for an erasure or a purge that covers the answer."""
         world = self._world
         subjects = {
             self.subject_of(task.name, charge.prompt)
@@ -101,13 +109,13 @@ class Upkeep:
         for erasure in self._erasures:
             ended_at = erasure.process.ended_at or before
             if erasure.subject in subjects and erasure.started_at < before and charge.at <= ended_at:
-                return ERASED
+                return True
         uses = [at for at, answers in world.outputs.successes if charge.answer in answers]
         for each in self._purges:
             last_use = max([charge.at, *(at for at in uses if at < each.started_at)])
             if each.started_at < before and last_use <= each.started_at - each.age + 2 * MAX_DRIFT:
-                return PURGED
-        return None
+                return True
+        return False
 
     def _do(self, deed):
         world, random = self._world, self._random
@@ -150,8 +158,5 @@ class Upkeep:
         delivered = set().union(*(answers for _, answers in world.outputs.successes))
         kept = {charge.prompt for charge in world.service.charges if world.copies.is_shelved(charge.answer)}
         for charge in world.service.charges:
-            if charge.answer in delivered and charge.prompt not in kept:
-                if limit := self.deletion_of(charge, float("inf")):
-                    world.excuse("answer lost", limit)
-                else:
-                    world.violate("answer lost", f"{charge.answer} is on no shelf")
+            if charge.answer in delivered and charge.prompt not in kept and not self.deleted(charge, float("inf")):
+                world.violate("answer lost", f"{charge.answer} is on no shelf")

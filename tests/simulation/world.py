@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 from random import Random
 
-from airflow_provider_llm._core.contract.errors import LLMError, RecordError
+from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.storage.locations import Location
 from tests.simulation import scenario
 from tests.simulation.copies import Copies
@@ -31,8 +31,10 @@ class Verdict:
     history: list
 
 
-def simulate(seed):
-    world = World(seed)
+def simulate(seed, given=None, direct=lambda world: None):
+    """`given` is a scenario in place of the seed's own, and `direct` may schedule deeds in it."""
+    world = World(seed, given)
+    direct(world)
     with sealed(world):
         try:
             world.play()
@@ -42,12 +44,12 @@ def simulate(seed):
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, given=None):
         self.seed, self.random = seed, Random(seed)
-        self.scenario = scenario.draw(self.random)
+        self.scenario = given or scenario.draw(self.random)
         self.scheduler = Scheduler()
         self.network = Network(self.scheduler, self.random, self.scenario)
-        self.storage = Storage(self.scheduler, self.network)
+        self.storage = Storage(self.scheduler, self.network, self.scenario.coarse_stamps)
         self.service = Service(self.scheduler, self.network, self.random, self.scenario.max_active_jobs)
         self.outputs, self.upkeep, self.copies = Outputs(self), Upkeep(self), Copies(self.storage)
         self.storage.on_change, self.network.on_stall = self.outputs.changed, self._give_up_on
@@ -55,6 +57,7 @@ class World:
         self.work_dir = self.location("sim://work")
         self.tasks = {plan.name: Task(self, plan) for plan in self.scenario.runs}
         self.violations, self.excuses = [], Counter()
+        self.drifts = {}  # by a process's name, in place of the seed's
         self._processes, self._numbers = [], count()
 
     def play(self):
@@ -79,7 +82,8 @@ class World:
         return Location(self.storage, str(uri).removeprefix("sim://"), "sim://")
 
     def process(self, name, task=None):
-        drift = self.random.uniform(-scenario.MAX_DRIFT, scenario.MAX_DRIFT)
+        drift = self.random.uniform(-self.scenario.skew, self.scenario.skew)
+        drift = self.drifts.get(name.partition(".")[0], drift)
         self._processes.append(Process(f"{name}{next(self._numbers)}", drift, task))
         return self._processes[-1]
 
@@ -131,24 +135,11 @@ class World:
             task.clear()
             if not self._all_end() or task.state == "success":
                 return
-            if isinstance(task.error, RecordError) and self._slept_through_a_purge(task):
-                self.excuse("never ends", "a worker or a purge was stalled while a purge removed the run's records")
-                return
             if news := next((news for news in old_news if news in str(task.error)), None):
                 old_news.remove(news)
             elif not task.arguments.pop("max_cost_usd", None):
                 break
         self.violate("never ends", f"{task.name} fails with no fault: {task.error!r}")
-
-    def _slept_through_a_purge(self, task):
-        """Such a process goes on among record numbers that have been given out again."""
-        return any(
-            start < at < end + 1
-            for at, purger in self.storage.purges_of(task.name)
-            for process in self._processes
-            if process is not purger or len({other for _, other in self.storage.purges_of(task.name)}) > 1
-            for start, end in process.stalls
-        )
 
     def _prompt_people(self, changes):
         self.upkeep.prompt_people(changes)

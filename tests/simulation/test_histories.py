@@ -1,0 +1,138 @@
+"""Histories that once went wrong, written out so that they depend on no seed's numbering."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.simulation.money import STALLED
+from tests.simulation.scenario import RunPlan, Scenario, arguments_of
+from tests.simulation.world import simulate
+
+TEXTS = [f"q{n}" for n in range(6)]
+
+
+def run(number, starts_at=0.0, mode="live", twins=(), **changes):
+    return RunPlan(f"run{number}", starts_at, TEXTS, False, 0, arguments_of(f"run{number}", mode) | changes, twins)
+
+
+def play(runs, *script, deeds=(), drifts=()):
+    """`deeds` are (when, what is done to the world), and `drifts` how far ahead each run's machines are."""
+    calm = Scenario(runs, ["fails before"], 0.0, "", False, 150, [], 100, None)
+    worlds = []
+
+    def direct(world):
+        worlds.append(world)
+        world.drifts = dict(drifts)
+        for when, deed in deeds:
+            world.scheduler.after(when, lambda deed=deed: deed(world))
+
+    verdict = simulate(0, replace(calm, script=script), direct)
+    assert verdict.violations == []
+    assert sum("FAULT" in line for line in verdict.history) >= len(script)
+    assert all(task.state == "success" for task in worlds[0].tasks.values())
+    return worlds[0], verdict
+
+
+def purge(world):
+    world.upkeep.purge(world.process("purge"), 0)
+
+
+def clear(world):
+    world.tasks["run0"].clear()
+
+
+def lose_touch(world):
+    world.tasks["run0"].lose_touch()
+
+
+def bought(world):
+    return sorted(charge.prompt for charge in world.service.charges)
+
+
+@pytest.mark.parametrize("ahead", [15, -15, 600, -600, 86_400])
+def test_a_healthy_run_is_left_alone_whatever_the_others_clock_says(ahead):
+    slow = ("run0", "ask q0", "stalls after", 40)
+    world, _ = play([run(0), run(1, 2)], slow, drifts={"run1": ahead})
+    assert bought(world) == TEXTS
+
+
+@pytest.mark.parametrize("ahead", [0, 600, -600])
+def test_a_dead_worker_is_taken_over_in_seconds_whatever_its_clock_said(ahead):
+    world, _ = play([run(0), run(1, 2)], ("run0", "ask q0", "kills before", 0), drifts={"run0": ahead})
+    assert bought(world) == TEXTS
+    assert max(charge.at for charge in world.service.charges) < 45
+
+
+def test_a_create_that_is_on_its_way_is_waited_for_by_a_clock_that_is_ahead():
+    late = ("run0", "create job", "stalls before", 25)
+    world, _ = play([run(0, mode="batch"), run(1, 5, "batch")], late, drifts={"run1": 600})
+    assert (len(world.service.jobs), bought(world)) == (1, TEXTS)
+    assert world.service.jobs[0].trip.process.task.name == "run0"
+
+
+def test_a_purge_whose_clock_is_ahead_keeps_what_is_young():
+    def purge_older(world):
+        world.upkeep.purge(world.process("purge"), 300)
+
+    world, _ = play([run(0)], deeds=[(60, purge_older), (80, clear)], drifts={"purge": 600})
+    assert bought(world) == TEXTS
+
+
+@pytest.mark.parametrize("cleared_at", [50, 120], ids=["beside a new ledger", "in an empty folder"])
+def test_a_worker_that_slept_through_a_purge_adds_nothing_to_the_ledger(cleared_at):
+    """Seed 50135 of release b5572c2."""
+    asleep = ("run0", "tidy", "stalls before", 90)
+    world, _ = play(
+        [run(0, mode="batch", deadline=3)], asleep, deeds=[(35, lose_touch), (40, purge), (cleared_at, clear)]
+    )
+    assert world.storage.purges_of("run0")
+
+
+@pytest.mark.parametrize("record", [1, 4])
+def test_a_purge_that_slept_deletes_nothing_from_a_later_ledger(record):
+    """Seed 2224 of release b5572c2."""
+    asleep = ("purge", f"delete work/runs/dag/task/run0/ledger/{record:06}", "fails, and lands late", 70)
+    world, _ = play([run(0)], asleep, deeds=[(40, purge), (50, purge), (60, clear), (130, clear)])
+    assert len({purger for _, purger in world.storage.purges_of("run0")}) == 2
+
+
+def test_a_try_that_slept_through_a_later_try_and_its_purge_writes_no_older_table():
+    def edit(world):
+        lose_touch(world)
+        world.tasks["run0"].edit(TEXTS[1:])
+
+    world, _ = play([run(0)], ("run0", "_probe", "stalls before", 90), deeds=[(2, edit), (60, purge)])
+    assert world.storage.purges_of("run0")
+
+
+def test_a_worker_whose_heartbeats_are_refused_past_its_lease_loses_only_what_it_has_in_hand():
+    """Seed 3420 of release b5572c2. Nobody can tell such a worker from a dead one."""
+    script = ("run0", "ask q0", "stalls after", 45), ("run0", "checkpoint", "fails for a while", 35)
+    world, verdict = play([run(0, concurrency=2), run(1, 2)], *script)
+    assert set(verdict.excuses) == {("billed twice", STALLED)}
+    refused_at = next(charge.trip.process for charge in world.service.charges).failed_writes[0]
+    assert not [c for c in world.service.charges if c.trip.process.task.name == "run0" and c.trip.sent_at > refused_at]
+
+
+def test_a_worker_that_cannot_read_its_ledger_keeps_hold_of_its_calls_in_flight():
+    unread = ("run0", "read work/runs/dag/task/run0/ledger/000004", "fails before", 0)
+    world, _ = play([run(0), run(1, 2)], ("run0", "ask q0", "stalls after", 40), unread)
+    assert bought(world) == TEXTS
+
+
+def test_a_worker_that_was_paused_sends_none_of_the_calls_that_it_had_queued():
+    world, _ = play([run(0, concurrency=4), run(1, 2)], ("run0", "ask q0", "freezes its worker", 60))
+    assert [charge.prompt for charge in world.service.charges if charge.trip.process.task.name == "run0"] == ["q0"]
+
+
+@pytest.mark.parametrize("other", [{}, {"max_requests": 100}])
+def test_separate_calls_that_do_the_same_work_all_finish_and_buy_once(other):
+    world, _ = play([run(0, twins=((0.15, other), (2, {})))])
+    assert (bought(world), len(world.outputs.successes)) == (TEXTS, 3)
+
+
+def test_a_409_and_a_delete_that_fails_in_silence_are_made_good():
+    script = ("run0", "round_opened", "misleads", 0), ("run0", "delete work/runs/dag/task/run0/plans", "misleads", 0)
+    world, verdict = play([run(0)], *script)
+    assert not [path for path in world.storage.files if "/plans/" in path]
+    assert not [line for line in verdict.history if "fails" in line]
