@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Any
 
 from airflow_provider_llm._core.contract.backend import Submission
+from airflow_provider_llm._core.contract.errors import Interrupted
 from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.results import failed_share
 from airflow_provider_llm._core.contract.settings import Policy
@@ -157,6 +158,8 @@ class State:
 
     @property
     def current(self) -> Pass:
+        if not self.passes:
+            raise Interrupted("The run's records were purged while this try was at work. Run it again.")
         return self.passes[-1]
 
     @property

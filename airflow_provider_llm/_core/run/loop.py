@@ -80,11 +80,13 @@ class Run:
 
     def begin(self, files: PlanFiles, settings: Settings, by: Try) -> None:
         """Attach to the pass under way if its input and settings are these; otherwise start another."""
+        self.space.clock.set_by(self.space.folder)
         space, stored, stored_after, self._try_id = self.space, files.plan, None, by.id
         while True:
             state = space.ledger.refresh()
             last = state.current if state.passes else None
-            if decisions.is_overtaken(last, by, space.clock.started_at):
+            started_at = space.clock.started_at
+            if decisions.is_overtaken(last, by, started_at) or space.ledger.purged_a_later_try(by, started_at):
                 if last and (last.planned.plan.fingerprint, last.planned.settings) == (
                     files.plan.fingerprint,
                     settings,
@@ -136,6 +138,7 @@ class Run:
 
     def advance(self, *, leave_live: bool = False) -> Wait | None:
         """Do all that can be done now. None means that every row has its outcome."""
+        self.space.clock.set_by(self.space.folder)
         with self.attending():
             return self._advance(leave_live)
 
@@ -178,6 +181,7 @@ class Run:
 
     def prepare(self) -> None:
         """Open the first turn if it is due, which takes its share of the budget. Nothing is sent."""
+        self.space.clock.set_by(self.space.folder)
         step = decisions.pass_step(self.space.ledger.refresh(), self.space.clock.now())
         if step is PassStep.OPEN_TURN and not self.current.turns:
             with self.attending():
@@ -218,6 +222,7 @@ class Run:
 
     def work_on(self, part_id: str) -> None:
         """Finish one on-demand part, waiting out any other worker that has it."""
+        self.space.clock.set_by(self.space.folder)
         clock = self.space.clock
         while (part := self.space.ledger.refresh().parts.get(part_id)) and part.stage is not Stage.CLOSED:
             clock.check()

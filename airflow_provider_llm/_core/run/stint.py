@@ -21,7 +21,6 @@ from airflow_provider_llm._core.run.heartbeats import Heartbeat
 from airflow_provider_llm._core.run.live_engine import Answered, LiveEngine
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.locations import Location
-from airflow_provider_llm._core.storage.names import new_id
 
 log = logging.getLogger(__name__)
 
@@ -188,7 +187,7 @@ class Stint:
                 place = place_of(request.id, "", len(self._index))
                 assert place is not None
                 writer.add(place, result)
-        (space.folder / "bought" / f"{part.part.id}-{new_id()[:8]}.checkpoint.parquet").write(data.getvalue())
+        space.store_checkpoint(data.getvalue(), part)
         self._done += len(self._saving)
         self._saving.clear()
 

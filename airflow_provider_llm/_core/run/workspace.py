@@ -100,11 +100,14 @@ class Workspace:
     def answer_files(self, owner: Pass) -> list[Location]:
         return [file for turn in owner.turns for file in self.turn_files(turn)]
 
-    def store_answers(self, file: Path, part: PartState, *, checkpoint: bool = False) -> Location:
+    def store_answers(self, file: Path, part: PartState) -> Location:
         # A name of its own for each writer: a try that lost a race must not overwrite the winner's.
-        target = self.folder / "bought" / f"{part.part.id}-{new_id()[:8]}{_CHECKPOINT if checkpoint else '.parquet'}"
+        target = self.folder / "bought" / f"{part.part.id}-{new_id()[:8]}.parquet"
         target.upload(file)
         return target
+
+    def store_checkpoint(self, data: bytes, part: PartState) -> None:
+        (self.folder / "bought" / f"{part.part.id}-{new_id()[:8]}{_CHECKPOINT}").write(data)
 
     def checkpoints(self, part: PartState) -> list[Location]:
         return checkpoints_of(self.work_dir, part)

@@ -6,6 +6,7 @@ are gone, which a process id could not tell across containers.
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import re
@@ -18,6 +19,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+
+from airflow_provider_llm._core.contract.errors import LLMError
 
 _LOCK = re.compile(r"airflow-llm-[0-9a-f]{24}\.lock")
 # Release 0.1.0 locked nothing. It kept a folder for one step of a run, and wrote to it all along.
@@ -47,11 +50,31 @@ class Scratch:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    scratch = Scratch()
+    with _naming_a_full_disk():
+        scratch = Scratch()
     try:
-        yield scratch.path
+        with _naming_a_full_disk():
+            yield scratch.path
     finally:
         scratch.remove()
+
+
+@contextmanager
+def _naming_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        try:  # the error does not say which disk it was
+            with tempfile.TemporaryFile() as probe:
+                probe.write(os.urandom(1 << 20))
+        except OSError:
+            raise LLMError(
+                f"The temporary folder {tempfile.gettempdir()} is full. Free some space there, or set TMPDIR to a "
+                "larger disk, and run again. The answers that were saved are not bought again."
+            ) from error
+        raise
 
 
 def sweep_scratch() -> None:

@@ -22,6 +22,8 @@ from airflow_provider_llm._core.upkeep.forget_shelves import (
 )
 from airflow_provider_llm._core.upkeep.forget_traces import Traces
 from airflow_provider_llm._core.upkeep.listing import ShelfFolders, run_folders, shelves
+from airflow_provider_llm._core.upkeep.purge import in_use
+from airflow_provider_llm._core.upkeep.settling import store_clock
 from airflow_provider_llm._core.upkeep.spend_archive import archived
 
 _MOST_ROUNDS = 20
@@ -49,7 +51,7 @@ def forget(
     work_dir: Location, subjects: Sequence[bytes], now: Callable[[], float], *, dry_run: bool = False
 ) -> ForgetReport:
     """Goes round until a round finds nothing: a run may copy an answer just before it is erased."""
-    erasure = _Erasure(work_dir, subjects, now, dry_run)
+    erasure = _Erasure(work_dir, subjects, store_clock(work_dir, now, dry_run).now, dry_run)
     for _ in range(_MOST_ROUNDS):
         erasure.go_round()
         if not erasure.again:
@@ -106,7 +108,7 @@ class _Erasure:
         needed_parts: set[str] = set()
         for run in runs:
             with self._guard():
-                if obstacle := self._erase_run(run, self._scopes - doubtful):
+                if obstacle := self._erase_run(run, doubtful):
                     needed_parts.update(run.ledger.state.parts)
                     self.report.under_way.append(_named(run) | {"why": obstacle.why, "until": _date(obstacle.until)})
         for folders in shelves(self._work_dir) if self._scopes or self.traces.keys else ():
@@ -124,8 +126,9 @@ class _Erasure:
                     answers[folders.scope] += count_without_subject(folders, self.traces, self._starts)
         return answers
 
-    def _erase_run(self, run: RunEraser, scopes: set[str]) -> Obstacle | None:
-        """In `scopes`, a copy that names no subject goes too. That loses no answer."""
+    def _erase_run(self, run: RunEraser, doubtful: set[str]) -> Obstacle | None:
+        """Where subjects are named, a copy that names none goes too, unless it is left for a purge to take."""
+        scopes = self._scopes if in_use(run.ledger.state, self._now()) else self._scopes - doubtful
         in_scope = not scopes.isdisjoint(set(map(run.scope_of, run.passes)) or scopes)
         holds = run.holds_subject() or (in_scope and run.holds_anybody())
         # First, since only the plan ties a sample with no key, as in format version 1, to its subject.
