@@ -207,11 +207,11 @@ def test_after_any_history_a_complete_erasure_leaves_no_byte(memory, seed):
     shared = [HERS[0], *OTHERS[:3]], [{"customer": "bob", "text": HERS[0]["text"]}, *OTHERS[:3]]
     memory.run(shared[0], reuse_scope="support", **BY_CUSTOMER)
     all_named = True
-    for _ in range(random.randint(1, 4)):
+    for step in range(random.randint(1, 4)):
         memory.ti.clear() if random.random() < 0.4 else memory.next_day()
         is_named = random.random() < 0.7
         all_named &= is_named
-        rows = random.choice([ROWS[:3] + ROWS[-2:], EDITED[:4], OTHERS[:4]])
+        rows = [*random.choice([ROWS[:3] + ROWS[-2:], EDITED[:4], OTHERS[:4]]), OTHERS[-1 - step]]
         model = random.choice(["memory:echo", "memory:next"])
         if random.random() < 0.2:  # another subject borrows her answer
             memory.next_day()
