@@ -22,8 +22,7 @@ def test_a_run_with_no_neighbours_pays_little_for_sharing_and_nothing_for_histor
             assert (receipt["counts"]["ok"], len(receipt["jobs"])) == (10, 1)
             counts.append(served.call_count)
             memory.next_day()
-    # Sharing, proving the store and its deletes, setting the clock, and a look for a purge after each record.
-    assert 0 < counts[0] <= FIRST_RELEASE_CALLS + 20 + 3 + 5 + 3 + 14
+    assert 0 < counts[0] <= FIRST_RELEASE_CALLS + 20 + 3
     assert counts[-1] <= counts[1] + 2, counts
 
 
@@ -33,3 +32,10 @@ def test_a_file_that_another_machine_wrote_after_our_listing_is_found(bedrock):
     assert len(folder.files()) == 1
     bedrock.service.s3.put_object(Bucket=bedrock.service.bucket, Key="ledger/2.json", Body=b"theirs")
     assert ((folder / "2.json").create(b"ours"), (folder / "2.json").read()) == (False, b"theirs")
+
+
+def test_an_empty_file_is_not_an_absent_one(bedrock):
+    file = AirflowAccess(bedrock.conn_id).location(f"s3://{bedrock.service.bucket}/empty.json")
+    assert file.read() is None
+    file.write(b"")
+    assert file.read() == b""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from airflow.configuration import conf
@@ -30,7 +30,7 @@ class LazyApp:
         await self._app(scope, receive, send)
 
 
-def _tabs() -> list[dict[str, str]]:
+def _tabs() -> list[Any]:
     root = urlsplit(conf.get("api", "base_url", fallback="")).path.rstrip("/") + _MOUNT
     overview = {"name": "LLM", "destination": "nav", "url_route": "llm", "href": f"{root}/all/dags/overview"}
     return [overview] + [

@@ -31,6 +31,7 @@ from airflow_provider_llm._core.run.leftovers import name_leftovers
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.sources.own_values import without_own
+from airflow_provider_llm._core.storage.locations import require_conditional_create
 from airflow_provider_llm._core.storage.scratch import scratch_folder, sweep_scratch
 from airflow_provider_llm._core.storage.tables import MissingFile
 
@@ -72,6 +73,7 @@ def _begin(job: EvaluationJob, door: EvaluationDoor) -> Outcome | tuple[dict[str
             return Outcome(estimate_of(job, entry, forecasts))
         if refusal:
             raise InputError(f"Nothing was sent. {refusal}")
+        require_conditional_create(door.work_dir)
         if destination:
             destination.admit(without_own(entry.sample.batch.table))
         survey, runs = entering.survey(job, door, entry), {}

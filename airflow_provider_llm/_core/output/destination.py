@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -34,10 +35,12 @@ from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.sources import source_files, would_read
 from airflow_provider_llm._core.sources.manifests import GENERATOR, MANIFEST, WRITING, checksum
-from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.locations import Location, require_exclusive
 from airflow_provider_llm._core.storage.versions import newer_format
 
 log = logging.getLogger(__name__)
+
+_PASSING = (None, errno.EIO, errno.EBUSY, getattr(errno, "EREMOTEIO", None))
 
 
 class _Manifest(msgspec.Struct, kw_only=True):
@@ -85,8 +88,9 @@ class Destination(Sink):
 
     def reserve(self, comer: Owner | None, clock: Clock, has_left: HasLeft = lambda owner: False) -> None:
         """Prove that the folder can be written. A mapped instance does so by making it its own for the DAG run."""
+        with usable(self.folder):
+            require_exclusive(self.folder, f"The destination {self.folder}")
         if comer is None:
-            require_writable(self.folder, self.folder / "_probe")
             return
         own = f'folder, as in destination="{self.spelling.rstrip("/")}/{{{{ ti.map_index }}}}"'
         with usable(self.folder):
@@ -203,9 +207,10 @@ def require_writable(place: Location, probe: Location) -> None:
 def usable(place: Location) -> Iterator[None]:
     try:
         yield
-    except (TimeoutError, ConnectionError):
-        raise
     except OSError as error:
+        # A store's own passing faults come with these numbers, or with none.
+        if isinstance(error, TimeoutError | ConnectionError) or (type(error) is OSError and error.errno in _PASSING):
+            raise
         raise InputError(f"The destination {place} cannot be written: {error}") from None
 
 

@@ -23,7 +23,7 @@ from airflow_provider_llm._core.output.sinks import Sink
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.sources import source_files, would_read
-from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.locations import Location, require_exclusive
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class SingleFile(Sink):
         owners, (stem, extension) = self._beside(f".{self.file.name}.owners"), posixpath.splitext(self.spelling)
         own = f'file, as in destination="{stem}-{{{{ ti.map_index }}}}{extension}"'
         with usable(self.file):
+            require_exclusive(owners, f"The destination {self.file}")
             Claims(owners).reserve(comer, clock, has_left, place=self.file, own=own, marks=owners)
 
     def build(self, number: int, table: pa.Table, column: str, scratch: Path) -> Path:

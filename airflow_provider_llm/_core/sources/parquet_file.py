@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gzip
-import io
 import re
 import shutil
 import tempfile
@@ -11,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -30,6 +29,7 @@ from airflow_provider_llm._core.sources.int96 import (
 )
 from airflow_provider_llm._core.sources.text import GZIP_ERRORS, misnamed, open_bytes
 from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.tables import WatchedFile
 
 # The footer does not tell how large rows are once decoded, so reads start at one row and grow to this.
 _MOST_ROWS_PER_READ = 100
@@ -43,33 +43,6 @@ _REASONS = {
         "uses a compression, an encoding or a type that pyarrow cannot read. Export it with Snappy and plain types"
     ),
 }
-
-
-class _WatchedFile(io.RawIOBase):
-    """Notes a failure of the storage, since Arrow reports damaged data as OSError too."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self.stream = stream
-        self.failed = False
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        try:
-            return self.stream.read(size)
-        except Exception:
-            self.failed = True
-            raise
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self.stream.seek(offset, whence)
-
-    def tell(self) -> int:
-        return self.stream.tell()
 
 
 class _Footer(NamedTuple):
@@ -125,7 +98,7 @@ def _opened(file: Location, scratch: Path, int96_unit: str = "ns") -> Iterator[p
                     shutil.copyfileobj(packed, stream)
             except GZIP_ERRORS:
                 raise _unreadable(file) from None
-        watched = _WatchedFile(stream)
+        watched = WatchedFile(stream)
         try:
             metadata = pq.read_metadata(watched)
             yield pq.ParquetFile(

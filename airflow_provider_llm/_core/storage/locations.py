@@ -99,15 +99,24 @@ class Location:
         """The content, or None where there is no such file. Any other failure is raised."""
         self.fs.invalidate_cache(self.path)  # s3fs would take an earlier listing as proof that it is not there
         try:
-            return self.fs.cat_file(self.path)
+            return self.fs.cat_file(self.path, start=0)  # without a range, s3fs first asks for the size
         except FileNotFoundError:
             return None
+        except OSError as error:
+            if _status(error) == 416:  # an empty file has no range
+                return b""
+            raise
 
     def files(self) -> list[Location]:
         """Every file below this folder, sorted. A folder that is not there is empty."""
         self.fs.invalidate_cache(self.path)
         # By default fsspec leaves out a folder that it cannot read, which would look like "nothing here".
-        found = self._walk_disk() if self.is_local else self.fs.find(self.path)
+        if self.is_local:
+            found = self._walk_disk()
+        elif "s3" in self.fs.protocol and "/" in self.path:  # or s3fs makes three calls to find nothing
+            found = self.fs.find(posixpath.dirname(self.path), prefix=f"{self.name}/")
+        else:
+            found = self.fs.find(self.path)
         return [replace(self, path=path) for path in sorted(found) if not path.endswith("/")]
 
     def write(self, data: bytes) -> None:

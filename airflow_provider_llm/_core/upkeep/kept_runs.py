@@ -84,7 +84,7 @@ class KeptRuns:
         scopes: set[str | None] = set()
         for file in run.files:
             if file.is_within(run.folder / "ledger"):
-                with suppress(RecordError, OSError):
+                with suppress(RecordError):
                     record = parse_record(Record, file.read() or b"", file)
                     if record and isinstance(record.event, Planned):
                         scopes.add(ShelfFolders.of(self._work_dir, record.event).scope)
