@@ -167,6 +167,13 @@ def test_every_place_that_was_written_is_listed_also_after_a_purge(memory, tmp_p
         purge("0s", work_dir=memory.work_dir)
 
 
+def test_a_destination_is_listed_though_its_try_left_no_receipt(memory, monkeypatch):
+    monkeypatch.setattr("airflow_provider_llm._core.output.samples.Samples.store", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        memory.run(ROWS, **BY_CUSTOMER)
+    assert (len(memory.rows), erase(memory)["destinations"]) == (len(ROWS), [str(memory.destination)])
+
+
 def _failed_job(bench, rows, **changes):
     bench.service.end_next("failed", message=f"Line 1 is bad: {rows[0]['text']}")
     with pytest.raises(Exception, match="Line 1 is bad"):

@@ -86,7 +86,7 @@ def three_tasks(bench, rows, **changes):
 
 
 def fail_with_a_quote(bench, rows=ROWS):
-    bench.service.end_next("failed", message=f"Line 1 is bad: my {SECRET} is ill")
+    bench.service.end_next("failed", message=f"Line 1 is bad: {SECRET}")
     with pytest.raises(Exception, match="Line 1 is bad"):
         bench.run(rows, **BY_CUSTOMER)
 
@@ -205,7 +205,7 @@ def test_a_failed_run_is_cleared_with_the_message_that_quotes_her(memory):
     memory.run(OTHERS, **BY_CUSTOMER)
     memory.next_day()
     fail_with_a_quote(memory)
-    assert any("/ledger/" in path for path in traces(memory.work_dir))
+    assert any("/ledger/" in path for path in traces(memory.work_dir))  # too short to be told for a quote
     assert erase(memory)["complete"]
     assert traces(memory.work_dir) == []
     memory.ti.clear()

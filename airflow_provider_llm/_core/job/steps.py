@@ -29,6 +29,7 @@ from airflow_provider_llm._core.output.assembly import Assembly
 from airflow_provider_llm._core.output.delivery import EachTable, deliver, is_withheld
 from airflow_provider_llm._core.output.file_answers import keep_in
 from airflow_provider_llm._core.output.owners import Owner
+from airflow_provider_llm._core.output.places import note_destination
 from airflow_provider_llm._core.output.sinks import Sink
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
 from airflow_provider_llm._core.run.budget import Outlay
@@ -182,6 +183,7 @@ def finish(
     files = space.plan_files(current.planned)
     if destination:
         destination.expect(files)
+        note_destination(space.folder, destination.spelling)
     priced = current.planned.tariff.live is not None
     tolerated = current.policy.max_failed_fraction if max_failed_fraction is None else max_failed_fraction
     with run.attending(), scratch_folder() as scratch:

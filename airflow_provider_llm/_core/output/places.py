@@ -12,8 +12,6 @@ from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import folder_name
 from airflow_provider_llm._core.storage.versions import parse_record
 
-_ENDING = ".destination.json"
-
 
 class Place(NamedTuple):
     kind: Literal["destinations", "staged", "vendors"]
@@ -28,13 +26,13 @@ class _Note(Strict):
 def note_destination(run_folder: Location, destination: str) -> None:
     """Before it is written, since a try may end with no receipt. The note lasts as long as the ledger."""
     note = _Note(destination=destination).model_dump_json().encode()
-    (run_folder / "ledger" / (folder_name(destination) + _ENDING)).write(note)
+    (run_folder / "destinations" / f"{folder_name(destination)}.json").write(note)
 
 
 def places_of(run_folder: Location, history: Iterable[State]) -> set[Place]:
     places = set()
-    for file in (run_folder / "ledger").files():
-        if file.name.endswith(_ENDING) and (data := file.read()) is not None:
+    for file in (run_folder / "destinations").files():
+        if file.name.endswith(".json") and (data := file.read()) is not None:
             if (note := parse_record(_Note, data, file)) is None:
                 raise RecordError(f"{file} is damaged. It names a destination of its run. Restore it, or delete it.")
             places.add(Place("destinations", note.destination))

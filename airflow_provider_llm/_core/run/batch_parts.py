@@ -26,6 +26,7 @@ from airflow_provider_llm._core.contract.errors import (
     Unreachable,
 )
 from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
+from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import UNREADABLE_LINE
 from airflow_provider_llm._core.contract.settings import Policy
 from airflow_provider_llm._core.contract.words import counted
@@ -43,6 +44,7 @@ from airflow_provider_llm._core.run.clock import backoff, patiently
 from airflow_provider_llm._core.run.collecting import MISSING, Tally, read_job, report
 from airflow_provider_llm._core.run.cutting import PartCutter
 from airflow_provider_llm._core.run.no_batch import with_live_cost
+from airflow_provider_llm._core.run.service_messages import blank, blanking, without_requests
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 
@@ -87,7 +89,8 @@ class BatchParts:
         with scratch_folder() as scratch, self._or_postpone(part):
             lines = cache(lambda: self._write_lines(part, scratch / "requests.jsonl"))
             still_there = space.clock.now() < part.staged_at + _STAGED_SECONDS
-            staged = part.staged if part.staged and still_there else backend.stage(part.submission, lines())
+            with blanking(lambda: self._requests(part)):
+                staged = part.staged if part.staged and still_there else backend.stage(part.submission, lines())
             space.clock.check()
             if not self._ledger.append(Claimed(part_id=part.part.id, number=claim, staged=staged)):
                 if staged != part.staged or part.tidied:
@@ -97,7 +100,8 @@ class BatchParts:
             if space.clock.now() > part.submission.since + max(settle_seconds / 2, _SLOWEST_CLAIM_SECONDS):
                 return  # others may soon take this create for one that made nothing
             try:
-                job_id = backend.create(part.submission, staged, lines)
+                with blanking(lambda: self._requests(part)):
+                    job_id = backend.create(part.submission, staged, lines)
             except (TokenQuota, TooLarge) as error:
                 self._make_room(part, error)
             except (Busy, Unreachable) as error:
@@ -206,9 +210,12 @@ class BatchParts:
         else:
             self._ledger.append(Tidied(part_id=part.part.id))
 
+    def _requests(self, part: PartState) -> Iterator[Request]:
+        rows = self._space.part_index(part.part)["row"]
+        yield from self._space.plan_files(part.owner.planned).select(rows, part.submission.id_prefix)
+
     def _write_lines(self, part: PartState, file: Path) -> Path:
-        backend, rows = self._space.backend(part.owner), self._space.part_index(part.part)["row"]
-        requests = self._space.plan_files(part.owner.planned).select(rows, part.submission.id_prefix)
+        backend, requests = self._space.backend(part.owner), self._requests(part)
         with file.open("wb", buffering=1 << 20) as lines:
             first = next(requests)
             splice = backend.splice(first.system) if isinstance(first.content, str) else None
@@ -234,6 +241,7 @@ class BatchParts:
             )
         untold = max(0, (job.succeeded or 0) - tally.answered)
         cause = backend.failure_cause(job) if job.status is BatchStatus.FAILED else None
+        blank(cause, self._requests(part))
         if isinstance(cause, NoBatch):
             cause = self._priced(cause, part)
         if isinstance(cause, Busy | TooLarge) and not tally.answered and not untold:
@@ -252,6 +260,7 @@ class BatchParts:
         billed = None if job.succeeded is None and job.status is not BatchStatus.FAILED else untold
         collected = space.collected(part, writer.file, (MISSING, UNREADABLE_LINE), billed)
         stop, message = _verdict(part, job, tally, cause)
+        message = without_requests(message, self._requests(part))
         facts = {"job_status": job.status, "unreached": tally.unreached, "stop": stop, "message": message}
         collected = collected.model_copy(update=facts)
         if self._ledger.append(collected):

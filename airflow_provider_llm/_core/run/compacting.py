@@ -1,4 +1,4 @@
-"""Removes a run's working files once its answers are on the shelf. Its ledger and its last samples stay."""
+"""Removes a run's working files once its answers are on the shelf. Its ledger, notes and last samples stay."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def compact(ledger: Ledger, pass_id: str) -> bool:
     if not state.passes or state.current.id != pass_id:
         return False
     # Listed first: what a newer try uploads before the record, it uploads again under another name.
-    event, kept = Compacted(after=state.records), ("ledger/", f"samples/{state.current.id}")
+    event, kept = Compacted(after=state.records), ("ledger/", "destinations/", f"samples/{state.current.id}")
     files = [file for file in folder.files() if not file.relative_to(folder).startswith(kept)]
     if not ledger.append(event):
         return False

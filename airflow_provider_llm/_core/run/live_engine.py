@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from airflow_provider_llm._core.answers.reasons import kind_of_reason, without_row_text
+from airflow_provider_llm._core.answers.reasons import kind_of_reason
 from airflow_provider_llm._core.answers.segments import BAD_REPLY, NO_REPLY
 from airflow_provider_llm._core.contract.backend import Backend
 from airflow_provider_llm._core.contract.errors import (
@@ -28,6 +28,7 @@ from airflow_provider_llm._core.contract.results import Result, failure
 from airflow_provider_llm._core.contract.settings import Policy
 from airflow_provider_llm._core.run.clock import Clock, backoff
 from airflow_provider_llm._core.run.job_sizes import BYTES_PER_TOKEN
+from airflow_provider_llm._core.run.service_messages import blank, without_requests
 
 log = logging.getLogger(__name__)
 
@@ -204,6 +205,7 @@ class LiveEngine:
         if isinstance(reply, Busy | Unreachable):
             return self._decline(call, reply)
         if not isinstance(reply, RowError | TransientError):
+            blank(reply, call.requests)
             self.error = self.error or reply
             return []
         if isinstance(reply, TransientError):
@@ -249,7 +251,7 @@ class LiveEngine:
                     self.error = self.error or problem
         if isinstance(error, Unreachable):
             if self._pauses_in_a_row >= _MAX_UNREACHABLE:
-                self.error = self.error or LLMError(f"The endpoint cannot be reached: {error}")
+                self.error = self.error or LLMError(f"The endpoint cannot be reached: {_unquoted(error, call)}")
         else:
             call.declines += 1
             self._paused_until = max(self._paused_until, now + (error.retry_after or 0))
@@ -270,4 +272,4 @@ def _about_tokens(request: Request, image_tokens: int) -> int:
 
 
 def _unquoted(error: Exception, call: _Call) -> str:
-    return without_row_text(str(error)[:300], (part for request in call.requests for part in request[1:]))
+    return without_requests(str(error), call.requests)[:300]
