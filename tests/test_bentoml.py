@@ -255,8 +255,8 @@ def grpc_bento(tmp_path, monkeypatch):
         given = messages.Request.FromString(request).text.value
         service.calls.append(given)
         service.metadata = dict(context.invocation_metadata())
-        if given in grpc.StatusCode.__members__ and service.calls.count(given) == 1:
-            context.abort(grpc.StatusCode[given], "declined")
+        if given.strip("_") in grpc.StatusCode.__members__ and service.calls.count(given) == 1:
+            context.abort(grpc.StatusCode[given.strip("_")], "declined")
         context.set_trailing_metadata([("x-worker", "7")])
         return messages.Response(text={"value": given.upper()}).SerializeToString()
 
@@ -313,4 +313,5 @@ def test_grpc_waits_for_health_but_not_for_a_broken_check(grpc_bento):
 
 def test_grpc_refusing_the_key_fails_the_task(grpc_bento):
     with pytest.raises(Exception, match="gRPC UNAUTHENTICATED"):
-        grpc_bento.run([{"text": "UNAUTHENTICATED"}], max_failed_fraction=1)
+        # Padded, since the error never repeats a row's text.
+        grpc_bento.run([{"text": "_UNAUTHENTICATED_"}], max_failed_fraction=1)

@@ -28,7 +28,8 @@ def forget(subjects: Any, *, work_dir: str | os.PathLike[str] | None = None, dry
 
     hashes, folders = _hashes(subjects), open_work_dirs(work_dir)
     each = [forgetting.forget(folder, hashes, time.time, dry_run=dry_run) for folder in folders]
-    report: dict[str, Any] = added_up(folders, each) | {
+    report: dict[str, Any] = {
+        **added_up(folders, each),
         "dry_run": dry_run,
         "complete": all(one.complete for one in each),
         "subjects": len(hashes),

@@ -13,7 +13,7 @@ def refusing_file(code):
         def pipe_file(self, path, value, mode):
             raise translate_boto_error(ClientError({"Error": {"Code": code}}, "PutObject"))
 
-        def cat_file(self, path):
+        def cat_file(self, path, start=None):
             return b"first"
 
     return Location(Store(skip_instance_cache=True), "bucket/record")

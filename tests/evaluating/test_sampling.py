@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from airflow_provider_llm._core.evaluation.sampling import draw
 from airflow_provider_llm._core.sources import SourceOptions, open_source
+from airflow_provider_llm._core.sources.own_values import without_own
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 
 ROW = st.fixed_dictionaries(
@@ -18,7 +19,7 @@ ROW = st.fixed_dictionaries(
 def drawn(rows, size, seed=0, expected="label", asked=("text",)):
     with scratch_folder() as scratch:
         source = open_source(rows, needed=(), scratch=scratch, options=SourceOptions())
-        return draw(source, asked, expected, size, seed, None, scratch).batch.table.to_pylist()
+        return without_own(draw(source, asked, expected, size, seed, None, scratch).batch.table).to_pylist()
 
 
 @settings(max_examples=25)

@@ -22,7 +22,7 @@ class Outputs:
 
     def changed(self, path):
         """Reads the destination after every change to what readers look at, with nothing else running."""
-        if path.startswith("out/") and "_probe" not in path and "/_claims/" not in path:
+        if path.startswith("out/") and not path.endswith(".draft") and "/_claims/" not in path:
             destination = "sim://" + "/".join(path.split("/")[:2])
             self._last_shown[destination, self._shown.get(destination)] = self._world.scheduler.now
             folder = destination.removeprefix("sim://") + "/"

@@ -1,5 +1,6 @@
 """Whatever goes wrong, the tab's figures are those of the output and of the bill."""
 
+import json
 from collections import Counter
 
 import pyarrow as pa
@@ -49,7 +50,8 @@ def compare(world, task, where):
         return
 
     if run.receipt and world.outputs.read(task.arguments["destination"]) == (task.name, len(task.tables) - 1):
-        parts = [file for file in world.location(task.arguments["destination"]).files() if ".parquet" in file.name]
+        output = world.location(task.arguments["destination"])
+        parts = [output / name for name in json.loads((output / "_manifest.json").read())["files"]]
         rows = [row for file in parts for row in pq.read_table(pa.BufferReader(file.read())).to_pylist()]
         ok, reused = sum(row["answer_status"] == "ok" for row in rows), sum(row["answer_reused"] for row in rows)
         assert (run.rows.ok, run.rows.failed, run.rows.reused) == (ok, len(rows) - ok, reused), where

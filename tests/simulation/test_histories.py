@@ -101,7 +101,7 @@ def test_a_try_that_slept_through_a_later_try_and_its_purge_writes_no_older_tabl
         lose_touch(world)
         world.tasks["run0"].edit(TEXTS[1:])
 
-    world, _ = play([run(0)], ("run0", "_probe", "stalls before", 90), deeds=[(2, edit), (60, purge)])
+    world, _ = play([run(0)], ("run0", ".draft", "stalls before", 90), deeds=[(2, edit), (60, purge)])
     assert world.storage.purges_of("run0")
 
 

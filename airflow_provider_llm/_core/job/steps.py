@@ -110,7 +110,6 @@ def _checked_plan(
     own = task_answer_type(door.backends.get(settings.target, settings.generation))
     if writes and not destination and own:
         _require_place_for(own.has_files, destination)
-    require_conditional_create(door.work_dir)
     files = plan_of(job, settings, door, places[0] if len(places) == 1 else None, scratch)
     for sink in sinks:
         read_late(sink, files.plan, job.source, door.access, door.task_run(None), door.logical_date)
@@ -119,6 +118,7 @@ def _checked_plan(
 
 
 def _attach(job: TableJob, door: Door, files: PlanFiles, destination: Sink | None) -> Run:
+    require_conditional_create(door.work_dir)
     run = open_run(job, door, files.plan)
     if destination:
         owner = Owner.of(run.space.task, door.by.number, work_of(files.plan))
