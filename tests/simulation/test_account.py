@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_provider_llm._core.contract.errors import RecordError
-from airflow_provider_llm._core.ledger.events import Finished, Record
+from airflow_provider_llm._core.ledger.events import Finished, Purged, Record
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import State
 from airflow_provider_llm._core.status import reading
@@ -75,6 +75,8 @@ def compare(world, task, where):
             assert before.failed <= before.total - counts["ok"], where
             yield "history"
         state.apply(record)
+        if isinstance(record.event, Purged):  # a purge that got no further
+            continue
         rows = overview_of(state, {}, {}).rows
         assert min(vars(rows).values()) >= 0, where
         assert rows.reused <= rows.done <= rows.distinct, where
