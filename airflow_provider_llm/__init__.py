@@ -10,20 +10,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from airflow_provider_llm._calls.evaluate import Evaluation as Evaluation
     from airflow_provider_llm._calls.evaluate import evaluate as evaluate
-    from airflow_provider_llm._calls.evaluation import Evaluation as Evaluation
-    from airflow_provider_llm._calls.forget import forget as forget
+    from airflow_provider_llm._calls.maintenance import forget as forget
+    from airflow_provider_llm._calls.maintenance import purge as purge
+    from airflow_provider_llm._calls.maintenance import spend as spend
+    from airflow_provider_llm._calls.run_table import TableResult as TableResult
     from airflow_provider_llm._calls.run_table import run_table as run_table
-    from airflow_provider_llm._calls.spend import spend as spend
-    from airflow_provider_llm._calls.table_result import TableResult as TableResult
-    from airflow_provider_llm._calls.upkeep import purge as purge
     from airflow_provider_llm._core.contract.errors import LLMError as LLMError
     from airflow_provider_llm._core.contract.jobs import BatchStatus as BatchStatus
     from airflow_provider_llm._core.contract.jobs import Job as Job
     from airflow_provider_llm._core.contract.results import Result as Result
     from airflow_provider_llm._core.contract.sql import Query as Query
     from airflow_provider_llm._core.contract.sql import SQLTable as SQLTable
-    from airflow_provider_llm._core.direct.single_call import Response as Response
+    from airflow_provider_llm._core.direct.single import Response as Response
     from airflow_provider_llm.hooks.batch import LLMBatchHook as LLMBatchHook
     from airflow_provider_llm.hooks.endpoint import LLMEndpointHook as LLMEndpointHook
     from airflow_provider_llm.hooks.oci import OCIDataScienceHook as OCIDataScienceHook
@@ -44,15 +44,15 @@ __version__ = "0.2.0"
 
 _HOMES = {
     "run_table": "_calls.run_table",
-    "TableResult": "_calls.table_result",
+    "TableResult": "_calls.run_table",
     "evaluate": "_calls.evaluate",
-    "Evaluation": "_calls.evaluation",
+    "Evaluation": "_calls.evaluate",
     "LLMEvaluateOperator": "operators.evaluate",
     "Query": "_core.contract.sql",
     "SQLTable": "_core.contract.sql",
-    "forget": "_calls.forget",
-    "purge": "_calls.upkeep",
-    "spend": "_calls.spend",
+    "forget": "_calls.maintenance",
+    "purge": "_calls.maintenance",
+    "spend": "_calls.maintenance",
     "BatchStatus": "_core.contract.jobs",
     "Job": "_core.contract.jobs",
     "LLMError": "_core.contract.errors",
@@ -65,7 +65,7 @@ _HOMES = {
     "LLMTableOperator": "operators.table",
     "LLMTableTaskGroup": "operators.task_group",
     "LLMEndpointHook": "hooks.endpoint",
-    "Response": "_core.direct.single_call",
+    "Response": "_core.direct.single",
     "LLMBatchSensor": "sensors.batch",
     "GPUShapeSelectOperator": "operators.gpu",
     "OCIModelDeployOperator": "operators.oci",

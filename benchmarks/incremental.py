@@ -13,7 +13,7 @@ import psutil
 from benchmarks.postgres import as_warehouse, connect, cpu_seconds, fill
 from benchmarks.stand_in import Remote
 from benchmarks.tables import report, run_once, table
-from tests.sql.conftest import running_postgres
+from tests.core.sql.conftest import running_postgres
 
 MODES = {"column": 'incremental="updated_at"', "values": "incremental=True"}
 

@@ -14,7 +14,7 @@ import psycopg
 import pyarrow.parquet as pq
 
 from benchmarks.tables import report, run_once, table
-from tests.sql.conftest import running_postgres
+from tests.core.sql.conftest import running_postgres
 
 
 def main(rows: int = 1_000_000) -> None:

@@ -6,8 +6,8 @@ import inspect
 from airflow_provider_llm._backends import open_backend
 from airflow_provider_llm._backends.environment import EnvironmentAccess
 from airflow_provider_llm._core.contract.settings import Generation, Target
-from airflow_provider_llm._core.output import claims
-from airflow_provider_llm._core.run import live_parts
+from airflow_provider_llm._core.output import folder_lock
+from airflow_provider_llm._core.run import live_worker
 from airflow_provider_llm._core.storage.locations import Location
 
 
@@ -21,9 +21,9 @@ class Crasher:
     def __init__(self, monkeypatch, model):
         self.left = None
         self.steps = []
-        monkeypatch.setattr(live_parts, "LEASE_SECONDS", 0.0)
-        monkeypatch.setattr(claims, "LEASE_SECONDS", 0.1)
-        monkeypatch.setattr(live_parts, "SAVE_SECONDS", 3_600.0)
+        monkeypatch.setattr(live_worker, "LEASE_SECONDS", 0.0)
+        monkeypatch.setattr(folder_lock, "LEASE_SECONDS", 0.1)
+        monkeypatch.setattr(live_worker, "SAVE_SECONDS", 3_600.0)
         # Hundreds of tries would otherwise spend most of their time building SDK clients.
         kept = {}
 

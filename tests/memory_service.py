@@ -17,8 +17,7 @@ from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
 from airflow_provider_llm._core.contract.prices import Price
 from airflow_provider_llm._core.contract.results import Result, failure
 from airflow_provider_llm.testing import Call, Reply
-from airflow_provider_llm.testing._bill import Bill
-from airflow_provider_llm.testing._calls import Question, measure
+from airflow_provider_llm.testing._calls import Bill, Question, measure
 
 STATUSES = {
     "running": BatchStatus.IN_PROGRESS,

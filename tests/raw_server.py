@@ -9,7 +9,7 @@ from contextlib import suppress
 import boto3
 
 from airflow_provider_llm._backends import open_backend
-from airflow_provider_llm._backends.bentoml_methods import TEXT, Method
+from airflow_provider_llm._backends.bentoml.methods import TEXT, Method
 from airflow_provider_llm._core.contract.backend import Connection
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.settings import Generation, Target

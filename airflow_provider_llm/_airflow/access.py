@@ -1,4 +1,11 @@
-"""Credentials and storage through Airflow's connections."""
+"""Credentials and storage through Airflow's connections.
+
+Airflow itself turns `-` in a type into `_`, and back in a URI, so the warning asks for nothing that a user can do.
+Another name for the type would not help the connections that exist.
+
+Each client holds 10 MB of parsed API models. With one for each trigger, Python's garbage collector stops the
+triggerer's loop for seconds.
+"""
 
 from __future__ import annotations
 
@@ -6,21 +13,22 @@ import logging
 import os
 import re
 import threading
-from dataclasses import astuple
+from collections.abc import Callable, Hashable, MutableMapping
+from dataclasses import astuple, dataclass
+from functools import partial
 from typing import Any
 
 import fsspec
-from airflow.providers.common.compat.sdk import AirflowNotFoundException, conf
+import structlog
+from airflow.providers.common.compat.sdk import AirflowException, AirflowNotFoundException, conf
 from airflow.sdk import BaseHook, ObjectStoragePath
 from airflow.sdk.io import get_fs, has_fs
 from cachetools import TTLCache, cached
 
-from airflow_provider_llm._airflow.databases import database_of
-from airflow_provider_llm._airflow.type_warning import drop_type_warning
 from airflow_provider_llm._backends.environment import google_file_system
 from airflow_provider_llm._core.contract.backend import Connection
-from airflow_provider_llm._core.contract.database import Database
 from airflow_provider_llm._core.contract.errors import InputError, needs_extra
+from airflow_provider_llm._core.contract.sql import Database
 from airflow_provider_llm._core.storage.locations import Location
 
 _AWS_DEFAULT = "aws_default"
@@ -34,6 +42,11 @@ _PROVIDERS = {"s3": "airflow-provider-llm[aws]"} | dict.fromkeys(
 _ONE_MACHINE = ("LocalExecutor", "SequentialExecutor")
 # An edited connection takes effect at once. Keys rotated outside Airflow are read after this long.
 RENEW_SECONDS = 300
+
+_DIALECTS = {"postgres": "postgresql", "pgvector": "postgresql", "mariadb": "mysql"}
+_BACKTICKS = ("mysql", "hiveserver2")
+
+_WARNING = "Connection schemes (type: oci_data_science) shall not contain '_'"
 
 
 class AirflowAccess:
@@ -150,3 +163,87 @@ def require_one_machine(executor: str | None, setting: str) -> None:
             f"The default work_dir is on this machine's disk, but {executor} may run the next try on another machine, "
             f"which would pay again. Set {setting} to object storage, or to a folder that every machine mounts."
         )
+
+
+def database_of(conn_id: str, connection: Connection) -> Database:
+    kind = connection.conn_type or ""
+    dialect = _DIALECTS.get(kind, kind)
+    secrets = tuple(filter(None, [connection.password]))
+    try:
+        hook = BaseHook.get_hook(conn_id)
+    except (AirflowException, ImportError):
+        if kind == "duckdb":
+            return Database(conn_id, dialect, partial(_open_duckdb, _duckdb_file(conn_id, connection)), "?")
+        raise InputError(
+            f"The connection {conn_id!r} has the type {kind!r}, which no installed provider opens. "
+            "Install that database's Airflow provider."
+        ) from None
+    if kind == "databricks":  # whose own hook is for the REST API
+        return Database(conn_id, dialect, partial(_open_databricks, conn_id), "?", "``", secrets)
+    if kind == "gcpbigquery":  # whose hook's cursor gives timestamps as numbers, and defaults to legacy SQL
+        return Database(conn_id, dialect, partial(_open_bigquery, hook), "%s", "``", secrets)
+    with needs_extra("sql"):
+        from airflow.providers.common.sql.hooks.sql import DbApiHook
+    if not isinstance(hook, DbApiHook):
+        raise InputError(f"The connection {conn_id!r} has the type {kind!r}, which is not an SQL database.")
+    return Database(conn_id, dialect, hook.get_conn, hook.placeholder, "``" if dialect in _BACKTICKS else '""', secrets)
+
+
+def _open_databricks(conn_id: str) -> Any:
+    from airflow.providers.databricks.hooks.databricks_sql import DatabricksSqlHook  # type: ignore[import-not-found]
+
+    return DatabricksSqlHook(conn_id).get_conn()  # a hook that was kept would give its closed connection again
+
+
+def _open_bigquery(hook: Any) -> Any:
+    from google.cloud.bigquery import dbapi  # type: ignore[import-not-found,import-untyped,unused-ignore]
+
+    return dbapi.connect(hook.get_client(hook.project_id, hook.location), prefer_bqstorage_client=False)
+
+
+def _duckdb_file(conn_id: str, connection: Connection) -> str:
+    """Where DuckDB's own provider looks. A URI such as duckdb:////data/x.duckdb leaves the path in `schema`."""
+    if path := connection.extra.get("database") or connection.host or connection.schema:
+        return str(path)
+    raise InputError(f"The DuckDB connection {conn_id!r} names no file. Put the file's path in its host.")
+
+
+def _open_duckdb(path: str) -> Any:
+    import duckdb
+
+    return duckdb.connect(path, config={"autoinstall_known_extensions": False})
+
+
+def drop_type_warning() -> None:
+    # Airflow's loggers are structlog's, which pass by the filters of `logging`. They all share this list.
+    processors = structlog.get_config()["processors"]
+    if _drop not in processors:
+        processors.insert(0, _drop)
+
+
+def _drop(logger: Any, method: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+    if method == "warning" and str(event.get("event")).startswith(_WARNING):
+        raise structlog.DropEvent
+    return event
+
+
+class TriggerAccess(AirflowAccess):
+    def aws_client(self, conn_id: str | None, service: str, **settings: Any) -> Any:
+        key = conn_id, repr(astuple(self.connection(conn_id))), service, *settings.values()
+        return _SharedClient(key, partial(super().aws_client, conn_id, service, **settings))
+
+
+@dataclass
+class _SharedClient:
+    """Looks the client up for each call, so that a trigger that waits for days keeps no old one alive."""
+
+    key: Hashable
+    build: Callable[[], Any]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_current(self), name)
+
+
+@cached(TTLCache(maxsize=256, ttl=RENEW_SECONDS), key=lambda shared: shared.key, condition=threading.Condition())
+def _current(shared: _SharedClient) -> Any:
+    return shared.build()

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from airflow.providers.common.compat.sdk import conf
-from airflow.sdk import BaseOperator
+from airflow.sdk import BaseOperator, XComArg
 from airflow.sdk.bases.operator import partial as airflows_partial
+from airflow.sdk.definitions._internal.mixins import ResolveMixin
 from pydantic import Field
 
-from airflow_provider_llm._airflow.early_checks import refusing
-from airflow_provider_llm._airflow.literals import BadArgument, is_literal, is_rows
+from airflow_provider_llm._airflow.literals import BadArgument, is_literal, is_rows, refusing
 from airflow_provider_llm._airflow.sql_arguments import Linked, LinkingPartial, linked, rendered
-from airflow_provider_llm._airflow.variants import Variants
 from airflow_provider_llm._backends import service_named
 from airflow_provider_llm._core.contract.arguments import JobArguments
 from airflow_provider_llm._core.contract.declarations import (
@@ -26,9 +25,9 @@ from airflow_provider_llm._core.contract.declarations import (
     signature_with,
     with_defaults,
 )
-from airflow_provider_llm._core.contract.description import check_arguments, fields_of
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.settings import Strict, Target
+from airflow_provider_llm._core.contract.spec import check_arguments, fields_of
 from airflow_provider_llm._core.contract.sql import Query, SQLTable
 from airflow_provider_llm._core.contract.words import counted
 
@@ -225,3 +224,37 @@ def _rows_hidden(name: str, value: Any) -> Any:
     if name == "variants" and isinstance(value, Mapping):
         return Variants(value)
     return InlineRows(value) if name == "source" and is_rows(value) else linked(value)
+
+
+class Variants(ResolveMixin):
+    def __init__(self, value: Mapping[str, Any]) -> None:
+        self.value = value
+
+    def rendered(self, render: Callable[[Any], Any]) -> dict[str, Any]:
+        """Each override is treated as the task's argument of that name is."""
+        return {
+            name: {key: render(given) if _is_templated(key) else given for key, given in overrides.items()}
+            if isinstance(overrides, Mapping)
+            else render(overrides)
+            for name, overrides in self.value.items()
+        }
+
+    def literal(self) -> dict[str, Any]:
+        """With the default in place of whatever Airflow fills in later."""
+        return self.rendered(lambda given: given if is_literal(given) and not callable(given) else None)
+
+    def iter_references(self) -> Iterator[tuple[Any, str]]:
+        found: list[Any] = []
+        self.rendered(found.append)
+        return XComArg.iter_xcom_references(found)
+
+    def __repr__(self) -> str:
+        # A function's own would hold its address, which makes a new version of the DAG at each parse.
+        return f"<variants {', '.join(map(str, self.value))}>"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def _is_templated(name: str) -> bool:
+    return name in declared(JobArguments) and declared(JobArguments)[name].templated

@@ -13,13 +13,11 @@ from typing import Any, TypeVar, cast
 from airflow.providers.common.compat.sdk import AirflowException, AirflowFailException, AirflowTaskTimeout
 
 from airflow_provider_llm._airflow.arguments import Stoppable
-from airflow_provider_llm._airflow.handle import Handle
+from airflow_provider_llm._airflow.handle import Charge, Handle, after_kill
 from airflow_provider_llm._airflow.reporting import leave_note, remember_console
-from airflow_provider_llm._airflow.stopping import Charge, after_kill
 from airflow_provider_llm._core.contract.errors import FinalError, InputError, LLMError, RecordError
 from airflow_provider_llm._core.ledger.events import Try
-from airflow_provider_llm._core.run.leftovers import name_leftovers
-from airflow_provider_llm._core.run.loop import Run
+from airflow_provider_llm._core.run.loop import Run, name_leftovers
 from airflow_provider_llm._core.storage.names import TaskRun, new_id
 
 log = logging.getLogger(__name__)

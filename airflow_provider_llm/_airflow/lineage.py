@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from airflow_provider_llm._airflow.access import AirflowAccess, split_host
-from airflow_provider_llm._core.contract.description import TableOptions, fields_of, is_place
+from airflow_provider_llm._core.contract.spec import TableOptions, fields_of, is_place
 from airflow_provider_llm._core.contract.sql import Query, SQLTable, table_spelled
 
 _PORTS = {"postgresql": 5432, "mysql": 3306}

@@ -20,15 +20,15 @@ class _Service(NamedTuple):
 
 
 SERVICES = {
-    "bedrock": _Service("bedrock", "Bedrock", "aws"),
+    "bedrock": _Service("bedrock.backend", "Bedrock", "aws"),
     "openai": _Service("openai", "OpenAI", "openai"),
     "azure": _Service("openai", "Azure", "openai"),
     "anthropic": _Service("anthropic", "Anthropic", "anthropic"),
     "gemini": _Service("gemini", "Gemini", "gemini"),
-    "vertex": _Service("vertex", "Vertex", "vertex"),
+    "vertex": _Service("vertex.backend", "Vertex", "vertex"),
     "openai-compatible": _Service("openai_compatible", "OpenAICompatible"),
     "huggingface": _Service("huggingface", "HuggingFace"),
-    "bentoml": _Service("bentoml", "BentoML"),
+    "bentoml": _Service("bentoml.backend", "BentoML"),
     "oci": _Service("oci", "OCIDeployment", "oci"),
     "local": _Service("local", "open_local", "local"),
 }

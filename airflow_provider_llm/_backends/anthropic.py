@@ -12,7 +12,7 @@ from typing import IO, Any
 import anthropic
 import msgspec
 
-from airflow_provider_llm._backends.failures import Rejected
+from airflow_provider_llm._backends.http import Rejected, status_error
 from airflow_provider_llm._backends.vendor_api import (
     CREATE_SECONDS,
     VendorApi,
@@ -21,15 +21,15 @@ from airflow_provider_llm._backends.vendor_api import (
     sdk_errors,
     unless_gone,
 )
-from airflow_provider_llm._backends.web import status_error
 from airflow_provider_llm._core.contract.backend import Submission
 from airflow_provider_llm._core.contract.errors import AccessError, Busy, FinalError, InputError, TooLarge
 from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._formats import anthropic as anthropic_rules
 from airflow_provider_llm._formats import anthropic as messages
-from airflow_provider_llm._formats import anthropic_rules, system_cache
+from airflow_provider_llm._formats import system_cache
 
 _BATCHES = "/v1/messages/batches"
 _CLOCK_SKEW_SECONDS = 300
@@ -176,7 +176,7 @@ class Anthropic(VendorApi):
         own = request.content if isinstance(request.content, dict) else messages.prompt(request)
         body = self._settings | own | {"model": self.target.model}
         if self._is_claude:
-            anthropic_rules.check(self.target.model, request, body, self._betas)
+            anthropic_rules.check_settings(self.target.model, request, body, self._betas)
         # A batch may take longer between two requests than the five minutes of the cheaper cache.
         return system_cache.in_messages(body, hour=True) if self.options.cache_system else body
 

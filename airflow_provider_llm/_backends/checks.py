@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from airflow_provider_llm._backends.failures import Rejected
 from airflow_provider_llm._backends.findings import PROBE, CannotTell, Finding, finding
+from airflow_provider_llm._backends.http import Rejected
 from airflow_provider_llm._core.contract.backend import Backend, BatchBackend
 from airflow_provider_llm._core.contract.errors import AccessError, LLMError
 from airflow_provider_llm._core.storage.locations import Location
@@ -30,7 +30,7 @@ def check_service(backend: Backend) -> Iterator[Finding]:
     else:
         yield finding("model", partial(_look_up_model, backend))
     if backend.target.service == "bedrock":
-        from airflow_provider_llm._backends.bedrock_checks import check_batch_settings
+        from airflow_provider_llm._backends.bedrock.checks import check_batch_settings
 
         yield from check_batch_settings(backend)
 

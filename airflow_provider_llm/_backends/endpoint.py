@@ -15,8 +15,14 @@ import msgspec
 from pydantic import Field
 
 from airflow_provider_llm._backends.deadlines import within
-from airflow_provider_llm._backends.failures import row_level
-from airflow_provider_llm._backends.web import base_url, client_settings, endpoint_name, status_error, transport_error
+from airflow_provider_llm._backends.http import (
+    base_url,
+    client_settings,
+    endpoint_name,
+    row_level,
+    status_error,
+    transport_error,
+)
 from airflow_provider_llm._core.contract.backend import Access, Backend, Connection, HttpFacts
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.requests import Request

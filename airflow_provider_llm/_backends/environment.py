@@ -7,8 +7,8 @@ from typing import Any
 import fsspec
 
 from airflow_provider_llm._core.contract.backend import Connection
-from airflow_provider_llm._core.contract.database import Database
 from airflow_provider_llm._core.contract.errors import InputError, needs_extra
+from airflow_provider_llm._core.contract.sql import Database
 from airflow_provider_llm._core.storage.locations import Location
 
 
@@ -44,7 +44,7 @@ def google_file_system(connection: Connection) -> Any:
     with needs_extra("vertex"):
         import gcsfs
 
-        from airflow_provider_llm._backends.vertex_account import GoogleAccount
+        from airflow_provider_llm._backends.vertex.account import GoogleAccount
 
     if connection == Connection():
         return gcsfs.GCSFileSystem()

@@ -18,9 +18,8 @@ import httpx
 import msgspec
 from google.genai import errors
 
-from airflow_provider_llm._backends.failures import Rejected, try_all
+from airflow_provider_llm._backends.http import Rejected, status_error, transport_error, try_all
 from airflow_provider_llm._backends.vendor_api import CREATE_SECONDS, VendorApi, prepared_body, unless_gone
-from airflow_provider_llm._backends.web import status_error, transport_error
 from airflow_provider_llm._core.contract.backend import Submission
 from airflow_provider_llm._core.contract.errors import AccessError, Busy, InputError, NoBatch, TokenQuota
 from airflow_provider_llm._core.contract.jobs import BatchStatus, Job

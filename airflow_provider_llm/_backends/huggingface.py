@@ -13,17 +13,23 @@ import msgspec
 from pydantic import Field
 
 from airflow_provider_llm._backends.endpoint import EndpointOptions
-from airflow_provider_llm._backends.model_server import ModelServer
-from airflow_provider_llm._core.answers.answer_types import AnswerType
+from airflow_provider_llm._backends.openai_compatible import ModelServer
 from airflow_provider_llm._core.contract.backend import Access, Connection
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Generation, Target
-from airflow_provider_llm._formats.hub_bodies import TEI_TASKS, HubBodies, Payload, Server, checked_request_params
-from airflow_provider_llm._formats.hub_checks import Parameters
-from airflow_provider_llm._formats.hub_tasks import TASKS
-from airflow_provider_llm._formats.openai_bodies import OpenAIBodies
+from airflow_provider_llm._core.parsing.types import AnswerType
+from airflow_provider_llm._formats.huggingface_bodies import (
+    TEI_TASKS,
+    HubBodies,
+    Payload,
+    Server,
+    checked_request_params,
+)
+from airflow_provider_llm._formats.huggingface_checks import Parameters
+from airflow_provider_llm._formats.huggingface_tasks import TASKS
+from airflow_provider_llm._formats.openai import OpenAIBodies
 
 ROUTER_URL = "https://router.huggingface.co"
 _MODEL_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)

@@ -15,9 +15,8 @@ import msgspec
 from pydantic import Field, JsonValue
 
 from airflow_provider_llm._backends.deadlines import TIMED_OUT
-from airflow_provider_llm._backends.failures import Rejected
-from airflow_provider_llm._backends.model_server import ServerFacts
-from airflow_provider_llm._backends.openai_compatible import CompatibleOptions, OpenAICompatible
+from airflow_provider_llm._backends.http import Rejected
+from airflow_provider_llm._backends.openai_compatible import CompatibleOptions, OpenAICompatible, ServerFacts
 from airflow_provider_llm._core.contract.backend import Access, Connection
 from airflow_provider_llm._core.contract.errors import (
     AccessError,

@@ -13,7 +13,7 @@ from typing import IO, Any
 import msgspec
 import openai
 
-from airflow_provider_llm._backends.failures import Rejected, cause_in, try_all
+from airflow_provider_llm._backends.http import Rejected, cause_in, try_all
 from airflow_provider_llm._backends.vendor_api import (
     CREATE_SECONDS,
     VendorApi,
@@ -37,8 +37,8 @@ from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
 from airflow_provider_llm._core.contract.prices import Price, list_price
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result
-from airflow_provider_llm._formats import openai_lines
-from airflow_provider_llm._formats.openai_bodies import OpenAIBodies
+from airflow_provider_llm._formats import openai as openai_lines
+from airflow_provider_llm._formats.openai import OpenAIBodies
 
 _TOKEN, _NAME = "airflow_llm_token", "airflow_llm_name"
 _STATUSES = ("validating", "in_progress", "finalizing", "cancelling", "completed", "failed", "expired", "cancelled")

@@ -14,12 +14,14 @@ from urllib.parse import quote
 from pydantic import Field
 
 from airflow_provider_llm._backends.deadlines import within
-from airflow_provider_llm._backends.failures import Rejected, cause_in, row_level
-from airflow_provider_llm._backends.web import (
+from airflow_provider_llm._backends.http import (
+    Rejected,
     base_url,
+    cause_in,
     client_settings,
     endpoint_name,
     httpx_packages,
+    row_level,
     status_error,
     transport_error,
 )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+from pathlib import Path
 
 from airflow_provider_llm._backends.environment import EnvironmentAccess
-from airflow_provider_llm._calls.home import home_folder
 from airflow_provider_llm._core.contract.backend import Access
-from airflow_provider_llm._core.contract.database import Database
+from airflow_provider_llm._core.contract.sql import Database
 from airflow_provider_llm._core.storage.locations import Location
 
 
@@ -41,3 +41,7 @@ class _UnlessNamed(EnvironmentAccess):
         from airflow_provider_llm._airflow.access import AirflowAccess
 
         return AirflowAccess().location(str(uri))
+
+
+def home_folder() -> Path:
+    return Path(os.environ.get("AIRFLOW_LLM_HOME") or "~/.airflow-llm").expanduser()

@@ -23,7 +23,7 @@ from airflow_provider_llm._demo import ports
 from airflow_provider_llm._demo.sandbox import LOOPBACK, PASSWORDS_FILE, USER, sandbox_environment
 
 with needs_extra("testing"):
-    from airflow_provider_llm._demo.processes import STOP_SIGNALS, Processes
+    from airflow_provider_llm._demo.sandbox import STOP_SIGNALS, Processes
 
 _FIRST_DAG = "bedrock_table"
 _NEEDED = {"airflow.providers.amazon": "aws", "s3fs": "aws", "moto": "testing", "flask_cors": "testing"}

@@ -19,7 +19,7 @@ from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.contract.jobs import Job
 from airflow_provider_llm._core.contract.settings import Target
 from airflow_provider_llm._core.contract.words import counted
-from airflow_provider_llm._core.direct.single_job import matching_jobs
+from airflow_provider_llm._core.direct.single import matching_jobs
 from airflow_provider_llm._core.run.clock import patiently
 
 _HEADINGS = ("ID", "STATUS", "CREATED (UTC)", "OK", "FAILED", "TOTAL", "NAME")

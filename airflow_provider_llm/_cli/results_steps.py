@@ -10,11 +10,11 @@ from contextlib import contextmanager
 
 from airflow_provider_llm._cli.access import command_access
 from airflow_provider_llm._cli.summary import summary
-from airflow_provider_llm._core.answers.answer_types import AnswerType
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.contract.results import UNREADABLE_LINE, Result
 from airflow_provider_llm._core.direct.foreign import write_results
-from airflow_provider_llm._core.job.destinations import destination_at
+from airflow_provider_llm._core.job.inputs import destination_at
+from airflow_provider_llm._core.parsing.types import AnswerType
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._formats.result_files import read_result_file

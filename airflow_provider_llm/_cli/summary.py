@@ -7,8 +7,8 @@ from typing import Any
 
 from airflow_provider_llm._cli.text import printable
 from airflow_provider_llm._core.contract.prices import cost_in_words, dollars
-from airflow_provider_llm._core.job.receipts import cache_use
-from airflow_provider_llm._core.status.prediction import prediction_in_words
+from airflow_provider_llm._core.job.receipt import cache_use
+from airflow_provider_llm._core.status.account import prediction_in_words
 
 _TABLE_COUNTS = {
     **{name: name for name in ("unchanged", "added", "rewritten", "deleted")},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import json
 import signal
 import time
@@ -13,15 +14,43 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from werkzeug import Request, Response
+
 from airflow_provider_llm import testing
-from airflow_provider_llm._demo import lake, look_alikes
-from airflow_provider_llm._demo.answers import respond
+from airflow_provider_llm._demo import lake
 from airflow_provider_llm._demo.ports import CONNECTIONS_FILE, OFFSETS, VARIABLES_FILE
-from airflow_provider_llm.testing._server import Server
+from airflow_provider_llm.testing import Call, Reply
+from airflow_provider_llm.testing._server import Server, json_response
 
 _JOB_SECONDS = 45.0
 _LIVE_SECONDS = 0.2
 _DAYS = range(-3, 2)  # around today: enough for a short backfill, and for any time zone
+
+_HUB_MODEL = "Qwen/Qwen2.5-7B-Instruct"  # the one that the OCI example finds a shape for
+_HUB_CONFIG = json.dumps(
+    {
+        "model_type": "qwen2",
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+        "vocab_size": 152064,
+        "max_position_embeddings": 32768,
+        "tie_word_embeddings": False,
+        "torch_dtype": "bfloat16",
+        "hidden_act": "silu",
+    }
+).encode()
+_REVISION = hashlib.sha256(_HUB_CONFIG).hexdigest()[:40]
+_HUB_FILE = {"rfilename": "config.json", "size": len(_HUB_CONFIG)}
+_ARGUMENTS = {"properties": {"text": {"type": "string"}, "priority": {"type": "integer"}}, "required": ["text"]}
+_TRIAGE_METHOD = {"x-bentoml-name": "triage", "requestBody": {"content": {"application/json": {"schema": _ARGUMENTS}}}}
+_BENTOML_DOCUMENTS = {
+    "/readyz": {},
+    "/docs.json": {"paths": {"/triage": {"post": _TRIAGE_METHOD}}},
+    "/schema.json": {"routes": [{"name": "triage"}]},
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -59,7 +88,7 @@ def _serve(host: str, advertise: str | None, base_port: int, secrets_dir: Path) 
 
         bedrock = start("bedrock", testing.BedrockStandIn, job_seconds=_JOB_SECONDS, bucket=lake.BUCKET)
         openai = start("openai", testing.OpenAIStandIn, job_seconds=_JOB_SECONDS)
-        for service, handle in (("huggingface", look_alikes.hugging_face), ("bentoml", look_alikes.bentoml)):
+        for service, handle in (("huggingface", hugging_face), ("bentoml", bentoml)):
             running.callback(Server(host, base_port + OFFSETS[service], handle).stop)
         connections = {
             "aws_default": bedrock.connection,
@@ -107,3 +136,49 @@ def _publish(file: Path, content: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     main()
+
+
+def triage_of(text: str) -> dict[str, Any]:
+    known = ((category, problem) for category, problems in lake.PROBLEMS.items() for problem in problems)
+    category, problem = next((each for each in known if each[1] in text), ("technical", "I need help"))
+    return {"category": category, "urgent": lake.URGENT in text, "summary": f'The customer writes: "{problem}."'}
+
+
+def respond(call: Call) -> str | Reply:
+    if lake.GARBLED in call.prompt:
+        return Reply(error=400, message="The input holds content that cannot be decoded.")
+    if lake.ABUSIVE in call.prompt:
+        return Reply("I cannot help with that.", finish="refusal")
+    triage = triage_of(call.prompt)
+    if call.schema:
+        return json.dumps({name: triage.get(name) for name in call.schema.get("properties", {})})
+    if "reply" in call.prompt:
+        return f"We are sorry about this. Our {triage['category']} team is on it and will write to you today."
+    return triage["summary"]
+
+
+def hugging_face(request: Request) -> Response:
+    """A zero-shot classification endpoint, and a Hub that holds one model's config."""
+    if request.method == "POST" and request.path == "/":
+        body = request.get_json()
+        best, labels = triage_of(body["inputs"])["category"], body["parameters"]["candidate_labels"]
+        ranked = sorted(labels, key=lambda label: label != best)
+        scores = [0.9, *(0.1 / (len(labels) - 1) for _ in labels[1:])]
+        return json_response([{"label": label, "score": score} for label, score in zip(ranked, scores, strict=True)])
+    if request.path.startswith(f"/{_HUB_MODEL}/resolve/") and request.path.endswith("/config.json"):
+        return Response(_HUB_CONFIG, headers={"ETag": f'"{_REVISION}"', "X-Repo-Commit": _REVISION})
+    if request.path.startswith(f"/api/models/{_HUB_MODEL}"):
+        if "/tree/" in request.path:
+            return json_response([{"type": "file", "path": "config.json", "size": len(_HUB_CONFIG), "oid": _REVISION}])
+        return json_response({"id": _HUB_MODEL, "sha": _REVISION, "siblings": [_HUB_FILE]})
+    return json_response({"error": "The demo has no such file."}, 404, {"X-Error-Code": "EntryNotFound"})
+
+
+def bentoml(request: Request) -> Response:
+    """A service with the method `triage(text, priority)`."""
+    if request.method == "POST" and request.path == "/triage":
+        triage = triage_of(request.get_json()["text"])
+        return json_response({"category": triage["category"], "urgent": triage["urgent"]})
+    if request.path in _BENTOML_DOCUMENTS:
+        return json_response(_BENTOML_DOCUMENTS[request.path])
+    return json_response({"error": "The demo has no such route."}, 404)

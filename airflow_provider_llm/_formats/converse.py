@@ -9,7 +9,7 @@ from typing import Any
 from airflow_provider_llm._core.contract.requests import File, Request
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Generation
-from airflow_provider_llm._formats.content_blocks import Block, answer_in, input_total
+from airflow_provider_llm._formats.replies import Block, answer_in, input_total
 
 _INFERENCE_CONFIG = {
     "temperature": "temperature",

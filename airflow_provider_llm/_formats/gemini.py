@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,13 +14,14 @@ from airflow_provider_llm._core.contract.requests import File, Request
 from airflow_provider_llm._core.contract.results import Result, failure
 from airflow_provider_llm._core.contract.settings import Generation
 from airflow_provider_llm._formats import schemas
-from airflow_provider_llm._formats.gemini_schemas import response_schema
 from airflow_provider_llm._formats.replies import answer, embedding, json_text, token_count
 
 _TOP_LEVEL = ("safetySettings", "tools", "toolConfig", "cachedContent", "serviceTier")
 PROVISIONING = "Service agents are being provisioned"  # a 400 that ends within minutes of a project's first use
 # Errors in result lines carry gRPC codes. Those left out here can pass.
 _HTTP_STATUSES = {3: 400, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 16: 401}
+
+_TYPES = ("string", "number", "integer", "boolean", "array", "object")
 
 
 def settings(generation: Generation) -> dict[str, Any]:
@@ -127,3 +130,57 @@ def _error_result(error: dict[str, Any] | str) -> Result:
     code = error.get("code")
     status = code if isinstance(code, int) and code >= 400 else _HTTP_STATUSES.get(code or 0)
     return failure(error.get("message"), error.get("status") or code, status)
+
+
+class _Inexpressible(Exception):
+    pass
+
+
+def response_schema(schema: Mapping[str, Any]) -> dict[str, Any] | None:
+    """None if it holds a map, a tuple, mixed literals or a model that refers to itself."""
+    closed = schemas.closed(schema, without=schemas.BOUNDS, maps=True)
+    try:
+        return None if schemas.depth(schema) == math.inf else _message(closed, closed.get("$defs", {}))
+    except _Inexpressible:
+        return None
+
+
+def _message(node: Mapping[str, Any], definitions: Mapping[str, Any]) -> dict[str, Any]:
+    if "$ref" in node:
+        return _message(definitions[node["$ref"].rpartition("/")[2]], definitions)
+    message = _union(node["anyOf"], definitions) if "anyOf" in node else _typed(node, definitions)
+    notes = " ".join(filter(None, (node.get("description"), message.get("description"))))
+    return message | {"description": notes} if notes else message
+
+
+def _union(choices: list[Any], definitions: Mapping[str, Any]) -> dict[str, Any]:
+    messages = [_message(choice, definitions) for choice in choices if choice.get("type") != "null"]
+    nullable = {"nullable": True} if len(messages) < len(choices) else {}
+    return (messages[0] if len(messages) == 1 else {"anyOf": messages}) | nullable
+
+
+def _typed(node: Mapping[str, Any], definitions: Mapping[str, Any]) -> dict[str, Any]:
+    values = [value for value in node.get("enum", ()) if value is not None]
+    all_text = bool(values) and all(isinstance(value, str) for value in values)
+    kind = "string" if all_text else node.get("type")
+    if kind not in _TYPES or "prefixItems" in node or (kind == "object" and not node.get("properties")):
+        raise _Inexpressible
+    message: dict[str, Any] = {"type": str(kind).upper()}
+    if None in node.get("enum", ()):
+        message["nullable"] = True
+    # The service takes only texts that are not empty as choices, and only one format.
+    if all_text and all(values):
+        message["enum"] = values
+    elif values:
+        message["description"] = json_text({"enum": values})
+    if node.get("format") == "date-time":
+        message["format"] = "date-time"
+    elif "format" in node:
+        message["description"] = json_text({"format": node["format"]})
+    if kind == "array":
+        message["items"] = _message(node.get("items", {}), definitions)
+    if kind == "object":
+        properties = {name: _message(part, definitions) for name, part in node["properties"].items()}
+        # Left to itself, the model writes the fields in alphabetical order.
+        message |= {"properties": properties, "required": list(properties), "propertyOrdering": list(properties)}
+    return message

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.requests import File, Request, Turn
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Generation
-from airflow_provider_llm._formats import openai_usage
-from airflow_provider_llm._formats.replies import answer
+from airflow_provider_llm._formats.replies import answer, token_count
 
 # gpt-oss on Bedrock puts its reasoning in the text.
 _INLINE_REASONING = re.compile(r"(?:\s*<reasoning>.*?(?:</reasoning>|\Z))+\s*", re.DOTALL)
@@ -70,5 +70,30 @@ def parse(body: dict[str, Any]) -> Result:
         "refusal" if refusal else choice.get("finish_reason") or choice.get("stop_reason"),
         model=body.get("model"),
         reasoned=reasoned or bool(inline),
-        **openai_usage.counts(usage, "prompt_tokens", "completion_tokens"),
+        **counts(usage, "prompt_tokens", "completion_tokens"),
     )
+
+
+def counts(usage: Mapping[str, Any], input_name: str, output_name: str) -> dict[str, Any]:
+    """Arguments for `answer`. The cache is part of the input, and reasoning part of the output."""
+    input_tokens, output_tokens = token_count(usage.get(input_name)), token_count(usage.get(output_name))
+    details = usage.get(f"{input_name}_details") or {}
+    # After OpenAI's names come DeepSeek's, and those that gateways to Claude pass on.
+    read = token_count(
+        details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or usage.get("cache_read_input_tokens")
+    )
+    written = token_count(details.get("cache_write_tokens") or usage.get("cache_creation_input_tokens"))
+    if input_tokens is not None and output_tokens is not None:
+        cache = (read or 0) + (written or 0)
+        # Some servers count the cache or the reasoning beside the main counts, which only the total shows.
+        beside = (token_count(usage.get("total_tokens")) or 0) - input_tokens - output_tokens
+        if beside == cache or cache > input_tokens:
+            input_tokens, beside = input_tokens + cache, beside - cache
+        output_tokens += max(0, beside)
+    return {
+        "input_tokens": input_tokens,
+        "output_tokens": output_tokens,
+        "reasoning_tokens": (usage.get(f"{output_name}_details") or {}).get("reasoning_tokens"),
+        "cache_read_tokens": read,
+        "cache_write_tokens": written,
+    }

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_provider_llm._core.contract.errors import InputError
-from airflow_provider_llm._oci.flags import Flags, as_text, check_plain, merge, parse_flags, words
+from airflow_provider_llm._oci.servers import Flags, as_text, check_plain, merge, parse_flags, words
 from airflow_provider_llm._oci.settings import Candidate, Model, Spec, Weights
 
 ModelIds = Mapping[str, str]  # the catalogue id of each source

@@ -6,11 +6,14 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import Any
 
-from airflow_provider_llm._backends.failures import Rejected
+from airflow_provider_llm._backends.http import Rejected
+from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._oci.client import DataScience, Json
 from airflow_provider_llm._oci.tags import SERVING, SHAPE
 
 FORMAT_VERSION = 1
+
+_TARGETS = ("ACTIVE", "INACTIVE", "DELETED")
 
 
 class Phase(Enum):
@@ -77,3 +80,10 @@ def receipt(deployment: Json) -> dict[str, Any]:
         "hourly_usd": hourly_usd,
         "serving": (deployment.get("freeformTags") or {}).get(SERVING),
     }
+
+
+def checked_state(target_state: object) -> str:
+    state = str(target_state).upper()
+    if state not in _TARGETS:
+        raise InputError(f"target_state must be one of: {', '.join(_TARGETS)}.")
+    return state

@@ -20,11 +20,10 @@ from pydantic import (
 )
 
 from airflow_provider_llm import _oci_defaults
+from airflow_provider_llm._core.contract.declarations import OR_DEFAULT
 from airflow_provider_llm._core.contract.settings import Count, Dollars, Duration, Strict, checked
-from airflow_provider_llm._core.contract.unset import OR_DEFAULT
-from airflow_provider_llm._oci.flags import Flags, parse_flags
 from airflow_provider_llm._oci.ids import ocid
-from airflow_provider_llm._oci.servers import SERVERS, Image, Server, parse_image
+from airflow_provider_llm._oci.servers import SERVERS, Flags, Image, Server, parse_flags, parse_image
 from airflow_provider_llm.gpu._needs import DEFAULT_NEEDS, InstanceNeeds
 
 DEFAULT_NAME = "odsc-llm"

@@ -8,8 +8,7 @@ from datetime import datetime
 
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.storage.names import TaskRun
-from airflow_provider_llm._oci.client import DataScience, Json
-from airflow_provider_llm._oci.errors import NotFound, TokenSpent
+from airflow_provider_llm._oci.client import DataScience, Json, NotFound, TokenSpent
 from airflow_provider_llm._oci.settings import TAG_PREFIX, digest
 
 RUN = f"{TAG_PREFIX}run"

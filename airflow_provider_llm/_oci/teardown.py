@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 from airflow_provider_llm._core.contract.errors import AccessError, LLMError
 from airflow_provider_llm._core.storage.names import TaskRun
-from airflow_provider_llm._oci.client import DataScience, Json
-from airflow_provider_llm._oci.errors import Conflict, NotFound
+from airflow_provider_llm._oci.client import Conflict, DataScience, Json, NotFound
 from airflow_provider_llm._oci.lifecycle import Phase, failure_reasons, phase_of, state_of
 from airflow_provider_llm._oci.tags import RUN, is_deleted, made_by, run_digest, short_task_id, tag
 from airflow_provider_llm._oci.waiting import Progress, Steps, Wait, wait_for

@@ -10,10 +10,10 @@ from airflow.api_fastapi.core_api.security import get_user, requires_access_dag
 from fastapi import Depends, FastAPI, HTTPException, Query
 from fastapi.responses import HTMLResponse, Response
 
-from airflow_provider_llm._core.judging.page import STYLES
+from airflow_provider_llm._core.evaluation.report import STYLES
 from airflow_provider_llm._ui import database, overview, pages
-from airflow_provider_llm._ui.gpu_cards import gpu_cards
-from airflow_provider_llm._ui.responses import HEADERS
+from airflow_provider_llm._ui.gpus import gpu_cards
+from airflow_provider_llm._ui.rendering import HEADERS
 
 _ASSETS = {file.name: file for file in (*Path(__file__).with_name("assets").iterdir(), STYLES)}
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript"}

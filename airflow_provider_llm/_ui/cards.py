@@ -7,8 +7,7 @@ from typing import Any
 
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.status.overview import Overview, TryCost
-from airflow_provider_llm._ui.patience import Unread
-from airflow_provider_llm._ui.records import Group, Readings, key_of
+from airflow_provider_llm._ui.records import Group, Readings, Unread, key_of
 
 _OPEN = ("planning", "running", "waiting")
 _AT_WORK = {"running", "deferred", "up_for_reschedule"}
@@ -17,6 +16,8 @@ _FAILED = ("failed", "retrying")
 _CHANGED = "The XCom llm_run was changed, or was written by another version of the provider."
 _ELSEWHERE = "This task follows work that another DAG run began. Open the LLM tab of that run."
 _NO_RECORDS = "There are no records. They were purged, or the API server cannot see work_dir."
+
+ROWS_PER_PAGE = 25
 
 
 @dataclass(frozen=True)
@@ -130,3 +131,23 @@ def _about_jobs(run: Overview, *, followed: bool) -> list[str]:
     if left and not followed:
         notes.append(f"{counted(left, 'job')} may still be running. The figures are as of the last poll.")
     return notes
+
+
+@dataclass(frozen=True)
+class FailurePage:
+    failure: dict[str, Any]
+    samples: list[dict[str, Any]]
+    number: int
+    pages: int
+    first: int  # the place of the first sample among those that were kept, from 1
+
+
+def failure_page(card: Card, reason: int, page: int) -> FailurePage | None:
+    """Both count from 1. None if the run has no such reason any more."""
+    failures = card.kept["failures"] if card.kept else []
+    if reason > len(failures):
+        return None
+    kept = failures[reason - 1]["samples"]
+    pages = max(1, -(-len(kept) // ROWS_PER_PAGE))
+    start = (min(page, pages) - 1) * ROWS_PER_PAGE
+    return FailurePage(failures[reason - 1], kept[start : start + ROWS_PER_PAGE], min(page, pages), pages, start + 1)

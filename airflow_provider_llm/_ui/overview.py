@@ -1,22 +1,246 @@
 """The route of the page in Airflow's navigation, which is about every DAG that the user may read."""
 
-from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, timedelta
+from functools import lru_cache, partial
+from typing import Annotated, Any, Literal, NamedTuple
 
 from airflow.api_fastapi.app import get_auth_manager
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity, DagDetails
 from airflow.api_fastapi.core_api.security import get_user
 from airflow.models.dag import DagModel
+from airflow.models.taskinstance import TaskInstance
+from airflow.models.xcom import XComModel
+from airflow.utils.session import create_session
+from cachetools import LRUCache
 from fastapi import APIRouter, Depends, HTTPException, Query
 from fastapi.responses import HTMLResponse
+from sqlalchemy import select
 
-from airflow_provider_llm._ui import overview_queries
-from airflow_provider_llm._ui.deployments import billed_now
-from airflow_provider_llm._ui.gpu_tasks import latest_gpu_tasks
-from airflow_provider_llm._ui.overview_figures import PERIODS, figures
-from airflow_provider_llm._ui.overview_reading import read_spend
-from airflow_provider_llm._ui.rendering import render
-from airflow_provider_llm._ui.responses import HEADERS
+from airflow_provider_llm._airflow.access import AirflowAccess
+from airflow_provider_llm._airflow.oci_notes import DEPLOYMENT_XCOM
+from airflow_provider_llm._airflow.reporting import EVALUATION_XCOM, RUN_XCOM
+from airflow_provider_llm._core.maintenance.inventory import RunFolder, run_folders
+from airflow_provider_llm._core.maintenance.spend import Line, archived, latest, report, run_lines
+from airflow_provider_llm._core.storage.locations import in_parallel
+from airflow_provider_llm._ui.database import same_task, xcom_value
+from airflow_provider_llm._ui.gpus import billed_now, latest_gpu_tasks
+from airflow_provider_llm._ui.records import Read, Unread, read_all
+from airflow_provider_llm._ui.rendering import HEADERS, render
+
+PERIODS = {"7": "7 days", "30": "30 days", "90": "90 days", "all": "All time"}
+_STACKED = ("cost_usd", "saved_usd", "prediction_saved_usd")  # from the bottom
+_MOST_DAILY_BARS = 120
+
+Row = dict[str, Any]
+
+_FIRST_WAIT_SECONDS, _LATER_WAIT_SECONDS = 3.0, 1.0
+_REST_FACTOR = 5  # reading takes at most a sixth of the time, however many pages are open
+_OLD_SECONDS = 60
+_PLACES = 8  # half of those that `read_all` has, so the tabs keep theirs
+_NOT_YET = "Its records are still being read: there are many, or work_dir is slow."
+_NO_RECORDS = "It has no records. They were deleted, or the API server cannot see work_dir."
+
+_NAMES_A_RUN = XComModel.key.in_((RUN_XCOM, EVALUATION_XCOM))
+_AT_WORK = ("running", "deferred", "up_for_reschedule", "up_for_retry", "scheduled", "queued")
+
+
+@dataclass(frozen=True)
+class Bar:
+    name: str  # of the day or month
+    row: Row | None  # None if nothing was recorded
+    pieces: list[tuple[str, float, float]]  # each amount's name, top and height, in percent of the scale
+
+
+@dataclass(frozen=True)
+class Overview:
+    total: Row
+    by_dag: list[Row]
+    by_model: list[Row]
+    unit: str
+    top_usd: float
+    bars: list[Bar]
+
+
+def figures(lines: Sequence[Line], period: str, today: date) -> Overview:
+    first = min([today, *(line.day for line in lines)])
+    since = first if period == "all" else today - timedelta(days=int(period) - 1)
+    shown = [line for line in lines if line.day >= since]
+    until = max([today, *(line.day for line in shown)])  # a worker's clock may be ahead
+    by_dag, by_model = (report(shown, [name], None, None) for name in ("dag_id", "model"))
+    days = [since + timedelta(days=n) for n in range((until - since).days + 1)]
+    monthly = len(days) > _MOST_DAILY_BARS
+    if monthly:
+        days = sorted({day.replace(day=1) for day in days})
+        shown = [line._replace(day=line.day.replace(day=1)) for line in shown]
+    rows = {row["day"]: row for row in report(shown, ["day"], None, None)["rows"]}
+    top = max((sum(row[name] or 0 for name in _STACKED) for row in rows.values()), default=0.0)
+    bars = [_bar(f"{day:%Y-%m}" if monthly else str(day), rows.get(str(day)), top) for day in days]
+    unit = "month" if monthly else "day"
+    return Overview(by_dag["total"], _dearest_first(by_dag["rows"]), _dearest_first(by_model["rows"]), unit, top, bars)
+
+
+def _dearest_first(rows: list[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: -(row["cost_usd"] or 0))
+
+
+def _bar(name: str, row: Row | None, top_usd: float) -> Bar:
+    pieces, level = [], 100.0
+    for amount in _STACKED:
+        if row and row[amount]:
+            height = 100 * row[amount] / top_usd
+            level -= height
+            pieces.append((amount, round(level, 2), round(height, 2)))
+    return Bar(name, row, pieces)
+
+
+class Source(NamedTuple):
+    dag_id: str
+    work_dir: str
+    conn_id: str | None = None
+
+
+class Gap(NamedTuple):
+    """What the figures leave out of one DAG."""
+
+    dag_id: str
+    note: str
+    slow: bool = False
+
+
+class Spend(NamedTuple):
+    lines: list[Line]
+    gaps: list[Gap]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    began: float = 0.0
+    due: float = 0.0
+    lines: list[Line] = field(default_factory=list)
+    note: str | None = None
+    runs: dict[int, list[Line]] = field(default_factory=dict)  # by a hash of the names of a run's files
+
+
+_NEVER = _Reading()
+_READINGS: LRUCache[Source, _Reading] = LRUCache(maxsize=10_000)
+_LOCK = threading.Lock()
+
+
+def read_spend(sources: Sequence[Source]) -> Spend:
+    """A reading that outlasts the wait goes on, and a later call has it. Until then the one before stands."""
+    due = sorted((source for source in sources if _last(source).due <= time.time()), key=lambda each: _last(each).due)
+    places = {name: f"overview {n % _PLACES}" for n, name in enumerate(sorted({each.work_dir for each in sources}))}
+    wait = _FIRST_WAIT_SECONDS if any(_last(source) is _NEVER for source in due) else _LATER_WAIT_SECONDS
+    outcomes = read_all([Read(places[source.work_dir], source, partial(_read, source)) for source in due], wait)
+    unread = {source: outcome for source, outcome in zip(due, outcomes, strict=True) if isinstance(outcome, Unread)}
+    gaps = {gap for source in sources if (gap := _gap(source.dag_id, _last(source), unread.get(source)))}
+    return Spend(latest(_last(source).lines for source in sources), sorted(gaps))
+
+
+def _gap(dag_id: str, last: _Reading, unread: Unread | None) -> Gap | None:
+    age = time.time() - last.began
+    if unread and last is _NEVER:
+        return Gap(dag_id, f"{_NOT_YET if unread.slow else unread.note} The figures leave them out.", unread.slow)
+    if unread and (not unread.slow or age > _OLD_SECONDS):
+        then = time.strftime("%Y-%m-%d %H:%M", time.gmtime(last.began))
+        return Gap(dag_id, f"{_NOT_YET if unread.slow else unread.note} Its figures are of {then} UTC.", unread.slow)
+    return Gap(dag_id, last.note) if last.note else None
+
+
+def _last(source: Source) -> _Reading:
+    with _LOCK:
+        return _READINGS.get(source, _NEVER)
+
+
+def _read(source: Source) -> None:
+    began, known = time.time(), _last(source).runs
+    work_dir = AirflowAccess(source.conn_id).location(source.work_dir)
+    work_dir.fs.invalidate_cache()  # s3fs would take an earlier listing as proof that nothing is new
+    folders = {_fingerprint(run): run.folder for run in run_folders(work_dir, source.dag_id)}
+    listed = time.time()
+    runs = {key: known[key] for key in folders if key in known}
+    new = [key for key in folders if key not in known]
+    read = dict(zip(new, in_parallel(lambda key: run_lines(work_dir, folders[key]), new), strict=True))
+    damaged = [problem for _, problems in read.values() for problem in problems]
+    # The archive is read last, since a purge writes to it before it deletes a ledger. It holds every DAG's lines.
+    found = [*runs.values(), *(lines for lines, _ in read.values()), archived(work_dir, damaged)]
+    lines = [line for line in latest(found) if line.dag_id == source.dag_id]
+    runs |= {key: lines for key, (lines, problems) in read.items() if not problems}
+    note = None if folders or lines else _NO_RECORDS
+    if damaged:
+        note = "Some of its records are damaged, and the figures leave them out. `airflow-llm spend` names them."
+    with _LOCK:
+        _READINGS[source] = _Reading(began, listed + _REST_FACTOR * (listed - began), lines, note, runs)
+
+
+def _fingerprint(run: RunFolder) -> int:
+    """Records and answers are written once, and a plan's files have a random id in their names."""
+    return hash(tuple(file.path for file in run.files))
+
+
+@dataclass(frozen=True)
+class RunningTask:
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+    state: str | None
+    started: datetime | None
+
+
+def dags_with_our_tasks() -> list[str]:
+    query = select(XComModel.dag_id).where(XComModel.key.in_((RUN_XCOM, EVALUATION_XCOM, DEPLOYMENT_XCOM)))
+    with create_session() as session:
+        return sorted(session.scalars(query.distinct()))
+
+
+def work_dirs(dag_ids: Collection[str]) -> list[Source]:
+    query = select(XComModel.dag_id, XComModel.value).where(_NAMES_A_RUN, XComModel.dag_id.in_(dag_ids))
+    with create_session() as session:
+        rows = session.execute(query.order_by(XComModel.timestamp)).all()
+    found = (each for dag_id, stored in rows for each in sources_in(dag_id, _decoded(stored)))
+    # The newest run's connection is the likeliest to exist still.
+    return list({(source.dag_id, source.work_dir): source for source in found}.values())
+
+
+def sources_in(dag_id: str, xcom: Any) -> Iterator[Source]:
+    """An XCom can be given any shape. One that names another DAG's run adds nothing to this DAG."""
+    match xcom:
+        case {"variants": dict(variants)}:
+            handles = list(variants.values())
+        case _:
+            handles = [xcom]
+    for handle in handles:
+        match handle:
+            case {"work_dir": str(work_dir), "task": {"dag_id": named}} if named == dag_id:
+                conn_id = handle.get("conn_id")
+                yield Source(dag_id, work_dir, conn_id if isinstance(conn_id, str) else None)
+
+
+def running_tasks(dag_ids: Collection[str]) -> list[RunningTask]:
+    ti = TaskInstance
+    ours = select(XComModel.key).where(same_task(ti), _NAMES_A_RUN).exists()
+    query = (
+        select(ti.dag_id, ti.run_id, ti.task_id, ti.map_index, ti.state, ti.start_date)
+        .where(ti.state.in_(_AT_WORK), ti.dag_id.in_(dag_ids), ours)
+        .order_by(ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
+    )
+    with create_session() as session:
+        return [RunningTask(*row) for row in session.execute(query)]
+
+
+def _decoded(stored: Any) -> Any:
+    return _fetched(stored) if isinstance(stored, str) else stored
+
+
+_fetched = lru_cache(maxsize=50_000)(xcom_value)  # a custom XCom backend reads a file for each
+
 
 router = APIRouter()
 
@@ -31,11 +255,11 @@ def overview_page(
     dag_id: Filter = "",
     model: Filter = "",
 ) -> HTMLResponse:
-    dag_ids = [each for each in ([dag_id] if dag_id else overview_queries.dags_with_our_tasks()) if _may(user, each)]
+    dag_ids = [each for each in ([dag_id] if dag_id else dags_with_our_tasks()) if _may(user, each)]
     if dag_id and not dag_ids:
         raise HTTPException(403, "Forbidden")
-    spend = read_spend(overview_queries.work_dirs(dag_ids))
-    running = overview_queries.running_tasks(dag_ids)
+    spend = read_spend(work_dirs(dag_ids))
+    running = running_tasks(dag_ids)
     deployments = billed_now(latest_gpu_tasks(dag_ids))
     html = render(
         "overview.html",

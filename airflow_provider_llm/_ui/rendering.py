@@ -8,9 +8,18 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from airflow_provider_llm._core.contract.words import counted
-from airflow_provider_llm._core.status.prediction import vanishing_in_words
+from airflow_provider_llm._core.status.account import vanishing_in_words
 
 _UNKNOWN = "unknown"
+
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'self'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
 
 
 def count(value: float | None) -> str:

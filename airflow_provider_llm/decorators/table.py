@@ -14,7 +14,7 @@ from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_d
 from airflow_provider_llm._airflow.arguments import InlineRows, revealed
 from airflow_provider_llm._airflow.sql_arguments import linked, rendered_as_written
 from airflow_provider_llm._core.contract.declarations import declared, documented, signature_with
-from airflow_provider_llm._core.contract.source_kinds import speaks_arrow
+from airflow_provider_llm._core.contract.spec import speaks_arrow
 from airflow_provider_llm._core.contract.sql import Query, SQLTable
 from airflow_provider_llm.operators.table import LLMTableOperator
 

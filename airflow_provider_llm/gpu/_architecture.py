@@ -8,7 +8,7 @@ from enum import Enum, auto
 from math import ceil
 
 from airflow_provider_llm.gpu import _mixers
-from airflow_provider_llm.gpu._fields import MOST_LAYERS, CannotKnow, Fields, is_count
+from airflow_provider_llm.gpu._config import MOST_LAYERS, CannotKnow, Fields, is_count
 from airflow_provider_llm.gpu._mixers import Attention, Recurrence
 
 

@@ -9,12 +9,17 @@ from typing import Any
 
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm.gpu._architecture import Layer, read_layers
-from airflow_provider_llm.gpu._feed_forward import feed_forward
-from airflow_provider_llm.gpu._fields import CannotKnow, Fields, is_count, language_model, whole_model
-from airflow_provider_llm.gpu._kv_cache import cache_bytes_per_sequence, head_split_problem, state_bytes_per_sequence
+from airflow_provider_llm.gpu._config import (
+    CannotKnow,
+    Fields,
+    check_cache_is_modelled,
+    check_is_a_plain_decoder,
+    is_count,
+    language_model,
+    whole_model,
+)
 from airflow_provider_llm.gpu._quantization import block_size, method_of
-from airflow_provider_llm.gpu._unmodelled import check_cache_is_modelled, check_is_a_plain_decoder
-from airflow_provider_llm.gpu._weights import weight_bytes_from_config
+from airflow_provider_llm.gpu._weights import feed_forward, weight_bytes_from_config
 
 
 @dataclass(frozen=True)
@@ -133,4 +138,32 @@ def _block_split_problem(whole: Fields, layers: list[Layer], tensor_parallel: in
                 return (
                     f"block FP8 needs the {part} width {matrix.inputs} / {tensor_parallel} to be a multiple of {block}"
                 )
+    return None
+
+
+def cache_bytes_per_sequence(layers: list[Layer], context_length: int, tensor_parallel: int) -> int:
+    total = 0
+    for layer in layers:
+        if attention := layer.attention:
+            tokens = min(context_length, attention.window or context_length)
+            # A head is never split, so GPUs beyond the number of heads hold copies.
+            total += tokens * max(attention.kv_heads, tensor_parallel) * attention.bytes_per_kv_head
+    return total
+
+
+def state_bytes_per_sequence(layers: list[Layer]) -> int:
+    return sum(layer.recurrence.state_bytes for layer in layers if layer.recurrence)
+
+
+def head_split_problem(layers: list[Layer], tensor_parallel: int) -> str | None:
+    gpus = f"{tensor_parallel} GPUs"
+    for layer in layers:
+        if attention := layer.attention:
+            if attention.heads % tensor_parallel:
+                return f"{attention.heads} attention heads do not divide among {gpus}"
+            if attention.kv_heads % tensor_parallel and tensor_parallel % attention.kv_heads:
+                return f"{attention.kv_heads} KV heads can be neither divided among {gpus} nor copied evenly"
+        for size in layer.recurrence.split_sizes if layer.recurrence else ():
+            if size % tensor_parallel:
+                return f"{size} recurrent heads or channels do not divide among {gpus}"
     return None

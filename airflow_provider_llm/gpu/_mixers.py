@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import ceil
 
-from airflow_provider_llm.gpu._fields import CannotKnow, Fields
+from airflow_provider_llm.gpu._config import CannotKnow, Fields
 
 HALF_BYTES = 2
 _FLOAT32_BYTES = 4

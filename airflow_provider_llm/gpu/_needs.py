@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
+from airflow_provider_llm._core.contract.declarations import OR_DEFAULT
 from airflow_provider_llm._core.contract.settings import Count, Strict
-from airflow_provider_llm._core.contract.unset import OR_DEFAULT
 
 
 def _not_a_flag(value: object) -> object:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from math import ceil
 
-from airflow_provider_llm.gpu._fields import CannotKnow, Fields, is_count, language_model
+from airflow_provider_llm.gpu._config import CannotKnow, Fields, is_count, language_model
 from airflow_provider_llm.gpu._mixers import HALF_BYTES, Matrix
 
 _SKIP_LISTS = (

@@ -64,11 +64,11 @@ class LLMBatchHook(BaseHook):
         :param idempotency_key: Any text that makes a repeated call find the first call's job.
         """
         from airflow_provider_llm._airflow.access import AirflowAccess
-        from airflow_provider_llm._core.answers.answer_types import answer_type_for
-        from airflow_provider_llm._core.contract.description import labels_of
         from airflow_provider_llm._core.contract.errors import InputError
-        from airflow_provider_llm._core.direct import single_job
-        from airflow_provider_llm._core.planning.labels import text_with_labels
+        from airflow_provider_llm._core.contract.spec import labels_of
+        from airflow_provider_llm._core.direct import single
+        from airflow_provider_llm._core.parsing.types import answer_type_for
+        from airflow_provider_llm._core.planning.prompts import text_with_labels
 
         if (prompts is None) == (input_file is None):
             raise InputError("Give either prompts or input_file.")
@@ -82,7 +82,7 @@ class LLMBatchHook(BaseHook):
         given = prompts if input_file is None else AirflowAccess(self.conn_id).location(input_file)
         assert given is not None
         system = text_with_labels(system, labels_of(output_type))
-        return single_job.create(backend, given, system, name, idempotency_key)
+        return single.create(backend, given, system, name, idempotency_key)
 
     def get_job(self, job_id: str) -> Job:
         """The job as the service reports it now.
@@ -110,7 +110,7 @@ class LLMBatchHook(BaseHook):
         :param created_before: Only jobs created until this time.
         :param limit: The most jobs to return.
         """
-        from airflow_provider_llm._core.direct.single_job import matching_jobs
+        from airflow_provider_llm._core.direct.single import matching_jobs
 
         return matching_jobs(self._backend(), status, name_contains, created_after, created_before, limit)
 

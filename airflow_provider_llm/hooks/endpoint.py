@@ -10,7 +10,7 @@ from airflow.sdk import BaseHook
 from airflow_provider_llm._core.contract.arguments import JobArguments
 
 if TYPE_CHECKING:
-    from airflow_provider_llm._core.direct.single_call import Response
+    from airflow_provider_llm._core.direct.single import Response
 
 
 class LLMEndpointHook(BaseHook):
@@ -50,15 +50,15 @@ class LLMEndpointHook(BaseHook):
         """
         from airflow_provider_llm._airflow.access import AirflowAccess
         from airflow_provider_llm._backends import backends
-        from airflow_provider_llm._core.answers.answer_types import answer_type_for
-        from airflow_provider_llm._core.contract.description import labels_of
         from airflow_provider_llm._core.contract.settings import Generation, Target, checked
-        from airflow_provider_llm._core.direct import single_call
-        from airflow_provider_llm._core.planning.labels import text_with_labels
+        from airflow_provider_llm._core.contract.spec import labels_of
+        from airflow_provider_llm._core.direct import single
+        from airflow_provider_llm._core.parsing.types import answer_type_for
+        from airflow_provider_llm._core.planning.prompts import text_with_labels
 
         answer_type = answer_type_for(output_type)
         asked = {"task": task, "max_tokens": max_tokens, "request_params": request_params or {}}
         generation = checked(Generation, asked | {"output_schema": answer_type.schema})
         target = Target.parse(self.model, self.conn_id, self.options)
         backend = backends(AirflowAccess(self.conn_id)).get(target, generation)
-        return single_call.call(backend, text_with_labels(system, labels_of(output_type)), inputs, answer_type)
+        return single.call(backend, text_with_labels(system, labels_of(output_type)), inputs, answer_type)

@@ -24,9 +24,9 @@ class LLMBatchCreateOperator(TableTask, constructor=True):
     operator_extra_links = (ConsoleLink(),)
 
     def execute(self, context: Any) -> dict[str, Any]:
-        from airflow_provider_llm._airflow import batch_steps
+        from airflow_provider_llm._airflow import separate_tasks
 
-        return batch_steps.create(self, context)
+        return separate_tasks.create(self, context)
 
 
 class LLMBatchResultsOperator(Traceable, JudgesAnswers, OutputArguments, JobFollower, BaseOperator, constructor=True):
@@ -43,9 +43,9 @@ class LLMBatchResultsOperator(Traceable, JudgesAnswers, OutputArguments, JobFoll
     ui_color = TableTask.ui_color
 
     def execute(self, context: Any) -> list[dict[str, Any]] | dict[str, Any]:
-        from airflow_provider_llm._airflow import batch_steps
+        from airflow_provider_llm._airflow import separate_tasks
 
-        return batch_steps.results(self, context)
+        return separate_tasks.results(self, context)
 
 
 class LLMBatchCancelOperator(JobFollower, BaseOperator, constructor=True):
@@ -54,6 +54,6 @@ class LLMBatchCancelOperator(JobFollower, BaseOperator, constructor=True):
     ui_color = TableTask.ui_color
 
     def execute(self, context: Any) -> list[str]:
-        from airflow_provider_llm._airflow import batch_steps
+        from airflow_provider_llm._airflow import separate_tasks
 
-        return batch_steps.cancel(self, context)
+        return separate_tasks.cancel(self, context)

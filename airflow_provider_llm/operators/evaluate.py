@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_provider_llm._airflow.arguments import Deferrable, TableTask
+from airflow_provider_llm._airflow.arguments import Deferrable, TableTask, Variants
 from airflow_provider_llm._airflow.links import OutputLink
-from airflow_provider_llm._airflow.variants import Variants
 from airflow_provider_llm._core.contract.arguments import EvaluationArguments
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.evaluation import NEEDS_EXPECTED, check_evaluation, naming
@@ -21,14 +20,14 @@ class LLMEvaluateOperator(TableTask, Deferrable, EvaluationArguments, constructo
     operator_extra_links = (OutputLink(),)
 
     def execute(self, context: Any) -> dict[str, Any]:
-        from airflow_provider_llm._airflow import evaluation_steps
+        from airflow_provider_llm._airflow import evaluation
 
-        return evaluation_steps.execute(self, context)
+        return evaluation.execute(self, context)
 
     def execute_complete(self, context: Any, event: dict[str, Any]) -> dict[str, Any]:
-        from airflow_provider_llm._airflow import evaluation_steps
+        from airflow_provider_llm._airflow import evaluation
 
-        return evaluation_steps.resume(self, context, event)
+        return evaluation.resume(self, context, event)
 
     def _check(self, arguments: dict[str, Any]) -> None:
         given: object = self.variants

@@ -9,8 +9,7 @@ from typing import Any
 
 from airflow.sdk import BaseOperator
 
-from airflow_provider_llm._airflow.early_checks import check_literals, refusing
-from airflow_provider_llm._airflow.literals import is_literal
+from airflow_provider_llm._airflow.literals import check_literals, is_literal, refusing
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._oci.ids import compartment_ocid
 from airflow_provider_llm.gpu._needs import DEFAULT_NEEDS, Needs

@@ -10,8 +10,7 @@ from airflow.providers.common.compat.sdk import conf
 from airflow.sdk import BaseOperator, TriggerRule
 
 from airflow_provider_llm import _oci_defaults
-from airflow_provider_llm._airflow.early_checks import check_literals, refusing
-from airflow_provider_llm._airflow.literals import is_literal
+from airflow_provider_llm._airflow.literals import check_literals, is_literal, refusing
 from airflow_provider_llm.gpu._needs import DEFAULT_NEEDS
 from airflow_provider_llm.hooks.oci import OCIDataScienceHook
 
@@ -148,7 +147,7 @@ class OCIModelDeployOperator(BaseOperator):
         return self.execute_complete(context, None)
 
     def execute_complete(self, context: Any, event: dict[str, Any] | None) -> dict[str, Any]:
-        from airflow_provider_llm._airflow import oci_steps
+        from airflow_provider_llm._airflow import oci as oci_steps
 
         return oci_steps.deploy(self, context, event)
 
@@ -211,7 +210,7 @@ class OCIDeploymentDeleteOperator(BaseOperator):
         return self.execute_complete(context, None)
 
     def execute_complete(self, context: Any, event: dict[str, Any] | None) -> dict[str, Any]:
-        from airflow_provider_llm._airflow import oci_steps
+        from airflow_provider_llm._airflow import oci as oci_steps
 
         return oci_steps.tear_down(self, context, event)
 

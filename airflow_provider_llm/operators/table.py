@@ -15,11 +15,11 @@ class LLMTableOperator(TableTask, Deferrable, WholeJobArguments, constructor=Tru
     operator_extra_links = (ConsoleLink(), OutputLink())
 
     def execute(self, context: Any) -> dict[str, Any]:
-        from airflow_provider_llm._airflow import table_steps
+        from airflow_provider_llm._airflow import runtime
 
-        return table_steps.execute(self, context)
+        return runtime.execute(self, context)
 
     def execute_complete(self, context: Any, event: dict[str, Any]) -> dict[str, Any]:
-        from airflow_provider_llm._airflow import table_steps
+        from airflow_provider_llm._airflow import runtime
 
-        return table_steps.resume(self, context, event)
+        return runtime.resume(self, context, event)

@@ -77,9 +77,9 @@ class _Plan(TableTask, _GroupArguments, constructor=True):
     custom_operator_name = "LLMTablePlan"
 
     def execute(self, context: Any) -> list[list[str]]:
-        from airflow_provider_llm._airflow import group_steps
+        from airflow_provider_llm._airflow import separate_tasks
 
-        return group_steps.plan(self, context)
+        return separate_tasks.plan(self, context)
 
 
 class _Work(Stoppable, BaseOperator):
@@ -94,9 +94,9 @@ class _Work(Stoppable, BaseOperator):
         self.parts = parts
 
     def execute(self, context: Any) -> None:
-        from airflow_provider_llm._airflow import group_steps
+        from airflow_provider_llm._airflow import separate_tasks
 
-        group_steps.work(self, context)
+        separate_tasks.work(self, context)
 
 
 class _Merge(Stoppable, Traceable, OutputArguments, BaseOperator, constructor=True):
@@ -109,6 +109,6 @@ class _Merge(Stoppable, Traceable, OutputArguments, BaseOperator, constructor=Tr
     output_type = None
 
     def execute(self, context: Any) -> dict[str, Any]:
-        from airflow_provider_llm._airflow import group_steps
+        from airflow_provider_llm._airflow import separate_tasks
 
-        return group_steps.merge(self, context)
+        return separate_tasks.merge(self, context)

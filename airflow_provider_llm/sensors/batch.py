@@ -27,19 +27,19 @@ class LLMBatchSensor(Deferrable, JudgesAnswers, JobFollower, BaseSensorOperator,
         max_wait: Any = None
 
     def poke(self, context: Any) -> bool:
-        from airflow_provider_llm._airflow import sensor_steps
+        from airflow_provider_llm._airflow import separate_tasks
 
-        return sensor_steps.check(self, context) is None
+        return separate_tasks.check(self, context) is None
 
     def execute(self, context: Any) -> None:
-        from airflow_provider_llm._airflow import sensor_steps
+        from airflow_provider_llm._airflow import separate_tasks
 
         if self._options().deferrable:
-            sensor_steps.check_or_defer(self, context)
+            separate_tasks.check_or_defer(self, context)
         else:
             super().execute(context)
 
     def execute_complete(self, context: Any, event: dict[str, Any]) -> None:
-        from airflow_provider_llm._airflow import sensor_steps
+        from airflow_provider_llm._airflow import separate_tasks
 
-        sensor_steps.check_or_defer(self, context, event["carried"])
+        separate_tasks.check_or_defer(self, context, event["carried"])

@@ -8,8 +8,7 @@ from typing import Any
 from airflow.providers.common.compat.sdk import conf
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
-from airflow_provider_llm._airflow.early_checks import refusing
-from airflow_provider_llm._airflow.literals import is_literal
+from airflow_provider_llm._airflow.literals import is_literal, refusing
 from airflow_provider_llm.hooks.oci import OCIDataScienceHook
 
 
@@ -36,7 +35,7 @@ class OCIDeploymentSensor(BaseSensorOperator):
         **kwargs: Any,
     ) -> None:
         from airflow_provider_llm._oci.ids import deployment_id
-        from airflow_provider_llm._oci.target_states import checked_state
+        from airflow_provider_llm._oci.lifecycle import checked_state
 
         super().__init__(**kwargs)
         self.deployment = deployment
@@ -50,15 +49,15 @@ class OCIDeploymentSensor(BaseSensorOperator):
                 deployment_id(deployment)
 
     def poke(self, context: Any) -> PokeReturnValue:
-        from airflow_provider_llm._airflow import oci_steps
+        from airflow_provider_llm._airflow import oci
 
-        found = oci_steps.poke(self, context)
+        found = oci.poke(self, context)
         return PokeReturnValue(found is not None, found)
 
     def execute(self, context: Any) -> Any:
         return self.execute_complete(context, None) if self.deferrable else super().execute(context)
 
     def execute_complete(self, context: Any, event: dict[str, Any] | None) -> dict[str, Any]:
-        from airflow_provider_llm._airflow import oci_steps
+        from airflow_provider_llm._airflow import oci
 
-        return oci_steps.sense_deferred(self, context, event)
+        return oci.sense_deferred(self, context, event)

@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._anthropic import AnthropicStandIn
-    from ._azure import AzureStandIn
-    from ._bedrock import BedrockStandIn
-    from ._calls import Call, Reply
-    from ._gemini import GeminiStandIn
-    from ._oci import OCIStandIn
-    from ._openai import OpenAIStandIn
-    from ._vertex import VertexStandIn
+    from airflow_provider_llm.testing._anthropic import AnthropicStandIn
+    from airflow_provider_llm.testing._bedrock.service import BedrockStandIn
+    from airflow_provider_llm.testing._calls import Call, Reply
+    from airflow_provider_llm.testing._google.gemini import GeminiStandIn
+    from airflow_provider_llm.testing._google.vertex import VertexStandIn
+    from airflow_provider_llm.testing._oci.service import OCIStandIn
+    from airflow_provider_llm.testing._openai.azure import AzureStandIn
+    from airflow_provider_llm.testing._openai.service import OpenAIStandIn
 
 __all__ = [
     "AnthropicStandIn",
@@ -27,14 +27,14 @@ __all__ = [
 
 _MODULES = {
     "AnthropicStandIn": "._anthropic",
-    "AzureStandIn": "._azure",
-    "BedrockStandIn": "._bedrock",
+    "AzureStandIn": "._openai.azure",
+    "BedrockStandIn": "._bedrock.service",
     "Call": "._calls",
-    "GeminiStandIn": "._gemini",
-    "OCIStandIn": "._oci",
-    "OpenAIStandIn": "._openai",
+    "GeminiStandIn": "._google.gemini",
+    "OCIStandIn": "._oci.service",
+    "OpenAIStandIn": "._openai.service",
     "Reply": "._calls",
-    "VertexStandIn": "._vertex",
+    "VertexStandIn": "._google.vertex",
 }
 
 

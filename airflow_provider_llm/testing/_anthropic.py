@@ -10,14 +10,11 @@ from typing import Annotated
 import msgspec
 from werkzeug import Request, Response
 
-from ._anthropic_bodies import MESSAGES, require_model
-from ._base import Respond
-from ._calls import Answer, Json, Question, Reply
-from ._faults import ServiceError
-from ._jobs import Job, Outcome, Record, Results
-from ._key_service import KeyServiceStandIn, Route, timestamp
-from ._prompt_cache import PromptCache
-from ._server import json_body, json_response
+from airflow_provider_llm.testing._base import KeyServiceStandIn, Respond, Route, timestamp
+from airflow_provider_llm.testing._calls import Answer, Json, Question, Reply, ServiceError
+from airflow_provider_llm.testing._claude import MESSAGES, PromptCache, require_model
+from airflow_provider_llm.testing._jobs import Job, Outcome, Record, Results
+from airflow_provider_llm.testing._server import json_body, json_response
 
 _MODELS = ("claude-haiku-4-5", "claude-sonnet-4-5", "claude-opus-4-5")
 _ERROR_TYPES = {

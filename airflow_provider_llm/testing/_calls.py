@@ -1,12 +1,36 @@
-"""What a model is asked and what it says, in terms that no vendor owns."""
+"""What a model is asked, what it says and what that costs, and the mishaps that a test asks for."""
 
-from collections.abc import Collection
+import json
+import logging
+import math
+import re
+import threading
+import zlib
+from collections import Counter, deque
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Literal
 
 Json = dict[str, Any]
 
 _BYTES_PER_TOKEN = 4
+
+log = logging.getLogger(__name__)
+
+OPERATIONS = ("upload", "create", "get", "list", "cancel", "download", "delete", "live")
+FAULTS = ("throttle", "server", "lost_reply", "denied", "expired_credentials", "quota")
+
+_SCHEMA_KEYWORDS = {"type", "properties", "$ref", "anyOf", "oneOf", "allOf", "enum"}
+_FORMATTED_STRINGS = {
+    "date": "2026-01-01",
+    "date-time": "2026-01-01T00:00:00Z",
+    "time": "00:00:00",
+    "duration": "PT0S",
+    "email": "someone@example.com",
+    "uri": "https://example.com/",
+    "uuid": "00000000-0000-4000-8000-000000000000",
+}
 
 
 def require_choice(name: str, value: str, choices: Collection[str]) -> None:
@@ -109,3 +133,141 @@ def measure(question: Question, reply: Reply) -> Answer:
 
 def _cut(text: str, size: int) -> str:
     return text.encode()[: max(size, 0)].decode(errors="ignore")
+
+
+@dataclass
+class Bill:
+    """Billed answers: `answers` counts them by prompt, `batch` and `live` by route."""
+
+    answers: Counter[str] = field(default_factory=Counter, repr=False)
+    batch: int = 0
+    live: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.batch + self.live
+
+
+class ServiceError(Exception):
+    """A refusal, which each stand-in words as its vendor would. `code` overrides the status's usual name."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.code = code
+
+
+class Script:
+    """Counts operations, and holds the faults and callbacks that wait for them."""
+
+    def __init__(self) -> None:
+        self.operations: Counter[str] = Counter()
+        self.revoked: set[str] = set()
+        self._faults: dict[str, deque[str]] = {name: deque() for name in OPERATIONS}
+        self._callbacks: dict[str, list[Callable[[], object]]] = {name: [] for name in OPERATIONS}
+        self._lock = threading.Lock()
+
+    def add_fault(self, operation: str, fault: str, times: int) -> None:
+        require_choice("operation", operation, OPERATIONS)
+        require_choice("fault", fault, FAULTS)
+        if fault == "quota" and operation != "create":
+            raise ValueError(f"Only create can meet a quota fault; got {operation!r}")
+        with self._lock:
+            self._faults[operation].extend([fault] * times)
+
+    def add_callback(self, operation: str, callback: Callable[[], object]) -> Callable[[], None]:
+        require_choice("operation", operation, OPERATIONS)
+        self._callbacks[operation].append(callback)
+        return lambda: self._callbacks[operation].remove(callback)
+
+    def begin(self, operation: str | None, key: str | None) -> str | None:
+        """Count a request and return the fault it meets, if any."""
+        with self._lock:
+            if operation:
+                self.operations[operation] += 1
+            if key in self.revoked:
+                return "expired_credentials"
+            if operation and self._faults[operation]:
+                return self._faults[operation].popleft()
+        return None
+
+    def call_back(self, operation: str) -> None:
+        for callback in list(self._callbacks[operation]):
+            try:
+                callback()
+            except Exception:
+                # An error reply here would tell the client that the operation had failed.
+                log.exception("The callback after %s raised", operation)
+
+
+def default_reply(call: Call) -> str:
+    if call.schema is None:
+        return "echo: " + call.prompt
+    instance = _least_instance(call.schema, call.schema, zlib.crc32(call.prompt.encode()))
+    return json.dumps(instance, ensure_ascii=False)
+
+
+@lru_cache(maxsize=64)
+def trailing_schema(text: str) -> Json | None:
+    """The JSON schema that `text` ends with, bare or in a code fence."""
+    text = text.rstrip().removesuffix("```").rstrip()
+    if not text.endswith("}"):
+        return None
+    for brace in re.finditer(r'\{\s*"', text):
+        try:
+            found = json.loads(text[brace.start() :])
+        except ValueError:
+            continue
+        return found if _SCHEMA_KEYWORDS & found.keys() else None
+    return None
+
+
+def _least_instance(schema: Json | bool, root: Json, seed: int) -> Any:
+    if isinstance(schema, bool):
+        return None
+    if "$ref" in schema:
+        target = root
+        for step in schema["$ref"].split("/")[1:]:
+            target = target[step]
+        return _least_instance(target, root, seed)
+    if "const" in schema:
+        return schema["const"]
+    if "enum" in schema:
+        return schema["enum"][seed % len(schema["enum"])]
+    if choices := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
+        # Preferring null is what ends a recursive schema.
+        return None if {"type": "null"} in choices else _least_instance(choices[0], root, seed)
+
+    kind = schema.get("type", "object" if "properties" in schema else "null")
+    if isinstance(kind, list):
+        kind = "null" if "null" in kind else kind[0]
+    match kind:
+        case "object":
+            fields = schema.get("properties", {})
+            return {name: _least_instance(fields.get(name, {}), root, seed) for name in schema.get("required", [])}
+        case "array":
+            items = list(schema.get("prefixItems", []))
+            items += [schema.get("items", {})] * (schema.get("minItems", 0) - len(items))
+            return [_least_instance(item, root, seed + place) for place, item in enumerate(items)]
+        case "string":
+            return _FORMATTED_STRINGS.get(schema.get("format", ""), "x" * schema.get("minLength", 0))
+        case "integer" | "number":
+            return _least_number(schema)
+        case "boolean":
+            return False
+    return None
+
+
+def _least_number(schema: Json) -> float:
+    low: Any = schema.get("minimum", schema.get("exclusiveMinimum", -math.inf))
+    high: Any = schema.get("maximum", schema.get("exclusiveMaximum", math.inf))
+    excluded = (schema.get("exclusiveMinimum"), schema.get("exclusiveMaximum"))
+    step = schema.get("multipleOf", 1)
+    nearest = math.floor(min(max(0, low), high) / step) * step
+    for candidate in (nearest, nearest + step, nearest - step):
+        if low <= candidate <= high and candidate not in excluded:
+            return candidate
+    return (low + high) / 2

@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ._calls import Answer, Json, Question
-from ._faults import ServiceError
+from airflow_provider_llm.testing._calls import Answer, Json, Question, ServiceError
 
 ANTHROPIC_KEYS = frozenset(
     {"max_tokens", "messages", "system", "temperature", "top_p", "top_k", "stop_sequences"}

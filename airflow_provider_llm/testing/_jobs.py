@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
 
-from ._calls import Answer, Json
+from airflow_provider_llm.testing._calls import Answer, Json
 
 State = Literal["running", "completed", "partial", "expired", "failed", "cancelled"]
 Phase = Literal["submitted", "validating", "queued", "working"]

@@ -10,8 +10,7 @@ import msgspec
 from werkzeug import Request, Response
 from werkzeug.serving import WSGIRequestHandler, make_server
 
-from ._calls import Json
-from ._faults import ServiceError
+from airflow_provider_llm.testing._calls import Json, ServiceError
 
 _STOP_CHECK_SECONDS = 0.02
 

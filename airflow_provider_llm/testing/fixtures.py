@@ -7,8 +7,9 @@ from typing import Any
 
 import pytest
 
+from airflow_provider_llm.testing._calls import Call, Reply, require_choice
+
 from .. import testing
-from ._calls import Call, Reply, require_choice
 
 _SERVICES = {
     "anthropic": ("AnthropicStandIn", "anthropic_default"),

@@ -78,8 +78,8 @@ class LLMJobsTrigger(BaseTrigger):
             await asyncio.shield(self._decision)
 
     def _poller(self) -> Poller:
+        from airflow_provider_llm._airflow.access import TriggerAccess
         from airflow_provider_llm._airflow.handle import Handle
-        from airflow_provider_llm._airflow.trigger_access import TriggerAccess
         from airflow_provider_llm._backends import backends
         from airflow_provider_llm._core.run.progress import ProgressWriter
         from airflow_provider_llm._core.run.waiting import Poller, Wait
@@ -104,8 +104,7 @@ class LLMJobsTrigger(BaseTrigger):
         return clock
 
     def _after_kill(self) -> None:
-        from airflow_provider_llm._airflow.handle import Handle
-        from airflow_provider_llm._airflow.stopping import Charge, after_kill
+        from airflow_provider_llm._airflow.handle import Charge, Handle, after_kill
         from airflow_provider_llm._core.storage.names import TaskRun
 
         charges = [

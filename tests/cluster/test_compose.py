@@ -4,23 +4,18 @@ import json
 import re
 import shutil
 import subprocess
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-import yaml
 from cryptography.fernet import Fernet
 
 from airflow_provider_llm._demo.ports import CONNECTIONS_FILE, OFFSETS, VARIABLES_FILE
+from tests.cluster.compose import FILE, PROJECT, SERVICES, SETTINGS
 from tests.cluster.servers import conda_program
 from tests.servers.support import require
 
-PROJECT = Path(__file__).parents[2]
-FILE = PROJECT / "docker-compose.yaml"
-SERVICES = yaml.safe_load(FILE.read_text())["services"]
 DOCKERFILE = (PROJECT / "Dockerfile").read_text()
 AIRFLOW = ("api-server", "scheduler", "dag-processor", "triggerer", "worker-1", "worker-2")
-SETTINGS = SERVICES["worker-1"]["environment"]
 
 
 def test_every_image_names_a_release():

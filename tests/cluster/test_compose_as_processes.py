@@ -11,8 +11,8 @@ import s3fs
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._demo.ports import OFFSETS, VARIABLES_FILE
 from tests.cluster.celery_cluster import CeleryCluster
+from tests.cluster.compose import PROJECT, SERVICES, SETTINGS
 from tests.cluster.servers import postgres, redis, seaweedfs
-from tests.cluster.test_compose import PROJECT, SERVICES, SETTINGS
 from tests.servers.support import free_port, serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("celery"), pytest.mark.timeout(1200)]

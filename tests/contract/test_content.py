@@ -11,11 +11,10 @@ from pydantic import BaseModel, Field
 from airflow_provider_llm import LLMBatchResultsOperator
 from airflow_provider_llm.testing import Reply
 from tests.contract.conftest import DIALECTS, vendors
-from tests.contract.test_steps import elsewhere, hook_for
+from tests.contract.samples import PDF, PNG
+from tests.contract.steps import elsewhere, hook_for
 from tests.harness import execute, read_output, tickets
 
-PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
-PDF = b"%PDF-1.7\n" + bytes(40)
 both_modes = pytest.mark.parametrize("mode", ["batch", "live"])
 with_embeddings = pytest.mark.parametrize(
     "stand_in", vendors(["bedrock", "openai", "azure", "gemini"], by_default=DIALECTS), indirect=True

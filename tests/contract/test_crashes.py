@@ -71,7 +71,7 @@ def test_a_failed_create_ends_in_one_job(bench, fault):
 @pytest.mark.parametrize("mode", ["batch", "live"])
 @one_vendor
 def test_tries_that_overlap_buy_each_request_once(bench, monkeypatch, mode):
-    monkeypatch.setattr("airflow_provider_llm._core.run.live_parts.SAVE_SECONDS", 0.2)
+    monkeypatch.setattr("airflow_provider_llm._core.run.live_worker.SAVE_SECONDS", 0.2)
     together = threading.Barrier(3)
     make = bench.task(tickets(100), mode=mode, options={"limits": {"settle_seconds": 30}})
 

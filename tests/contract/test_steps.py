@@ -1,6 +1,5 @@
 """Create, sensor, results and cancel as separate tasks, and the hook."""
 
-import json
 import threading
 from datetime import UTC, datetime, timedelta
 
@@ -11,49 +10,18 @@ from airflow.providers.common.compat.sdk import (
     AirflowSensorTimeout,
     TaskDeferred,
 )
-from airflow.sdk import DAG
 
 from airflow_provider_llm import (
     BatchStatus,
     LLMBatchCancelOperator,
-    LLMBatchCreateOperator,
-    LLMBatchHook,
     LLMBatchResultsOperator,
     LLMBatchSensor,
     LLMError,
 )
 from airflow_provider_llm.testing import Reply
 from tests.contract.conftest import one_vendor
+from tests.contract.steps import Steps, elsewhere, hook_for
 from tests.harness import TaskInstance, Triage, execute, fire, run_task, tickets
-
-
-class Steps:
-    def __init__(self, bench, source, **changes):
-        self.arguments = bench.arguments(source, **changes)
-        self.job = execute(lambda: LLMBatchCreateOperator(**self.arguments), bench.ti)
-        assert json.loads(json.dumps(self.job)) == self.job
-
-    def then(self, operator, **arguments):
-        def make():
-            with DAG("support_tickets"):
-                LLMBatchCreateOperator(**self.arguments)
-                return operator(task_id="next", job=self.job, **arguments)
-
-        return make
-
-    def finish(self, **arguments):
-        run_task(self.then(LLMBatchSensor, poke_interval=0.02))
-        return execute(self.then(LLMBatchResultsOperator, **arguments))
-
-
-def hook_for(bench):
-    arguments = bench.arguments(None)
-    return LLMBatchHook(arguments["model"], conn_id=bench.conn_id, options=arguments["options"])
-
-
-def elsewhere(bench, operator, job_id, **arguments):
-    service = bench.service.model.partition(":")[0]
-    return lambda: operator(task_id="next", job=job_id, service=service, conn_id=bench.conn_id, **arguments)
 
 
 @pytest.mark.parametrize("deferrable", [False, True])
@@ -165,7 +133,7 @@ def test_the_hook_creates_reads_lists_and_cancels(bench):
 def test_a_poking_sensor_that_is_marked_failed_between_pokes_cancels(bench, monkeypatch):
     bench.service.hold()
     sensor, cancelled = Steps(bench, tickets(20)).then(LLMBatchSensor)(), threading.Event()
-    monkeypatch.setattr("airflow_provider_llm._airflow.stopping.airflow_states", lambda task: ("failed", None))
+    monkeypatch.setattr("airflow_provider_llm._airflow.handle.airflow_states", lambda task: ("failed", None))
     bench.service.after("cancel", cancelled.set)
     assert not sensor.poke({"ti": TaskInstance("next")})
     sensor.on_kill()

@@ -5,7 +5,7 @@ import time
 import pytest
 from airflow.providers.common.compat.sdk import AirflowException, AirflowFailException
 
-from airflow_provider_llm._airflow import stopping
+from airflow_provider_llm._airflow import handle
 from tests.contract.conftest import one_vendor
 from tests.harness import execute, fire, rebuilt, tickets
 
@@ -18,7 +18,7 @@ def defer(bench, **changes):
 
 
 def kill(trigger, monkeypatch, task_state, dag_run_state="running"):
-    monkeypatch.setattr(stopping, "airflow_states", lambda task: (task_state, dag_run_state))
+    monkeypatch.setattr(handle, "airflow_states", lambda task: (task_state, dag_run_state))
     asyncio.run(rebuilt(trigger).on_kill())
 
 

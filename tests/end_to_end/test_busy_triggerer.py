@@ -2,12 +2,12 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from airflow_provider_llm._airflow import stopping
+from airflow_provider_llm._airflow import handle
 from tests.harness import execute, rebuilt, tickets
 
 
 def test_the_job_is_cancelled_though_on_kill_is_cut_short_while_it_waits_for_a_thread(bedrock, monkeypatch):
-    monkeypatch.setattr(stopping, "airflow_states", lambda task: ("failed", None))
+    monkeypatch.setattr(handle, "airflow_states", lambda task: ("failed", None))
     bedrock.service.hold()
     trigger = rebuilt(execute(bedrock.task(tickets(100), deferrable=True), bedrock.ti).trigger)
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.end_to_end.test_examples import lake, table_at
+from tests.end_to_end.examples import lake, table_at
 
 pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 

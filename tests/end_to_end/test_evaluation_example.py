@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.end_to_end.test_examples import lake, table_at, triage_of
+from tests.end_to_end.examples import lake, table_at, triage_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 

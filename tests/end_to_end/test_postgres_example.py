@@ -4,8 +4,8 @@ import psycopg
 import pytest
 
 from airflow_provider_llm.testing import OpenAIStandIn
-from tests.sql.conftest import running_postgres
-from tests.sql.nights import tally
+from tests.core.sql.conftest import running_postgres
+from tests.core.sql.nights import tally
 
 ANSWER = json.dumps({"category": "billing", "urgent": False, "summary": "A summary"})
 

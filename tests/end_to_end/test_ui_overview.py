@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from airflow_provider_llm import spend
 from airflow_provider_llm._ui.rendering import dollars
 from tests.end_to_end.scene import Scene
-from tests.end_to_end.test_ui import PASSWORD, get, in_both_themes, page, site, write_tickets  # noqa: F401
+from tests.end_to_end.site import PASSWORD, get, in_both_themes, page, site, write_tickets  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 OVERVIEW = "/all/dags/overview"

@@ -18,18 +18,18 @@ import pytest
 import tests.conftest  # noqa: F401  (sets dummy credentials)
 from airflow_provider_llm import LLMBatchCancelOperator, LLMBatchCreateOperator, forget
 from airflow_provider_llm._airflow.handle import Handle
-from airflow_provider_llm._backends.bedrock import Bedrock
+from airflow_provider_llm._backends.bedrock.backend import Bedrock
 from airflow_provider_llm._core.ledger.events import Duplicated
-from airflow_provider_llm._core.run.live_parts import LiveParts
+from airflow_provider_llm._core.maintenance.purge import purge
+from airflow_provider_llm._core.run.live_worker import LiveParts
 from airflow_provider_llm._core.storage.locations import Location
-from airflow_provider_llm._core.upkeep.purge import purge
 from airflow_provider_llm.testing import BedrockStandIn, Reply
 from tests.contract.conftest import SmallJobs
+from tests.core.evaluation import conftest as evaluating
+from tests.core.learning import conftest as predicting
 from tests.crashes import Crash
-from tests.evaluating import conftest as evaluating
 from tests.harness import Bench, TaskInstance, Triage, execute, tickets
 from tests.memory_service import MemoryService
-from tests.predicting import conftest as predicting
 
 ARGUMENTS = {"output_type": Triage, "system": "Be brief.", "max_failed_fraction": 1, "max_rounds": 2}
 ROWS = [*tickets(12), {"id": 12, "text": None}]

@@ -7,8 +7,8 @@ import json
 import shutil
 from pathlib import Path
 
+from tests.core.sql.nights import LASTING, everywhere
 from tests.harness import Triage
-from tests.sql.nights import LASTING, everywhere
 
 SAMPLE = Path(__file__).parent / "v2_tables"
 # For each destination, the table that its task reads.

@@ -6,7 +6,7 @@ from airflow.providers.common.compat.sdk import AirflowFailException
 from airflow_provider_llm import GPUShapeSelectOperator
 from airflow_provider_llm.gpu._selection import choose
 from airflow_provider_llm.testing import OCIStandIn
-from tests.gpu.test_selection import DENSE, options
+from tests.gpu.models import DENSE, options
 
 
 @pytest.fixture

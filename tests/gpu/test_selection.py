@@ -6,20 +6,8 @@ import pytest
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm.gpu._checkpoint import ModelFacts
 from airflow_provider_llm.gpu._selection import choose
+from tests.gpu.models import DENSE, options
 
-# A made-up model: 14.5 GB of weights, and 128 KiB of cache for each token.
-DENSE = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 32000,
-    "max_position_embeddings": 131072,
-    "tie_word_embeddings": False,
-    "torch_dtype": "bfloat16",
-}
 GB = 10**9
 
 
@@ -34,10 +22,6 @@ def config(reference):
 
 def offer(*names):
     return [{"name": name, "core_count": 4, "memory_gb": 60, "series": "UNKNOWN_ENUM_VALUE"} for name in names]
-
-
-def options(choice):
-    return {option["shape"]: option for option in (choice, *choice["fallbacks"])}
 
 
 def test_the_result_is_plain_json_with_ordered_fallbacks():

@@ -7,7 +7,7 @@ import pytest
 from airflow_provider_llm._cli.main import main
 from airflow_provider_llm.gpu._selection import choose
 from airflow_provider_llm.gpu._shapes import load_index
-from tests.gpu.test_selection import DENSE
+from tests.gpu.models import DENSE
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import json
 import sys
 
 from airflow_provider_llm._backends import open_backend
-from airflow_provider_llm._backends.bentoml_methods import TEXT, Method
+from airflow_provider_llm._backends.bentoml.methods import TEXT, Method
 from airflow_provider_llm._backends.environment import EnvironmentAccess
 from airflow_provider_llm._core.contract.backend import Connection
 from airflow_provider_llm._core.contract.errors import InputError

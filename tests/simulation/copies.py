@@ -17,8 +17,8 @@ class Copies:
         versions = (version for version in self._storage.versions if version.path.startswith("work/"))
         return [version for version in versions if self._holds(version, answer)]
 
-    def is_shelved(self, answer):
-        return any(self._holds(version, answer) for version in self._shelved)
+    def is_committed(self, answer):
+        return any(self._holds(version, answer) for version in self._committed)
 
     def _holds(self, version, answer):
         if not version.path.endswith(".parquet"):
@@ -26,12 +26,12 @@ class Copies:
         return "/plans/" not in version.path and answer in self._answers_in(version)
 
     @cached_property
-    def _shelved(self):
+    def _committed(self):
         files = self._storage.files
         newest = {path.partition("/catalog/")[0]: files[path] for path in sorted(files) if "/catalog/" in path}
         named = (
-            f"{shelf}/{file['name']}"
-            for shelf, catalog in newest.items()
+            f"{cache}/{file['name']}"
+            for cache, catalog in newest.items()
             for file in json.loads(catalog.data)["answers"]
         )
         return [files[path] for path in named if path in files]

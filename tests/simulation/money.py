@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import pairwise
 
-from airflow_provider_llm._core.run.live_parts import LEASE_SECONDS, SAVE_SECONDS
+from airflow_provider_llm._core.run.live_worker import LEASE_SECONDS, SAVE_SECONDS
 from tests.simulation.scenario import MAX_DRIFT, SETTLE_SECONDS
 from tests.simulation.scheduler import EPOCH
 
@@ -36,7 +36,7 @@ class Audit:
     def _billed_once(self, charges):
         excuses = {charge: self._excuse(charge) for charge in charges}
         for charge, following in pairwise([charge for charge in charges if not excuses[charge]]):
-            if not self._world.copies.is_shelved(charge.answer) and self._world.upkeep.deleted(charge, following.at):
+            if not self._world.copies.is_committed(charge.answer) and self._world.upkeep.deleted(charge, following.at):
                 del excuses[charge]  # a person asked for that
         charges = list(excuses)
         if len(bare := [charge for charge in charges if not excuses[charge]]) > 1:

@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from airflow_provider_llm._core.contract.errors import LLMError
-from airflow_provider_llm._core.contract.source_options import SourceOptions
+from airflow_provider_llm._core.contract.settings import SourceOptions
 from airflow_provider_llm._core.sources import open_source
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 

@@ -9,7 +9,7 @@ import threading
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
-from airflow_provider_llm._core.answers.answer_types import AnswerType
+from airflow_provider_llm._core.parsing.types import AnswerType
 from airflow_provider_llm._core.storage import locations
 
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None

@@ -73,7 +73,9 @@ class Storage(AbstractFileSystem):
                 raise FileExistsError(path)
             self._remove(path)
             writer = self._network.trip.process
-            given_up = writer.task and not writer.is_call and getattr(writer.task.door, "process", None) is not writer
+            given_up = (
+                writer.task and not writer.is_call and getattr(writer.task.runtime, "process", None) is not writer
+            )
             straggles = bool(given_up) or self._network.trip.fault in _LATE
             self.files[path] = Version(path, bytes(value), self._scheduler.now, writer, straggles)
             self.versions.append(self.files[path])

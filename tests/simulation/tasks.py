@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 import pyarrow as pa
 
-from airflow_provider_llm._core.answers.answer_types import answer_type_for
 from airflow_provider_llm._core.contract.backend import Backends
-from airflow_provider_llm._core.contract.description import TableJob
 from airflow_provider_llm._core.contract.errors import FinalError, LLMError
-from airflow_provider_llm._core.job import steps
-from airflow_provider_llm._core.job.door import Door
+from airflow_provider_llm._core.contract.spec import TableSpec
+from airflow_provider_llm._core.job import execute
+from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.ledger.events import Try
+from airflow_provider_llm._core.parsing.types import answer_type_for
 from airflow_provider_llm._core.run.loop import Overtaken, Run
 from airflow_provider_llm._core.run.waiting import Poller
 from airflow_provider_llm._core.run.workspace import Workspace
@@ -31,7 +31,7 @@ class Deferred(BaseException):
     try_id: str
 
 
-class SimulatedDoor(Door):
+class SimulatedRuntime(Runtime):
     def __init__(self, world, task, process):
         access = SimpleNamespace(location=world.location)
         backends = Backends(lambda target, generation: Backend(world.service, target, generation, access))
@@ -66,13 +66,13 @@ class SimulatedDoor(Door):
 
 
 class Task:
-    """One task instance. `door` belongs to the worker or trigger that Airflow believes to be running it."""
+    """One task instance. `runtime` belongs to the worker or trigger that Airflow believes to be running it."""
 
     def __init__(self, world, plan):
         self.world, self.plan, self.name = world, plan, plan.name
         self.arguments, self.tables = dict(plan.arguments), [plan.texts]
         self.try_number, self.max_tries = 0, plan.retries
-        self.state, self.error, self.door = "waiting", None, None
+        self.state, self.error, self.runtime = "waiting", None, None
         self._is_trigger, self._turn, self.unfinished_calls = False, 0, 0
         self._later(plan.starts_at, self._try)
         for seconds, changes in plan.twins:
@@ -84,7 +84,7 @@ class Task:
 
     def clear(self):
         self.evict()
-        self.door, self.state, self.max_tries = None, "waiting", self.try_number + self.plan.retries
+        self.runtime, self.state, self.max_tries = None, "waiting", self.try_number + self.plan.retries
         self._later(self.world.random.uniform(3, 8), self._try)
 
     def edit(self, texts):
@@ -93,32 +93,36 @@ class Task:
         self.clear()
 
     def mark_failed(self):
-        door, scheduler = self.door, self.world.scheduler
+        runtime, scheduler = self.runtime, self.world.scheduler
         if self.ended:
             return
-        if door and door.try_id and self.arguments["cancel_on_kill"] and not door.repeats:
+        if runtime and runtime.try_id and self.arguments["cancel_on_kill"] and not runtime.repeats:
             # In a worker this is a thread that the exit waits for, so it shares only the SIGKILL.
             process = self.world.process(f"{self.name}.stop", self)
-            stopper = SimulatedDoor(self.world, self, process)
-            self.world.start(process, lambda: stopper.open().stop("killed", "Failed.", cancel=True, try_id=door.try_id))
+            stopper = SimulatedRuntime(self.world, self, process)
+            self.world.start(
+                process, lambda: stopper.open().stop("killed", "Failed.", cancel=True, try_id=runtime.try_id)
+            )
             if not self._is_trigger:
                 scheduler.after(GRACE_SECONDS, lambda: scheduler.end(process, killed=True))
         self.evict()
-        self.door, self.state, self.error = None, "failed", None
+        self.runtime, self.state, self.error = None, "failed", None
         self._turn += 1
 
     def evict(self):
-        door, scheduler = self.door, self.world.scheduler
-        if door and door.try_id and not self._is_trigger:
-            scheduler.note("is told to stop", door.process)
-            door.clock.tell_to_stop()
-        if door:
-            scheduler.after(0 if self._is_trigger else GRACE_SECONDS, lambda: scheduler.end(door.process, killed=True))
+        runtime, scheduler = self.runtime, self.world.scheduler
+        if runtime and runtime.try_id and not self._is_trigger:
+            scheduler.note("is told to stop", runtime.process)
+            runtime.clock.tell_to_stop()
+        if runtime:
+            scheduler.after(
+                0 if self._is_trigger else GRACE_SECONDS, lambda: scheduler.end(runtime.process, killed=True)
+            )
 
     def lose_touch(self):
         """Airflow takes the worker for dead and goes on without it, but it is still at work."""
-        if self.door and not self._is_trigger:
-            self.door = None
+        if self.runtime and not self._is_trigger:
+            self.runtime = None
             self._failed(None)
 
     def _later(self, seconds, action):
@@ -129,13 +133,13 @@ class Task:
     def _try(self):
         self.try_number += 1
         table = (self.name, len(self.tables) - 1)
-        self._work(table, steps.execute)
+        self._work(table, execute.execute)
 
     def _twin(self, changes):
-        door = SimulatedDoor(self.world, self, self.world.process(f"{self.name}.twin", self))
-        self._work((self.name, 0), steps.execute, door, changes)
+        runtime = SimulatedRuntime(self.world, self, self.world.process(f"{self.name}.twin", self))
+        self._work((self.name, 0), execute.execute, runtime, changes)
 
-    def _work(self, table, step, door=None, changes=()):
+    def _work(self, table, step, runtime=None, changes=()):
         texts = self.tables[table[1]]
         columns, arguments = (
             {"run": [self.name] * len(texts), "edit": [table[1]] * len(texts), "text": texts},
@@ -144,26 +148,26 @@ class Task:
         if self.world.upkeep.has_subjects:
             columns["who"] = pa.array([self.world.upkeep.subject_of(self.name, text) for text in texts], pa.string())
             arguments["subject_column"] = "who"
-        job = TableJob.of({**self.arguments, **arguments, "source": pa.table(columns)})
-        door, ending, started_at = door or self._open_door(is_trigger=False), [], self.world.scheduler.now
+        job = TableSpec.of({**self.arguments, **arguments, "source": pa.table(columns)})
+        runtime, ending, started_at = runtime or self._open_runtime(is_trigger=False), [], self.world.scheduler.now
 
         def work():
             try:
-                ending.append(step(job, door).error)
+                ending.append(step(job, runtime).error)
             except (Deferred, LLMError, StorageDown) as error:
                 ending.append(error)
             said = "defers" if isinstance(ending[0], Deferred) else f"fails: {ending[0]!r}" if ending[0] else "succeeds"
             self.world.scheduler.note(said)
-            if door.repeats and isinstance(ending[0], Overtaken):
-                self.world.violate("taken over", f"{door.process.name} gave way to a call that does the same work")
+            if runtime.repeats and isinstance(ending[0], Overtaken):
+                self.world.violate("taken over", f"{runtime.process.name} gave way to a call that does the same work")
             if ending[0] is None:
                 self.world.outputs.reported(job.destination, table, started_at)
 
         def on_end():
-            self.unfinished_calls += door.repeats and ending != [None]
-            if self.door is not door:
+            self.unfinished_calls += runtime.repeats and ending != [None]
+            if self.runtime is not runtime:
                 return
-            self.door = None
+            self.runtime = None
             if ending and isinstance(ending[0], Deferred):
                 self._trigger(table, ending[0])
             elif ending == [None]:
@@ -171,33 +175,33 @@ class Task:
             else:
                 self._failed(ending[0] if ending else None)
 
-        self.world.start(door.process, work, on_end)
+        self.world.start(runtime.process, work, on_end)
 
     def _trigger(self, table, deferred):
-        door = self._open_door(is_trigger=True)
-        door.try_id = deferred.try_id
+        runtime = self._open_runtime(is_trigger=True)
+        runtime.try_id = deferred.try_id
 
-        def resume(job, door):
-            return steps.go_on(job, door, door.open(deferred.pass_id))
+        def resume(job, runtime):
+            return execute.go_on(job, runtime, runtime.open(deferred.pass_id))
 
         def on_end():
-            if self.door is door:
-                self.door = None
-                again = (self._trigger, deferred) if door.process.killed else (self._work, resume)
+            if self.runtime is runtime:
+                self.runtime = None
+                again = (self._trigger, deferred) if runtime.process.killed else (self._work, resume)
                 self._later(self.world.random.uniform(0.5, 10), lambda: again[0](table, again[1]))
 
         def poll():
             with suppress(StorageDown):
-                door.clock.set_by(door.task_run(None).folder(door.work_dir))
-            Poller(deferred.wait, door.backends).block(door.clock)
+                runtime.clock.set_by(runtime.task_run(None).folder(runtime.work_dir))
+            Poller(deferred.wait, runtime.backends).block(runtime.clock)
 
-        self.world.start(door.process, poll, on_end)
+        self.world.start(runtime.process, poll, on_end)
 
-    def _open_door(self, is_trigger):
+    def _open_runtime(self, is_trigger):
         process = self.world.process(f"{self.name}.{self.try_number}{'t' if is_trigger else 'w'}", self)
         process.cap = self.arguments.get("max_cost_usd")
-        self.door, self.state, self._is_trigger = SimulatedDoor(self.world, self, process), "running", is_trigger
-        return self.door
+        self.runtime, self.state, self._is_trigger = SimulatedRuntime(self.world, self, process), "running", is_trigger
+        return self.runtime
 
     def _failed(self, error):
         self.error = error

@@ -11,10 +11,10 @@ from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.ledger.events import Finished, Purged, Record
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import State
-from airflow_provider_llm._core.status import reading
+from airflow_provider_llm._core.maintenance.spend import run_lines
+from airflow_provider_llm._core.status import overview
 from airflow_provider_llm._core.status.overview import overview_of
 from airflow_provider_llm._core.storage.names import TaskRun
-from airflow_provider_llm._core.upkeep.spend import run_lines
 from tests.simulation.money import LATE_CREATE
 from tests.simulation.seams import sealed
 from tests.simulation.world import World
@@ -27,7 +27,7 @@ def test_the_tabs_figures_are_the_outputs_and_the_bills(seeds):
     compared = Counter()
     for seed in seeds:
         world = World(seed)
-        reading._READERS.clear()  # every world has the same paths
+        overview._READERS.clear()  # every world has the same paths
         with sealed(world):
             try:
                 world.play()
@@ -42,7 +42,7 @@ def test_the_tabs_figures_are_the_outputs_and_the_bills(seeds):
 def compare(world, task, where):
     folder = TaskRun(dag_id="dag", task_id="task", run_id=task.name).folder(world.work_dir)
     try:
-        run = reading.read_overview(world.work_dir, folder)
+        run = overview.read_overview(world.work_dir, folder)
     except RecordError:
         assert world.storage.purges_of(task.name), where
         return

@@ -4,16 +4,16 @@ from random import Random
 
 import pytest
 
-from airflow_provider_llm._core.answers.shelf import Shelf
-from airflow_provider_llm._core.job import steps
+from airflow_provider_llm._core.cache.store import Cache
+from airflow_provider_llm._core.job import execute
 from airflow_provider_llm._core.ledger.state import State
-from airflow_provider_llm._core.run import decisions, rounds
+from airflow_provider_llm._core.maintenance import retention
+from airflow_provider_llm._core.maintenance.forget_runs import Traces
+from airflow_provider_llm._core.run import decisions, turns
 from airflow_provider_llm._core.run.decisions import PartStep
-from airflow_provider_llm._core.run.live_engine import LiveEngine
-from airflow_provider_llm._core.run.reserving import Share
-from airflow_provider_llm._core.sources import manifests
-from airflow_provider_llm._core.upkeep import sifting
-from airflow_provider_llm._core.upkeep.forget_traces import Traces
+from airflow_provider_llm._core.run.live_client import LiveEngine
+from airflow_provider_llm._core.run.reservations import Share
+from airflow_provider_llm._core.sources.files import manifests
 from tests.simulation.scenario import IN_THE_OUTPUT, draw
 from tests.simulation.world import World, simulate
 
@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 
 
 def overlapping_runs_share_nothing(patch):
-    patch(rounds, "share_out", lambda space, pending, *others: Share(pending, 0, ()))
+    patch(turns, "share_out", lambda space, pending, *others: Share(pending, 0, ()))
 
 
 def lost_replies_cost_nothing(patch):
@@ -51,7 +51,7 @@ def a_deadline_abandons_the_calls_in_flight(patch):
 
 
 def a_superseded_try_writes_its_output(patch):
-    patch(steps, "_require_current", lambda run, pass_id: None)
+    patch(execute, "_require_current", lambda run, pass_id: None)
 
 
 def readers_trust_any_part_that_the_manifest_names(patch):
@@ -64,8 +64,8 @@ def readers_trust_any_part_that_the_manifest_names(patch):
     patch(manifests, "checksum", lambda file: AnySum())
 
 
-def what_killed_writers_left_on_a_shelf_stays(patch):
-    patch(Shelf, "sweep", lambda shelf: [])
+def what_killed_writers_left_on_a_cache_stays(patch):
+    patch(Cache, "sweep", lambda cache: [])
 
 
 def an_erasure_drops_the_whole_file(patch):
@@ -73,7 +73,7 @@ def an_erasure_drops_the_whole_file(patch):
 
 
 def a_purge_drops_answers_that_are_in_use(patch):
-    patch(sifting, "dropped", lambda answers, uses, wanted: (answers, uses))
+    patch(retention, "dropped", lambda answers, uses, wanted: (answers, uses))
 
 
 def aims_at(seed, promise):
@@ -92,7 +92,7 @@ def aims_at(seed, promise):
         (a_deadline_abandons_the_calls_in_flight, "billed twice"),
         (a_superseded_try_writes_its_output, "output"),
         (readers_trust_any_part_that_the_manifest_names, "output"),
-        (what_killed_writers_left_on_a_shelf_stays, "erasure"),
+        (what_killed_writers_left_on_a_cache_stays, "erasure"),
         (an_erasure_drops_the_whole_file, "answer lost"),
         (a_purge_drops_answers_that_are_in_use, "answer lost"),
     ],

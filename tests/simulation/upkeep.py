@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from random import Random
 
+from airflow_provider_llm._core.maintenance.forget import forget
+from airflow_provider_llm._core.maintenance.purge import purge
 from airflow_provider_llm._core.planning.subjects import subject_hash
-from airflow_provider_llm._core.upkeep.forget import forget
-from airflow_provider_llm._core.upkeep.purge import purge
 from tests.simulation.scenario import MAX_DRIFT
 from tests.simulation.scheduler import SimulatedClock
 
@@ -156,7 +156,7 @@ class Upkeep:
         """Whether or not a later run happens to ask for them."""
         world = self._world
         delivered = set().union(*(answers for _, answers in world.outputs.successes))
-        kept = {charge.prompt for charge in world.service.charges if world.copies.is_shelved(charge.answer)}
+        kept = {charge.prompt for charge in world.service.charges if world.copies.is_committed(charge.answer)}
         for charge in world.service.charges:
             if charge.answer in delivered and charge.prompt not in kept and not self.deleted(charge, float("inf")):
-                world.violate("answer lost", f"{charge.answer} is on no shelf")
+                world.violate("answer lost", f"{charge.answer} is on no cache")

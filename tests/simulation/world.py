@@ -151,7 +151,7 @@ class World:
         """A second try beside a stalled one is too rare to be left to chance. Returns how long the stall lasts."""
 
         def give_up(task=process.task):
-            if task and task.door and task.door.process is process:
+            if task and task.runtime and task.runtime.process is process:
                 for deed in ("lose touch", self.random.choice(("edit", "edit", "clear", "read"))):
                     self._do(deed, task)
 

@@ -6,7 +6,7 @@ from google import genai
 from google.genai import errors, types
 
 from airflow_provider_llm.testing import Reply
-from airflow_provider_llm.testing._gemini import GeminiStandIn
+from airflow_provider_llm.testing._google.gemini import GeminiStandIn
 
 MODEL, EMBEDDER = "gemini-2.5-flash", "gemini-embedding-001"
 

@@ -66,7 +66,7 @@ def execute(arguments: Namespace) -> None:
         if arguments.trial and any(f.outcome == "failed" and f.check in ("connection", "work_dir") for f in findings):
             findings.append(Finding("trial", "unchecked", "It needs a connection and a work_dir that work."))
         elif arguments.trial:
-            from airflow_provider_llm._cli.trial.whole import Trial
+            from airflow_provider_llm._cli.trial.run import Trial
 
             trial = Trial(backend, arguments, access)
             findings += trial.run(_WAIT_SECONDS if arguments.wait is None else arguments.wait)

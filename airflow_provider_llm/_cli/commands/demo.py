@@ -6,7 +6,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
 
-from airflow_provider_llm._calls.home import home_folder
+from airflow_provider_llm._calls.access import home_folder
 from airflow_provider_llm._core.contract.errors import InputError
 
 _DEFAULT_PORT = 8080
@@ -37,6 +37,6 @@ def execute(arguments: Namespace) -> None:
     elif arguments.port:
         raise InputError("--port needs --ui.")
     else:
-        from airflow_provider_llm._cli.demo_steps import run_demo
+        from airflow_provider_llm._cli.demo import run_demo
 
         run_demo(home)

@@ -40,7 +40,7 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
 
 def execute(arguments: Namespace) -> None:
     with redirect_stdout(sys.stderr):  # Airflow logs to stdout
-        from airflow_provider_llm._calls.forget import forget
+        from airflow_provider_llm._calls.maintenance import forget
 
         report = forget(arguments.subject, work_dir=arguments.work_dir, dry_run=arguments.dry_run)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))

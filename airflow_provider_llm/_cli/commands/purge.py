@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from datetime import timedelta
 
-from airflow_provider_llm._calls.upkeep import parse_age, purge
+from airflow_provider_llm._calls.maintenance import parse_age, purge
 from airflow_provider_llm._cli.text import printable
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.contract.words import counted

@@ -34,7 +34,7 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
 
 def execute(arguments: Namespace) -> None:
     with redirect_stdout(sys.stderr):  # Airflow logs to stdout
-        from airflow_provider_llm._calls.spend import spend
+        from airflow_provider_llm._calls.maintenance import spend
 
         report = spend(since=arguments.since, until=arguments.until, by=arguments.by, work_dir=arguments.work_dir)
     if arguments.json:

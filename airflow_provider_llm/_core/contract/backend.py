@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 from pydantic import Field, model_validator
 
-from airflow_provider_llm._core.contract.database import Database
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
 from airflow_provider_llm._core.contract.prices import Price
 from airflow_provider_llm._core.contract.requests import Request, Splice
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Count, Generation, Strict, Target
+from airflow_provider_llm._core.contract.sql import Database
 
 if TYPE_CHECKING:
-    from airflow_provider_llm._core.answers.answer_types import AnswerType
+    from airflow_provider_llm._core.parsing.types import AnswerType
     from airflow_provider_llm._core.storage.locations import Location
 
 

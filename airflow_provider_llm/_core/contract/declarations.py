@@ -1,4 +1,4 @@
-"""Arguments that are declared once, as a class's attributes: a type, a default and a sentence below it.
+"""An optional number or flag whose template rendered to nothing counts as not given.
 
 Editors read such a class as they would a dataclass. This module gives `help()` and Airflow the same view.
 """
@@ -13,7 +13,8 @@ from dataclasses import field
 from functools import cache
 from typing import Annotated, Any, NamedTuple, TypeVar, dataclass_transform, get_origin
 
-from airflow_provider_llm._core.contract.unset import is_unset
+from pydantic import BeforeValidator
+from pydantic_core import PydanticUseDefault
 
 T = TypeVar("T")
 REQUIRED = inspect.Parameter.empty
@@ -22,6 +23,19 @@ _ATTRIBUTE_AND_SENTENCE = re.compile(r'\n    (\w+): .*(?:\n    [ )\]}].*)*\n    
 Templated = Annotated[T, "templated"]
 # A number, a flag or one of a few words. A template makes text of it, and "None" of a Param that is not set.
 Setting = Annotated[T | str, "templated", "may be unset"]
+
+
+def is_unset(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip() in ("", "None"))
+
+
+def _default_if_unset(value: object) -> object:
+    if is_unset(value):
+        raise PydanticUseDefault
+    return value
+
+
+OR_DEFAULT = BeforeValidator(_default_if_unset)
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(field,))

@@ -1,4 +1,4 @@
-"""One checked description of an evaluation, which all three doors build."""
+"""One checked description of an evaluation, which all three runtimes build."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,9 +10,9 @@ from pydantic import Field
 
 from airflow_provider_llm._core.contract.arguments import EvaluationArguments, JobArguments
 from airflow_provider_llm._core.contract.declarations import declared, with_defaults
-from airflow_provider_llm._core.contract.description import TableJob, TableOptions, check_arguments, fields_of, is_place
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.contract.settings import Strict
+from airflow_provider_llm._core.contract.spec import TableOptions, TableSpec, check_arguments, fields_of, is_place
 
 ANSWER_COLUMN = "_evaluated"  # a source with labels often has a column named `answer`
 NEEDS_EXPECTED = "min_accuracy needs expected, which names the column with the right answers."
@@ -38,14 +38,14 @@ class EvaluationOptions(Strict):
 @dataclass(frozen=True)
 class EvaluationJob:
     options: EvaluationOptions
-    shared: TableJob  # the arguments as they were given, before any variant overrides them
-    variants: dict[str, TableJob]
+    shared: TableSpec  # the arguments as they were given, before any variant overrides them
+    variants: dict[str, TableSpec]
 
     @classmethod
     def of(cls, owner: type, arguments: Mapping[str, Any]) -> Self:
         """`arguments` are final values, with the defaults of `owner` filled in."""
         check_evaluation(arguments)
-        options, shared = fields_of(EvaluationOptions, arguments), TableJob.of(arguments)
+        options, shared = fields_of(EvaluationOptions, arguments), TableSpec.of(arguments)
         if options.min_accuracy is not None and options.expected is None:
             raise InputError(NEEDS_EXPECTED)
         variants = {}
@@ -55,10 +55,10 @@ class EvaluationJob:
         return cls(options, shared, variants)
 
 
-def _answering(arguments: Mapping[str, Any]) -> TableJob:
+def _answering(arguments: Mapping[str, Any]) -> TableSpec:
     kept = {name: value for name, value in arguments.items() if name not in _FOR_THE_FULL_RUN}
-    reuse = bool(TableJob.of(arguments).settings.policy.reuse)  # "any" would borrow the other variants' answers
-    return TableJob.of(kept | _WHILE_EVALUATING | {"reuse": reuse})
+    reuse = bool(TableSpec.of(arguments).settings.policy.reuse)  # "any" would borrow the other variants' answers
+    return TableSpec.of(kept | _WHILE_EVALUATING | {"reuse": reuse})
 
 
 def check_evaluation(arguments: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ import msgspec
 
 from airflow_provider_llm._core.contract.errors import InputError, RowError
 
-# Changing how a key is made bills every user again. tests/test_stored_formats.py pins it.
+# Changing how a key is made bills every user again. tests/core/migrations/test_stored_formats.py pins it.
 KEY_VERSION = 1
 KEY_BYTES = 16
 ID_LENGTH = 11  # the strictest rule that any service has had

@@ -8,17 +8,15 @@ from itertools import islice
 
 import pyarrow as pa
 
-from airflow_provider_llm._core.answers.answer_types import AnswerType
-from airflow_provider_llm._core.answers.segments import stored_data
-from airflow_provider_llm._core.answers.vectors import VectorAnswer
+from airflow_provider_llm._core.cache.files import stored_data
 from airflow_provider_llm._core.contract.backend import BatchBackend
 from airflow_provider_llm._core.contract.errors import FinalError, LLMError
 from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
 from airflow_provider_llm._core.contract.results import Result
-from airflow_provider_llm._core.job.receipts import Outcome, Receipt, conclude, receipt
-from airflow_provider_llm._core.output.assembly import Assembly
-from airflow_provider_llm._core.output.delivery import deliver
-from airflow_provider_llm._core.output.sinks import Sink
+from airflow_provider_llm._core.job.receipt import Outcome, Receipt, conclude, receipt
+from airflow_provider_llm._core.output.join import Assembly
+from airflow_provider_llm._core.output.sink import Sink, deliver
+from airflow_provider_llm._core.parsing.types import AnswerType, VectorAnswer
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 

@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 from airflow_provider_llm._core.contract.backend import Backend, BatchBackend
 from airflow_provider_llm._core.contract.errors import InputError, NoBatch
 from airflow_provider_llm._core.contract.results import Result
-from airflow_provider_llm._core.evaluation.survey import FullRun
+from airflow_provider_llm._core.contract.settings import Strict
 from airflow_provider_llm._core.ledger.events import Planned
 from airflow_provider_llm._core.planning.plan import INDEX, PlanFiles
-from airflow_provider_llm._core.storage.spool import Spool, piles_for
+from airflow_provider_llm._core.storage.spool import Spool, partitions_for
 
 _SIZES = pa.schema([INDEX.field("key"), INDEX.field("max_input_tokens")])
 
@@ -30,8 +30,8 @@ class Usage(NamedTuple):
 
 def full_run(files: PlanFiles, backend: Backend, mode: str, scratch: Path) -> FullRun:
     requests = size = 0
-    for _, pile in Spool(_SIZES, scratch).add_by_key(files.keyed(_SIZES.names), piles_for(files.plan.rows)):
-        distinct = pile.group_by("key", use_threads=False).aggregate([("max_input_tokens", "max")])
+    for _, partition in Spool(_SIZES, scratch).add_by_key(files.keyed(_SIZES.names), partitions_for(files.plan.rows)):
+        distinct = partition.group_by("key", use_threads=False).aggregate([("max_input_tokens", "max")])
         requests += len(distinct)
         size += pc.sum(distinct["max_input_tokens_max"]).as_py()
     return FullRun(requests=requests, mean_size=size / max(requests, 1), live=not _in_jobs(backend, mode, requests))
@@ -66,3 +66,19 @@ def projected_cost(planned: Planned, whole: FullRun, sample: Sequence[Usage]) ->
     slope = max(0.0, covariance(sizes, costs) / variance(sizes)) if len(set(sizes)) > 1 else 0.0
     mean = max(fmean(costs) + slope * (whole.mean_size - fmean(sizes)), min(costs))
     return round(mean * whole.requests, 10)
+
+
+class FullRun(Strict):
+    """What one variant would send for the whole source."""
+
+    requests: int  # distinct
+    mean_size: float
+    live: bool
+
+
+class Survey(Strict):
+    rows: int
+    labelled_rows: int
+    expected: str | dict[str, str] | None  # with the columns as the source spells them
+    full_runs: dict[str, FullRun]
+    warnings: tuple[str, ...]  # logged already

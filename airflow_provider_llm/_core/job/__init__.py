@@ -1,1 +1,1 @@
-"""A table job from its arguments to its receipt. Every door leads here."""
+"""A table job from its arguments to its receipt. Every runtime leads here."""

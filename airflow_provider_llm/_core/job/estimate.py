@@ -3,43 +3,40 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.answers.lookup import Pending
-from airflow_provider_llm._core.answers.segments import SEGMENT
-from airflow_provider_llm._core.answers.shelf import Shelf
-from airflow_provider_llm._core.contract.description import TableJob
+from airflow_provider_llm._core.cache.files import SEGMENT
+from airflow_provider_llm._core.cache.lookup import Pending
+from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.contract.prices import cost_in_words, total
 from airflow_provider_llm._core.contract.results import PREDICTED
 from airflow_provider_llm._core.contract.settings import Settings
+from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.contract.sql import SQLTable
 from airflow_provider_llm._core.contract.words import counted
-from airflow_provider_llm._core.job.destinations import destination_at
-from airflow_provider_llm._core.job.door import Door
-from airflow_provider_llm._core.job.expectation import expected_cost
-from airflow_provider_llm._core.job.inputs import settings_of
-from airflow_provider_llm._core.job.opening import open_run
-from airflow_provider_llm._core.job.receipts import Receipt, receipt
-from airflow_provider_llm._core.job.table_plan import plan_of
-from airflow_provider_llm._core.ledger.events import Planned
-from airflow_provider_llm._core.run.announcing import (
+from airflow_provider_llm._core.job.incremental import plan_of
+from airflow_provider_llm._core.job.inputs import destination_at, open_run, settings_of
+from airflow_provider_llm._core.job.receipt import Receipt, receipt
+from airflow_provider_llm._core.job.runtime import Runtime
+from airflow_provider_llm._core.ledger.events import Part, Planned
+from airflow_provider_llm._core.run.budget import budget_problem, output_bound
+from airflow_provider_llm._core.run.earlier_caches import Lender, could_borrow, lender_at, lenders_of, with_borrowed
+from airflow_provider_llm._core.run.turns import (
     changed_settings,
+    find_answers,
+    first_parts,
+    last_cache,
     last_noted,
-    last_shelf,
     log_lookup,
     scope_of,
     warn_of_buying_again,
 )
-from airflow_provider_llm._core.run.budget import budget_problem, output_bound
-from airflow_provider_llm._core.run.lenders import Lender, lender_at, lenders_of
-from airflow_provider_llm._core.run.other_answers import could_borrow, with_borrowed
-from airflow_provider_llm._core.run.rounds import find_answers, first_parts
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.names import folder_name
 from airflow_provider_llm._core.storage.scratch import scratch_folder
@@ -50,17 +47,22 @@ log = logging.getLogger(__name__)
 
 _MOST_SCOPES = 20  # besides its own, that an estimate looks in
 
+_TOKENS_PER_FIELD = 20
+_TOKENS_OF_FREE_TEXT = 200
 
-def estimate(job: TableJob, door: Door) -> Receipt:
+
+def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
     """What a run would send and could cost. Nothing is sent or stored."""
     settings: Settings = settings_of(job)
     with scratch_folder() as scratch:
         table = (
-            destination_at(job.destination, "parquet", door.access) if isinstance(job.destination, SQLTable) else None
+            destination_at(job.destination, "parquet", runtime.access)
+            if isinstance(job.destination, SQLTable)
+            else None
         )
-        files = plan_of(job, settings, door, table, scratch)
-        run = open_run(job, door, files.plan)
-        planned = run.describe(files.plan, settings, door.by)
+        files = plan_of(job, settings, runtime, table, scratch)
+        run = open_run(job, runtime, files.plan)
+        planned = run.describe(files.plan, settings, runtime.by)
         run.space.ledger.suppose(planned)
         found, _ = find_answers(run.space, run.current, files, scratch)
         found, _ = with_borrowed(run.space, files, found, scratch, may_store=False)
@@ -121,11 +123,11 @@ def _other_scopes(space: Workspace, planned: Planned, pending: Pending) -> dict[
     dag = folder_name(planned.task.dag_id).rpartition("-")[0]
     found = {}
     for scope in sorted(scopes, key=lambda scope: (not scope.startswith(dag), scope))[:_MOST_SCOPES]:
-        shelf, lacking = Shelf(store / scope / digest), pending.keys()
+        cache, lacking = Cache(store / scope / digest), pending.keys()
         tags = key_tags(pa.chunked_array([lacking]))
         with suppress(RecordError):  # a hint must not stop the estimate
-            for file in shelf.catalog.read().answers:
-                stored = shelf.narrowed(file, tags).read(["key", "status"]).filter(pc.field("status") == "ok")
+            for file in cache.catalog.read().answers:
+                stored = cache.narrowed(file, tags).read(["key", "status"]).filter(pc.field("status") == "ok")
                 lacking = lacking.filter(pc.invert(pc.is_in(lacking, stored["key"].combine_chunks())))
         if count := pending.count - len(lacking):
             found[last_noted(store / scope, "scope") or scope] = count
@@ -137,7 +139,7 @@ def recent_answers(space: Workspace, planned: Planned) -> pa.Table:
     if len(found := _latest_of(lender_at(space, planned, planned.plan.settings_digest))):
         return found
     with suppress(RecordError):  # a guess will do
-        last, (others, _) = last_shelf(space, planned), lenders_of(space, planned, may_store=False)
+        last, (others, _) = last_cache(space, planned), lenders_of(space, planned, may_store=False)
         for other in sorted(others, key=lambda other: other.digest != last):
             if len(found := _latest_of(other)):
                 break
@@ -154,3 +156,40 @@ def _latest_of(place: Lender) -> pa.Table:
                     [found, segment.read(columns).filter(pc.field("status") != PREDICTED)[-5_000:]]
                 )
     return found
+
+
+class Expected(NamedTuple):
+    usd: float | None
+    basis: str | None  # for people
+
+
+def expected_cost(planned: Planned, parts: Sequence[Part], recent: pa.Table) -> Expected:
+    """Input is counted from the text to send, and output from the `recent` answers, or else guessed."""
+    if not parts:
+        return Expected(0.0, None)
+    if any(part.max_cost_usd is None for part in parts):
+        return Expected(None, None)
+    answer_tokens, basis = _answer_tokens(planned, recent)
+    costs = []
+    for part in parts:
+        price = planned.tariff.price(live=part.live)
+        assert price is not None
+        rate = price.rate(part.tokens // part.requests)
+        costs.append((part.tokens * rate.input + part.requests * answer_tokens * rate.output) / 1e6)
+    return Expected(total([*costs]), basis)
+
+
+def _answer_tokens(planned: Planned, recent: pa.Table) -> tuple[float, str]:
+    generation, most = planned.settings.generation, output_bound(planned) or 0
+    if generation.task == "embedding":
+        return 0, "no output tokens"
+    lengths = recent.filter(pc.field("status") != "error")["output_tokens"].drop_null()
+    if len(lengths):
+        mean = pc.mean(pc.min_element_wise(lengths, most)).as_py()
+        return mean, f"{counted(mean, 'output token')} a request, the mean of {counted(len(lengths), 'stored answer')}"
+    fields = len((generation.output_schema or {}).get("properties", ()))
+    guess = min(most, (fields * _TOKENS_PER_FIELD or _TOKENS_OF_FREE_TEXT) * max(1, planned.plan.bounds.answers))
+    return (
+        guess,
+        f"{counted(guess, 'output token')} a request, a guess that leaves out reasoning, since no answer is stored",
+    )

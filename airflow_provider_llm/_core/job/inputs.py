@@ -1,27 +1,35 @@
-"""Opens what a job's description names: its source and prompt."""
+"""Opens what a job's description names: its source, its prompt, its destination and its run."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import posixpath
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from airflow_provider_llm._core.answers.answer_types import AnswerType, answer_type_for
-from airflow_provider_llm._core.answers.vectors import task_answer_type
-from airflow_provider_llm._core.contract.description import TableJob, labels_of
+from airflow_provider_llm._core.contract.backend import Access
 from airflow_provider_llm._core.contract.errors import InputError, needs_extra
-from airflow_provider_llm._core.contract.settings import Settings
-from airflow_provider_llm._core.job.door import Door
-from airflow_provider_llm._core.job.queries import rows_of
-from airflow_provider_llm._core.output.assembly import output_columns
-from airflow_provider_llm._core.planning.attachments import FileReader, source_folder
-from airflow_provider_llm._core.planning.input_files import BODY_PROMPTER, prepared_table
-from airflow_provider_llm._core.planning.labels import with_labels
-from airflow_provider_llm._core.planning.plan import PlanFiles
-from airflow_provider_llm._core.planning.prompts import Inputs, Prompter
-from airflow_provider_llm._core.planning.request_builder import make_plan
+from airflow_provider_llm._core.contract.settings import Settings, SourceOptions
+from airflow_provider_llm._core.contract.spec import OutputFormat, TableSpec, is_place, is_receipt, labels_of
+from airflow_provider_llm._core.contract.sql import Database, Query, SQLTable, table_spelled
+from airflow_provider_llm._core.job.runtime import Runtime
+from airflow_provider_llm._core.output.folder import Destination
+from airflow_provider_llm._core.output.join import output_columns
+from airflow_provider_llm._core.output.sheets import SHEET_EXTENSIONS
+from airflow_provider_llm._core.output.single_file import SingleFile
+from airflow_provider_llm._core.output.sink import Sink
+from airflow_provider_llm._core.output.sql.sink import TableSink
+from airflow_provider_llm._core.parsing.types import AnswerType, answer_type_for, task_answer_type
+from airflow_provider_llm._core.planning.attachments import BODY_PROMPTER, FileReader, prepared_table, source_folder
+from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
+from airflow_provider_llm._core.planning.prompts import Inputs, Prompter, with_labels
+from airflow_provider_llm._core.planning.requests import make_plan
+from airflow_provider_llm._core.run.loop import Run
+from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.sources import Source, open_source
-from airflow_provider_llm._core.sources.columns import require_columns
+from airflow_provider_llm._core.sources.columns import listed, match_column, require_columns
+from airflow_provider_llm._core.sources.sql.query import first_rows, lacks_order, read_query, some_columns
 from airflow_provider_llm._core.storage.locations import Location
 
 
@@ -33,22 +41,22 @@ class Opened(NamedTuple):
     is_whole: bool = True  # false for the rows that changed
 
 
-def settings_of(job: TableJob) -> Settings:
+def settings_of(job: TableSpec) -> Settings:
     """As they are stored. The schema is left until now, so that describing a job needs no table library."""
     generation = job.settings.generation.model_copy(update={"output_schema": answer_type_for(job.output_type).schema})
     return job.settings.model_copy(update={"generation": generation})
 
 
-def source_of(job: TableJob) -> Any:
+def source_of(job: TableSpec) -> Any:
     return job.source if job.input_file is None else job.input_file
 
 
-def plan_job(job: TableJob, settings: Settings, door: Door, scratch: Path) -> PlanFiles:
+def plan_job(job: TableSpec, settings: Settings, runtime: Runtime, scratch: Path) -> PlanFiles:
     """Read the whole source and build every request, in scratch space."""
-    backend, table = door.backends.get(settings.target, settings.generation), job.table
+    backend, table = runtime.backends.get(settings.target, settings.generation), job.table
     if settings.policy.mode == "batch":
-        door.backends.batch(settings.target, settings.generation).check_batch()
-    rows, prompter = _rows_and_prompter(job, settings, door, scratch)
+        runtime.backends.batch(settings.target, settings.generation).check_batch()
+    rows, prompter = _rows_and_prompter(job, settings, runtime, scratch)
     _check_columns(rows.schema.names, table.output_column, settings.policy.min_agreement is not None)
     files = make_plan(
         rows,
@@ -62,43 +70,43 @@ def plan_job(job: TableJob, settings: Settings, door: Door, scratch: Path) -> Pl
     )
     if settings.policy.predicts:
         with needs_extra("predict"):
-            from airflow_provider_llm._core.run.predicting import check_plan
+            from airflow_provider_llm._core.run.prediction import check_plan
 
             check_plan(files, settings.policy)
     return files
 
 
-def _rows_and_prompter(job: TableJob, settings: Settings, door: Door, scratch: Path) -> tuple[Source, Prompter]:
+def _rows_and_prompter(job: TableSpec, settings: Settings, runtime: Runtime, scratch: Path) -> tuple[Source, Prompter]:
     if isinstance(job.source, Opened):
-        prompter = prompter_of(job, job.source.place, door)
+        prompter = prompter_of(job, job.source.place, runtime)
         if names := job.source.rows.schema.names:
             require_columns(prompter.columns, names, job.source.place or "The source")
         return job.source.rows, prompter
     options, limit = job.table.source_options, job.table.limit
-    source = rows_of(source_of(job), door.access, options, scratch, limit)
+    source = rows_of(source_of(job), runtime.access, options, scratch, limit)
     if job.input_file is None:
-        prompter = prompter_of(job, source, door)
+        prompter = prompter_of(job, source, runtime)
     else:
         assert isinstance(source, Location)
-        source = prepared_table(source, door.backends.batch(settings.target, settings.generation), scratch)
+        source = prepared_table(source, runtime.backends.batch(settings.target, settings.generation), scratch)
         prompter = BODY_PROMPTER
     return open_source(source, needed=prompter.columns, scratch=scratch, options=options, limit=limit), prompter
 
 
-def prompter_of(job: TableJob, source: object, door: Door) -> Prompter:
-    backend = door.backends.get(job.settings.target, settings_of(job).generation)
+def prompter_of(job: TableSpec, source: object, runtime: Runtime) -> Prompter:
+    backend = runtime.backends.get(job.settings.target, settings_of(job).generation)
     files, labels = job.table.file_columns, labels_of(job.output_type)
     columns = job.table.inputs or {name: name for name in backend.input_names}
     prompt: Any = Inputs(columns) if columns and not job.prompt else job.prompt
-    names, filters = door.template_context()
+    names, filters = runtime.template_context()
     if labels:
         names = {**names, "choices": list(labels)}
-    return Prompter(prompt, with_labels(job.system, labels), names, filters, files, file_reader(job, source, door))
+    return Prompter(prompt, with_labels(job.system, labels), names, filters, files, file_reader(job, source, runtime))
 
 
-def file_reader(job: TableJob, source: object, door: Door) -> FileReader:
+def file_reader(job: TableSpec, source: object, runtime: Runtime) -> FileReader:
     has_base = job.table.file_columns and isinstance(source, Location)
-    return FileReader(door.access.location, source_folder(source) if has_base else None)  # type: ignore[arg-type]
+    return FileReader(runtime.access.location, source_folder(source) if has_base else None)  # type: ignore[arg-type]
 
 
 def _check_columns(source_columns: Sequence[str], output_column: str, marks_predictions: bool) -> None:
@@ -109,3 +117,112 @@ def _check_columns(source_columns: Sequence[str], output_column: str, marks_pred
             f"The source has a column named {clashes[0]!r}, like one that this task adds. "
             "Set output_column to another name."
         )
+
+
+def locations_of(source: Any, access: Access) -> Iterator[Location]:
+    """The files and folders that the source reads."""
+    if isinstance(source, Query):
+        for table in (source.tables or {}).values():
+            yield from locations_of(table, access)
+    elif is_receipt(source) and not table_spelled(source["destination"]):
+        yield access.location(source["destination"])
+    elif is_place(source):
+        yield access.location(source)
+
+
+def query_of(source: Any, access: Access) -> tuple[Database, str, Any] | None:
+    """The statement and its parameters, if the source is one query in a database."""
+    if isinstance(source, Query):
+        return (
+            (access.database(source.conn_id), source.sql, _parameters(source)) if source.conn_id is not None else None
+        )
+    table = (source.conn_id, source.name) if isinstance(source, SQLTable) else None
+    if table := table or (table_spelled(source["destination"]) if is_receipt(source) else None):
+        database = access.database(table[0])
+        return database, f"SELECT * FROM {database.quote_table(table[1])}", None
+    return None
+
+
+def queries_of(source: Any, access: Access) -> Iterator[tuple[Database, str, Any]]:
+    """All that the source runs in databases."""
+    if query := query_of(source, access):
+        yield query
+    elif isinstance(source, Query):
+        for table in (source.tables or {}).values():
+            yield from queries_of(table, access)
+
+
+def rows_of(source: Any, access: Access, options: SourceOptions, scratch: Path, limit: int | None = None) -> object:
+    """A Location, or the rows themselves. This is where a query is run."""
+    if query := query_of(source, access):
+        database, sql, parameters = query
+        if isinstance(source, SQLTable):
+            sql += _order_by(source, database, sql, scratch)
+        if limit is not None and lacks_order(database, sql):
+            with suppress(InputError):  # Not every statement can be a subquery, nor every type be sorted.
+                schema = read_query(database, some_columns(database, sql, None, "1 = 0"), parameters, scratch, 0).schema
+                return read_query(database, first_rows(database, sql, schema, limit), parameters, scratch, limit)
+        return read_query(database, sql, parameters, scratch, limit)
+    if not isinstance(source, Query):
+        return next(locations_of(source, access), source)
+    from airflow_provider_llm._core.sources.sql.over_sources import query_tables  # loads DuckDB
+
+    # The options describe the user's files, not another task's output. It is the result that is split.
+    for_files = options.model_copy(update={"split": None})
+    tables = {
+        name: open_source(
+            rows_of(given, access, for_files, scratch),
+            needed=(),
+            scratch=scratch,
+            options=for_files if is_place(given) else SourceOptions(),
+        )
+        for name, given in (source.tables or {}).items()
+    }
+    return query_tables(source.sql, _parameters(source), tables, scratch, limit)
+
+
+def _parameters(query: Query) -> Any:
+    """Drivers differ in which other mappings and sequences they take."""
+    if query.parameters is None:
+        return None
+    return tuple(query.parameters) if isinstance(query.parameters, Sequence) else dict(query.parameters)
+
+
+def _order_by(table: SQLTable, database: Database, sql: str, scratch: Path) -> str:
+    keys, columns = table._keys, read_query(database, f"{sql} WHERE 1 = 0", None, scratch, 0).schema.names
+    found = [column for key in keys if (column := match_column(key, columns))]
+    if len(found) < len(keys):
+        raise InputError(f"The table {table.name} lacks a column of the key {listed(keys)}. It has: {listed(columns)}.")
+    return " ORDER BY " + ", ".join(map(database.quote, found))
+
+
+def destination_at(place: Any, output_format: OutputFormat, access: Access) -> Sink | None:
+    if place is None:
+        return None
+    if isinstance(place, SQLTable):
+        return TableSink(place, access.database(place.conn_id))
+    location = access.location(place)
+    spelling = str(location) if location.is_local else str(place)
+    if not str(place).endswith("/") and (file_format := _file_format(location, output_format)):
+        return SingleFile(location, spelling, file_format)
+    return Destination(location, spelling, output_format)
+
+
+def _file_format(place: Location, output_format: OutputFormat) -> str | None:
+    """The format of the one file that the place names, or None for a folder."""
+    extension = posixpath.splitext(place.name)[1].lower().lstrip(".")
+    if extension not in SHEET_EXTENSIONS.values():
+        return None
+    if output_format in SHEET_EXTENSIONS:
+        if SHEET_EXTENSIONS[output_format] != extension:
+            raise InputError(f"The destination ends in .{extension}, but output_format is {output_format!r}.")
+        return output_format
+    # Parquet is the default, so the name decides. A folder of parts that has such a name stays one.
+    return extension if output_format == "parquet" and not place.fs.isdir(place.path) else None
+
+
+def open_run(job: TableSpec, runtime: Runtime, plan: Plan) -> Run:
+    answer_type, task = answer_type_for(job.output_type), runtime.task_run(plan)
+    assert task is not None
+    space = Workspace(runtime.work_dir, task, runtime.backends, answer_type, runtime.clock, runtime.repeats)
+    return Run(space)

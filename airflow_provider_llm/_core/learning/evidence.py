@@ -1,28 +1,95 @@
-"""Fetches what a study asks for: the model's answers, vectors, and the examples of earlier runs."""
+"""A study's files in its run's folder, and what it asks for: answers, vectors and earlier runs' examples."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.answers.answer_types import TypedAnswer
-from airflow_provider_llm._core.answers.example_file import EXAMPLES, change_examples, read_examples
-from airflow_provider_llm._core.answers.segments import Segment
-from airflow_provider_llm._core.answers.shelf import Shelf
-from airflow_provider_llm._core.contract.closed_fields import field_values
-from airflow_provider_llm._core.learning.classifier import MOST_EXAMPLES
-from airflow_provider_llm._core.learning.examples import Examples
+from airflow_provider_llm._core.cache.examples import EXAMPLES, change_examples, read_examples
+from airflow_provider_llm._core.cache.files import Segment
+from airflow_provider_llm._core.cache.store import Cache
+from airflow_provider_llm._core.contract.errors import RecordError
+from airflow_provider_llm._core.contract.settings import Strict
+from airflow_provider_llm._core.contract.spec import field_values
+from airflow_provider_llm._core.learning.classifier import MOST_EXAMPLES, Examples
 from airflow_provider_llm._core.learning.features import Features
-from airflow_provider_llm._core.learning.study_files import StudyFiles, packed, unpacked
-from airflow_provider_llm._core.storage.tables import KEY, is_first, rows_for
+from airflow_provider_llm._core.learning.study import Stage, Study
+from airflow_provider_llm._core.ledger.events import Prediction
+from airflow_provider_llm._core.parsing.types import TypedAnswer
+from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.names import new_id
+from airflow_provider_llm._core.storage.tables import KEY, StoredTable, is_first, rows_for, write_table
+from airflow_provider_llm._core.storage.versions import parse_record
+
+_ARRAYS = ("rows", "bought", "sampled", "guess")
+_WAY_OUT = "Restore it. Or delete its folder, and the next try draws a new sample from the rows that are left."
 
 _VECTORS = pa.schema([("key", KEY), ("vector", pa.binary())])
 _ANSWERS = pa.schema([EXAMPLES.field(name) for name in ("key", "answer", "answered_at")])
+
+
+class _Round(Strict):
+    format_version: Literal[2] = 2
+    arrays: str  # the name of a file
+    min_agreement: float
+    seed: int
+    stage: Stage
+    rounds: int
+    chance: float
+    texts: tuple[str | None, ...]
+    report: Prediction | None
+
+
+@dataclass(frozen=True)
+class StudyFiles:
+    folder: Location
+    scratch: Path
+
+    def latest(self) -> tuple[pa.Array, Study] | None:
+        """The requests' keys, and the study."""
+        if not (file := max(self._named("round-", ".json"), key=lambda file: file.name, default=None)):
+            return None
+        if (stored := parse_record(_Round, file.read() or b"", file)) is None:
+            raise RecordError(f"{file} is damaged. {_WAY_OUT}")
+        table = StoredTable(self.folder / stored.arrays, _WAY_OUT).read()
+        facts = {name: value for name, value in stored if name in Study.__dataclass_fields__}
+        return table["key"].combine_chunks(), Study(**facts, **{name: table[name].to_numpy() for name in _ARRAYS})
+
+    def add(self, number: int, keys: pa.Array, study: Study) -> None:
+        """Does nothing if another try has decided what follows the stage of that number."""
+        arrays = self._store("arrays", pa.table({"key": keys, **{name: vars(study)[name] for name in _ARRAYS}}))
+        stored = _Round(arrays=arrays, **{k: value for k, value in vars(study).items() if k in _Round.model_fields})
+        (self.folder / f"round-{number}.json").create(stored.model_dump_json().encode())
+
+    def vectors(self) -> Iterator[pa.Table]:
+        return (StoredTable(file, "Delete it.").read() for file in self._named("vectors-", ".parquet"))
+
+    def keep_vectors(self, vectors: pa.Table) -> None:
+        self._store("vectors", vectors)
+
+    def _store(self, kind: str, table: pa.Table) -> str:
+        file = write_table(self.scratch / f"{kind}-{new_id()}.parquet", table)
+        (self.folder / file.name).upload(file)
+        file.unlink()
+        return file.name
+
+    def _named(self, start: str, end: str) -> list[Location]:
+        return [file for file in self.folder.files() if file.name.startswith(start) and file.name.endswith(end)]
+
+
+def packed(vectors: np.ndarray) -> pa.Array:
+    return pa.array([vector.tobytes() for vector in vectors], pa.binary())
+
+
+def unpacked(vectors: pa.ChunkedArray) -> np.ndarray:
+    return np.array([np.frombuffer(vector, np.float16) for vector in vectors.to_pylist()])
 
 
 @dataclass
@@ -32,7 +99,7 @@ class StoredEvidence:
     features: Features
     answer_type: TypedAnswer
     segments: Sequence[Segment]  # all that this model has said about the plan's requests
-    shelf: Shelf
+    cache: Cache
     since: float  # the time of the oldest answer that may be reused
     files: StudyFiles
     on_vectors: Callable[[int, int], None]  # told how many are done, of how many
@@ -77,12 +144,12 @@ class StoredEvidence:
             ours = _distinct(pa.concat_tables([bought, old.filter(alike), found]))
             return pa.concat_tables([ours[:MOST_EXAMPLES], old.filter(~alike)[:MOST_EXAMPLES]])
 
-        change_examples(self.shelf, add)
+        change_examples(self.cache, add)
 
     @cached_property
     def _earlier(self) -> pa.Table:
-        """The shelf's examples, and then the answers that rows of the plan had before."""
-        stored = read_examples(self.shelf)[0]
+        """The cache's examples, and then the answers that rows of the plan had before."""
+        stored = read_examples(self.cache)[0]
         stored = stored.filter((pc.field("features") == self.features.name) & (pc.field("answered_at") >= self.since))
         # One that is in the study could be in its sample, which the classifier must not have seen.
         stored = stored.filter(pc.invert(pc.is_in(stored["key"], self.keys)))

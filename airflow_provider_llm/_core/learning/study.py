@@ -1,11 +1,13 @@
 """Decides, a round at a time, which requests go to the model and which are predicted.
 
-Lessons are requests that are bought to train on. A first day buys typical lessons, doubtful ones, more doubtful ones
+Training examples are requests that are bought to train on. A first day buys typical training_examples, doubtful ones,
+more doubtful ones
 together with the sample, and the rest. With a classifier from an earlier run, it begins at the third of these.
 """
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -13,17 +15,24 @@ from enum import IntEnum
 from typing import Protocol
 
 import numpy as np
+from sklearn.cluster import KMeans, kmeans_plusplus
+from sklearn.metrics import pairwise_distances_argmin
 
-from airflow_provider_llm._core.learning import choosing, promise
-from airflow_provider_llm._core.learning.examples import Examples, Guesser
-from airflow_provider_llm._core.learning.report import by_label, failure_label
+from airflow_provider_llm._core.learning import promise
+from airflow_provider_llm._core.learning.classifier import Examples, Guesser
+from airflow_provider_llm._core.learning.promise import allowed_misses, by_label, failure_label
 from airflow_provider_llm._core.ledger.events import LabelAgreement, Prediction
 
 LEAST_SHARE = 0.2  # of the rows. Predicting fewer is not worth a wrong answer
 _LEAST_LABEL_ROWS = 10  # in the sample. Fewer say too little of a label
-_POOL = 20_000  # the requests that lessons are chosen from
+_POOL = 20_000  # the requests that training_examples are chosen from
 _TOO_SMALL = "the table has too few new requests to train and check a classifier"
-_NO_LESSONS = "the model gave too few usable answers to learn from"
+_NO_TRAINING_EXAMPLES = "the model gave too few usable answers to learn from"
+
+MOST_TRAINING_EXAMPLES = 2_000  # in one round
+_LEAST_SAMPLED_MISSES = 6.0
+_SPREAD = 2  # candidates for each request that is chosen
+CANDIDATES_FOR_A_TYPICAL = 12
 
 
 class Stage(IntEnum):
@@ -34,8 +43,8 @@ class Stage(IntEnum):
     REST = 4
 
 
-# Of the requests that the check would refuse today, the share to buy as lessons.
-_LESSON_SHARE = {Stage.DOUBTFUL: 0.2, Stage.SAMPLE: 0.5}
+# Of the requests that the check would refuse today, the share to buy as training_examples.
+_TRAINING_EXAMPLE_SHARE = {Stage.DOUBTFUL: 0.2, Stage.SAMPLE: 0.5}
 
 
 class Evidence(Protocol):
@@ -86,11 +95,11 @@ class Study:
         return promise.tolerated_rows(int(self.rows.sum()), self.min_agreement)
 
     @property
-    def lessons(self) -> np.ndarray:
+    def training_examples(self) -> np.ndarray:
         return np.flatnonzero(self.bought & (self.sampled == 0))
 
     def chance_for(self, places: np.ndarray) -> float:
-        return choosing.sampling_chance(self.tolerated, int(self.rows[places].sum()), len(places))
+        return sampling_chance(self.tolerated, int(self.rows[places].sum()), len(places))
 
     def predictable(self, places: np.ndarray) -> float:
         """The share of all rows that lie in these requests and are expected to stay out of the sample."""
@@ -115,43 +124,45 @@ def next_round(study: Study, evidence: Evidence) -> Study:
 
 
 def _first_round(study: Study, evidence: Evidence) -> Study:
-    places, needed = np.arange(len(study.rows)), choosing.first_lessons(len(study.rows), evidence.labels)
+    places, needed = np.arange(len(study.rows)), first_training_examples(len(study.rows), evidence.labels)
     if study.predictable(places) >= LEAST_SHARE:
         if len(evidence.earlier()) >= needed:
             return _doubtful(study, evidence, Stage.SAMPLE)
         if study.predictable(places[needed:]) >= LEAST_SHARE:
-            pool = places[: choosing.CANDIDATES_FOR_A_TYPICAL * needed]
-            return study.buying(choosing.typical(evidence.vectors(pool), needed, study.seed), Stage.TYPICAL)
+            pool = places[: CANDIDATES_FOR_A_TYPICAL * needed]
+            return study.buying(typical(evidence.vectors(pool), needed, study.seed), Stage.TYPICAL)
     return _all_to_the_model(study, _TOO_SMALL)
 
 
 def _doubtful(study: Study, evidence: Evidence, stage: Stage) -> Study:
     undecided = np.flatnonzero(~study.bought)
     if not (guesser := _guesser(study, evidence)):
-        return _all_to_the_model(study, _NO_LESSONS)
+        return _all_to_the_model(study, _NO_TRAINING_EXAMPLES)
     pool, chance = undecided[:_POOL], study.chance_for(undecided)
     vectors, rows, share = evidence.vectors(pool), study.rows[pool], len(pool) / len(undecided)
     risks = np.minimum(guesser.guess(vectors)[1], 1)
-    refused = choosing.too_risky(risks, rows, study.tolerated, chance, share) / share
+    refused = too_risky(risks, rows, study.tolerated, chance, share) / share
     # The estimate is rough, so only a clear miss ends the study before its check.
     if stage is Stage.SAMPLE and 1 - refused / len(undecided) < LEAST_SHARE / 2:
         return _all_to_the_model(study, "the classifier cannot tell the model's answers well enough")
-    count = min(choosing.MOST_LESSONS, int(_LESSON_SHARE[stage] * refused))
-    lessons = pool[choosing.doubtful(vectors, risks * rows, count, study.seed)]
-    if stage is Stage.DOUBTFUL and len(lessons):
-        return study.buying(lessons, stage)
+    count = min(MOST_TRAINING_EXAMPLES, int(_TRAINING_EXAMPLE_SHARE[stage] * refused))
+    training_examples = pool[doubtful(vectors, risks * rows, count, study.seed)]
+    if stage is Stage.DOUBTFUL and len(training_examples):
+        return study.buying(training_examples, stage)
     # The sample would most likely buy these anyway, and one mistake on them would use up the tolerance.
-    lessons = np.union1d(lessons, undecided[(study.rows[undecided] > 1) & (study.rows[undecided] * chance >= 1)])
-    undecided, sampled = np.setdiff1d(undecided, lessons), np.zeros_like(study.sampled)
+    training_examples = np.union1d(
+        training_examples, undecided[(study.rows[undecided] > 1) & (study.rows[undecided] * chance >= 1)]
+    )
+    undecided, sampled = np.setdiff1d(undecided, training_examples), np.zeros_like(study.sampled)
     chance = study.chance_for(undecided)
     sampled[undecided] = promise.draw(study.rows[undecided], chance, np.random.default_rng([study.seed, 1]))
-    study = study.buying(np.union1d(lessons, np.flatnonzero(sampled)), Stage.SAMPLE)
+    study = study.buying(np.union1d(training_examples, np.flatnonzero(sampled)), Stage.SAMPLE)
     return replace(study, sampled=sampled, chance=chance)
 
 
 def _check(study: Study, evidence: Evidence) -> Study:
     if not (guesser := _guesser(study, evidence)):
-        return _all_to_the_model(study, _NO_LESSONS)
+        return _all_to_the_model(study, _NO_TRAINING_EXAMPLES)
     checked, sample = np.flatnonzero(~study.bought | (study.sampled > 0)), np.flatnonzero(study.sampled)
     guess, risks = np.zeros_like(study.guess), np.zeros(len(study.rows))
     for places, vectors in evidence.all_vectors(checked):
@@ -213,8 +224,8 @@ def _sparing_labels(accepted: int, labels_after: Callable[[int], list[LabelAgree
 
 
 def _guesser(study: Study, evidence: Evidence) -> Guesser | None:
-    answers = evidence.answers(study.lessons)
-    usable = study.lessons[[answer is not None for answer in answers]]
+    answers = evidence.answers(study.training_examples)
+    usable = study.training_examples[[answer is not None for answer in answers]]
     examples = Examples(evidence.vectors(usable), list(filter(None, answers))).then(evidence.earlier())
     return Guesser(examples, evidence.spelling) if len(examples) > 1 else None
 
@@ -222,3 +233,45 @@ def _guesser(study: Study, evidence: Evidence) -> Guesser | None:
 def _all_to_the_model(study: Study, because: str) -> Study:
     study = study.buying(np.arange(len(study.rows)), Stage.REST)
     return replace(study, report=Prediction(counted_rows=int(study.rows.sum()), rounds=study.rounds, unused=because))
+
+
+def first_training_examples(requests: int, labels: int) -> int:
+    """The examples that a first classifier needs."""
+    return min(MOST_TRAINING_EXAMPLES, max(60, 4 * labels, round(4 * math.sqrt(requests))))
+
+
+def sampling_chance(tolerated: int, rows: int, requests: int) -> float:
+    """A larger sample costs more, and leaves less of the tolerance unused. This is about where the two balance."""
+    misses = (5 * tolerated**2 * requests / max(rows, 1) ** 2) ** (2 / 3)
+    return min(1.0, max(misses, _LEAST_SAMPLED_MISSES) / (tolerated + 1))
+
+
+def too_risky(risks: np.ndarray, rows: np.ndarray, tolerated: int, chance: float, share: float) -> int:
+    """About how many of these requests the check will refuse. They stand for `share` of the undecided ones."""
+    affordable = (allowed_misses(tolerated, chance, round(rows.sum() / share)) + 1) / chance * share
+    return len(risks) - int(np.searchsorted(np.cumsum(np.sort(risks * rows)), affordable))
+
+
+def typical(vectors: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """The places of requests that lie in the middle of the table's clusters."""
+    vectors = vectors.astype(np.float32)
+    distinct = np.unique(vectors, axis=0, return_index=True)[1]
+    if len(distinct) <= count:
+        return distinct
+    clusters = KMeans(count, init="random", n_init=1, max_iter=10, random_state=seed).fit(vectors[distinct])
+    return np.unique(pairwise_distances_argmin(clusters.cluster_centers_, vectors))
+
+
+def doubtful(vectors: np.ndarray, stakes: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """The places of requests with much at stake, and unlike each other."""
+    candidates = np.argsort(-stakes, kind="stable")[: _SPREAD * count]
+    if len(candidates) <= count or not count:
+        return candidates
+    places = kmeans_plusplus(
+        vectors[candidates].astype(np.float32),
+        count,
+        sample_weight=stakes[candidates] + 1e-9,
+        random_state=seed,
+        n_local_trials=1,
+    )[1]
+    return candidates[np.unique(places)]

@@ -112,7 +112,7 @@ class RoundOpened(Strict):
     number: int
     parts: tuple[Part, ...]
     reused_file: str | None = None
-    borrowed_file: str | None = None  # answers of other settings, which never go on this pass's shelf
+    borrowed_file: str | None = None  # answers of other settings, which never go in this pass's cache
     changed: tuple[str, ...] = ()
     turn: int = 1
     reserved: bool = False
@@ -201,8 +201,8 @@ class Tidied(Strict):
     part_id: str
 
 
-class Shelved(Strict):
-    """The turn's answers are on the shelf, and its reservation has ended."""
+class Committed(Strict):
+    """The turn's answers are in the cache, and its reservation has ended."""
 
     kind: Literal["shelved"] = "shelved"
     pass_id: str
@@ -239,7 +239,7 @@ class Purged(Strict):
 
 
 PartEvent = Claimed | Submitted | Duplicated | Postponed | Replaced | Collected | Tidied
-Event = Planned | Attached | Left | RoundOpened | Shelved | Stopped | Finished | Compacted | Purged | PartEvent
+Event = Planned | Attached | Left | RoundOpened | Committed | Stopped | Finished | Compacted | Purged | PartEvent
 
 
 class Record(Strict):

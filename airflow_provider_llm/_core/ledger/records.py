@@ -15,8 +15,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from airflow_provider_llm._core.contract.errors import RecordError
-from airflow_provider_llm._core.ledger.events import Event, Planned, Purged, Record, Submitted, Try
-from airflow_provider_llm._core.ledger.quotes import unquoted
+from airflow_provider_llm._core.ledger.events import (
+    Collected,
+    Event,
+    Planned,
+    Postponed,
+    Purged,
+    Record,
+    Replaced,
+    Submitted,
+    Try,
+)
 from airflow_provider_llm._core.ledger.state import State
 from airflow_provider_llm._core.storage.locations import Location, delete_all, in_parallel
 from airflow_provider_llm._core.storage.names import folder_name, new_id
@@ -27,6 +36,8 @@ _READ_TOGETHER = 16
 PURGE_MARKS = "purged"  # in work_dir, so that the run's own folder can go
 _LAST_TRY = "last-try.json"
 _UNCHECKED_SECONDS = 1.0  # a reader looks for a mark only this often
+
+_REMOVED = "The service's message was removed with the run's rows."
 
 
 class Ledger:
@@ -220,3 +231,20 @@ def _follows_nothing(event: Event) -> bool:
 
 def _starts_afresh(event: Event) -> bool:
     return isinstance(event, Purged) or (isinstance(event, Planned) and event.afresh)
+
+
+def unquoted(record: Record) -> Record | None:
+    """The record without the service's words. None if it has none."""
+    field = _quoting_field(record.event)
+    if field is None or getattr(record.event, field) in ("", _REMOVED):
+        return None
+    return record.model_copy(update={"event": record.event.model_copy(update={field: _REMOVED})})
+
+
+def _quoting_field(event: Event) -> str | None:
+    if isinstance(event, Postponed | Replaced):
+        return "reason"
+    # The message of a deadline ends with the reason for the last wait.
+    if isinstance(event, Collected) or (event.kind == "stopped" and event.cause == "deadline"):
+        return "message"
+    return None

@@ -30,7 +30,7 @@ class Turn:
     number: int
     rounds: list[events.RoundOpened] = field(default_factory=list)
     parts: list[PartState] = field(default_factory=list)
-    shelved: bool = False
+    committed: bool = False
 
     @property
     def ended(self) -> bool:
@@ -197,8 +197,8 @@ class State:
 
     @property
     def is_settled(self) -> bool:
-        """Whether all that was bought is on a shelf."""
-        return not self.open_parts and all(turn.shelved for owner in self.passes for turn in owner.turns)
+        """Whether all that was bought is in a cache."""
+        return not self.open_parts and all(turn.committed for owner in self.passes for turn in owner.turns)
 
     def pass_named(self, pass_id: str) -> Pass | None:
         return next((owner for owner in self.passes if owner.id == pass_id), None)
@@ -210,8 +210,8 @@ class State:
         return not owner.open_parts and (owner is not self.current or not owner.active)
 
     @property
-    def unshelved(self) -> list[Turn]:
-        turns = (turn for owner in self.passes for turn in owner.turns if not turn.shelved)
+    def uncommitted(self) -> list[Turn]:
+        turns = (turn for owner in self.passes for turn in owner.turns if not turn.committed)
         return [turn for turn in turns if self.is_over(turn.owner, turn.number)]
 
     def accepts(self, event: Event) -> bool:
@@ -225,8 +225,8 @@ class State:
             return follows and event.compacted_at == self.compacted_at and not (event.afresh and self.open_parts)
         if isinstance(event, events.PartEvent):
             return event.part_id in self.parts and self._part_accepts(self.parts[event.part_id], event)
-        if isinstance(event, events.Shelved):
-            return any((turn.owner.id, turn.number) == (event.pass_id, event.turn) for turn in self.unshelved)
+        if isinstance(event, events.Committed):
+            return any((turn.owner.id, turn.number) == (event.pass_id, event.turn) for turn in self.uncommitted)
         if not self.passes or event.pass_id != self.current.id or not self.current.active:
             return False
         if isinstance(event, events.RoundOpened):
@@ -285,8 +285,8 @@ class State:
                     self.current.turns.append(Turn(self.current, event.turn))
                 self.current.turns[-1].rounds.append(event)
                 self._add(PartState(part, self.current.turns[-1]) for part in event.parts)
-            case events.Shelved():
-                next(owner for owner in self.passes if owner.id == event.pass_id).turns[event.turn - 1].shelved = True
+            case events.Committed():
+                next(owner for owner in self.passes if owner.id == event.pass_id).turns[event.turn - 1].committed = True
             case events.Stopped():
                 self.current.stop = event.cause, event.message
             case events.Finished():

@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from airflow_provider_llm._core.answers.reasons import Reasons
 from airflow_provider_llm._core.contract.words import counted
-from airflow_provider_llm._core.output.json_values import plain_rows
+from airflow_provider_llm._core.parsing.reasons import Reasons
 from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.values import plain_rows
 
 Sample = dict[str, Any]
 

@@ -13,13 +13,10 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_provider_llm._core.contract.errors import InputError
-from airflow_provider_llm._core.output.claims import Claims
-from airflow_provider_llm._core.output.destination import require_outside_records, require_writable, usable
-from airflow_provider_llm._core.output.file_answers import FILES_FOLDER
-from airflow_provider_llm._core.output.flat import read_flattened, write_flattened
-from airflow_provider_llm._core.output.owners import HasLeft, Owner
+from airflow_provider_llm._core.output.folder import FILES_FOLDER, require_outside_records, require_writable, usable
+from airflow_provider_llm._core.output.folder_lock import Claims, HasLeft, Owner
 from airflow_provider_llm._core.output.sheets import admit_cells, admit_sheet, cut_answers, write_sheet
-from airflow_provider_llm._core.output.sinks import Sink
+from airflow_provider_llm._core.output.sink import Sink, read_flattened, write_flattened
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.sources import source_files, would_read

@@ -1,22 +1,31 @@
-"""Files that travel with a prompt. Only cells of columns declared to hold files are ever opened."""
+"""Files that travel with a prompt, and files of prepared requests. Only declared columns are ever opened."""
 
 from __future__ import annotations
 
 import base64
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import filetype
+import msgspec
+import pyarrow as pa
 
+from airflow_provider_llm._core.contract.backend import BatchBackend
 from airflow_provider_llm._core.contract.errors import InputError, RowError
 from airflow_provider_llm._core.contract.requests import File
-from airflow_provider_llm._core.sources.folders import version_of
-from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.planning.prompts import Prompter
+from airflow_provider_llm._core.sources.files.discovery import version_of
+from airflow_provider_llm._core.storage.locations import Location, numbered_lines
+from airflow_provider_llm._core.storage.tables import TableWriter
 
 MAX_FILE_BYTES = 70_000_000  # 100 MB as base64
 _CHAT_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+
+_ROWS = pa.schema([("id", pa.string()), ("request", pa.string())])
+BODY_PROMPTER = Prompter(lambda row: msgspec.json.decode(row["request"]))
 
 
 @dataclass(frozen=True)
@@ -75,3 +84,26 @@ def attachment(data: bytes) -> File:
     if file["media_type"] not in _CHAT_TYPES:
         raise RowError("The attachment is not a PNG, JPEG, GIF, WebP or PDF file.", "bad_file")
     return file
+
+
+def prepared_requests(file: Location, backend: BatchBackend) -> Iterator[tuple[str, dict[str, object]]]:
+    """Each line's id and body. A line with no id takes its line number."""
+    try:
+        with file.open_lines() as stream:
+            for number, line in numbered_lines(stream):
+                try:
+                    given, body = backend.read_prepared(msgspec.json.decode(line or b"", type=dict))
+                except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                    raise InputError(f"{file}, line {number}: not a JSON object in UTF-8.") from None
+                except InputError as error:
+                    raise InputError(f"{file}, line {number}: {error}") from None
+                yield str(number if given is None else given), body
+    except (FileNotFoundError, IsADirectoryError):
+        raise InputError(f"There is no file at {file}.") from None
+
+
+def prepared_table(file: Location, backend: BatchBackend, scratch: Path) -> Location:
+    with TableWriter(scratch / "prepared.parquet", _ROWS) as writer:
+        for id_, body in prepared_requests(file, backend):
+            writer.write(pa.table([[id_], [msgspec.json.encode(body)]], schema=_ROWS))
+    return Location.local(writer.file)

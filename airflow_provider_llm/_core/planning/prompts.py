@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import jinja2
 import pyarrow as pa
+import pyarrow.compute as pc
 from jinja2 import nodes
 from jinja2.sandbox import SandboxedEnvironment, SecurityError
 
+from airflow_provider_llm._core.contract.arguments import Prompt
 from airflow_provider_llm._core.contract.errors import InputError, RowError
-from airflow_provider_llm._core.contract.placeholders import refuse_placeholders
-from airflow_provider_llm._core.planning.bulk_rendering import Cell, pieces_of, rendered, row_column
-from airflow_provider_llm._core.planning.null_blame import null_caused
+from airflow_provider_llm._core.contract.spec import refuse_placeholders
 from airflow_provider_llm._core.planning.printing import (
     FILTERS,
     Null,
@@ -28,8 +29,12 @@ from airflow_provider_llm._core.sources import match_column
 from airflow_provider_llm._core.sources.columns import folded
 from airflow_provider_llm._core.sources.own_values import Sparse, has_own, is_hidden, own_layouts, own_values
 
-Prompt = str | Callable[[Any], Any]
 _DICT_METHODS = frozenset({"get", "items", "keys", "values"})
+
+# Nodes that give the same value for every row, unless they name the row. A call or filter might not.
+_STEADY = (nodes.TemplateData, nodes.Name, nodes.Const, nodes.Getattr, nodes.Getitem)
+
+_SENTENCE = "Answer with one of these labels: {}."
 
 
 class UnknownColumn(InputError, KeyError, AttributeError):
@@ -266,3 +271,117 @@ def _describe(prompt: Prompt | None) -> str | None:
     if code is not None:
         return repr([code.co_code, [value for value in code.co_consts if isinstance(value, str)]])
     return prompt if isinstance(prompt, str) else None
+
+
+class _NullMarker:
+    """Is false and prints like None, so that only a complaint about its type can tell the two apart."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return "None"
+
+
+def null_caused(
+    error: Exception, ask: Callable[[dict[str, Any]], object], row: Mapping[str, Any], nulls: Sequence[str]
+) -> bool:
+    """Whether `ask(row)` raised `error` because it used one of the columns in `nulls` as a value."""
+    if not isinstance(error, TypeError | AttributeError | ValueError):
+        return False
+    # One at a time, since a marker gets past an `is None` that rightly guards another column.
+    for column in nulls:
+        try:
+            ask({**row, column: _NullMarker()})
+        except Exception as again:
+            if _places(again) == _places(error) and _only_the_marker_differs(again, error, row[column]):
+                return True
+    return False
+
+
+def _places(error: Exception) -> list[object]:
+    """The expressions that were running, below the frame that caught the error."""
+    places: list[object] = []
+    step = error.__traceback__
+    while step and (step := step.tb_next):
+        code = step.tb_frame.f_code
+        # Not the offset itself: once Python has specialised a call, a neighbouring instruction raises its errors.
+        places.append((code, next(islice(code.co_positions(), step.tb_lasti // 2, None), None)))
+    return places
+
+
+def _only_the_marker_differs(again: Exception, error: Exception, null: object) -> bool:
+    around = str(again).split(_NullMarker.__name__)
+    return len(around) > 1 and str(error) in (type(null).__name__.join(around), repr(null).join(around))
+
+
+class Cell(NamedTuple):
+    name: str
+
+
+Pieces = list[str | Cell]
+
+
+def row_column(node: nodes.Node) -> str | None:
+    """The name in `row.name` or `row["name"]`."""
+    if not isinstance(node, nodes.Getattr | nodes.Getitem) or node.node != nodes.Name("row", "load"):
+        return None
+    name = node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", None)
+    return name if isinstance(name, str) else None
+
+
+def pieces_of(tree: nodes.Template, environment: jinja2.Environment, context: Mapping[str, Any]) -> Pieces | None:
+    """The template as fixed texts and cells, or None if it does more than print."""
+    if not all(isinstance(statement, nodes.Output) for statement in tree.body):
+        return None
+    pieces: Pieces = []
+    for node in (node for statement in tree.body for node in statement.iter_child_nodes()):
+        inner = [node, *node.find_all(nodes.Node)]
+        if name := row_column(node):
+            pieces.append(Cell(name))
+        elif not all(isinstance(part, _STEADY) and part != nodes.Name("row", "load") for part in inner):
+            return None
+        else:
+            try:
+                alone = nodes.Template([nodes.Output([node])]).set_environment(environment).set_lineno(1)
+                pieces.append(environment.from_string(alone).render(context))  # type: ignore[arg-type]
+            except Exception:
+                return None  # the general path meets it too, and knows what to say
+    return pieces
+
+
+def rendered(pieces: Pieces, table: pa.Table, bound: Mapping[str, str]) -> list[str | None] | None:
+    """A text for each row. None for a row with a null or blank cell, or for a table with cells of other types."""
+    parts, unusual = [], pa.repeat(False, len(table))
+    for piece in pieces:
+        if isinstance(piece, str):
+            parts.append(pa.scalar(piece, pa.large_string()))
+            continue
+        column = table[bound[piece.name]]
+        if not (column.type in (pa.string(), pa.large_string()) or pa.types.is_integer(column.type)):
+            return None
+        parts.append(column.cast(pa.large_string()))
+        # Whether a cell with nothing printable is blank is left to the general path.
+        unusual = pc.or_(unusual, pc.invert(pc.match_substring_regex(parts[-1], r"[\pL\pN\pP\pS]")))
+    joined = pc.binary_join_element_wise(*parts, pa.scalar("", pa.large_string()))
+    return (pc.if_else(unusual, None, joined) if pc.any(unusual).as_py() else joined).to_pylist()
+
+
+def text_with_labels(system: Any, labels: Sequence[object]) -> Any:
+    """What is not text is left for the check that names it."""
+    if not labels or not isinstance(system, str | None):
+        return system
+    return _after(system, ", ".join(map(str, labels)))
+
+
+def with_labels(system: Prompt | None, labels: Sequence[object]) -> Prompt | None:
+    """A template takes the labels from `choices` in its context, so that they are never rendered."""
+    if not labels:
+        return system
+    if callable(system):
+        return lambda row: text_with_labels(system(row), labels)
+    return _after(system, "{{ choices | join(', ') }}")
+
+
+def _after(system: str | None, listed: str) -> str:
+    return "\n\n".join(filter(None, [system, _SENTENCE.format(listed)]))

@@ -13,25 +13,25 @@ from airflow_provider_llm._core.contract.prices import dollars, total
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.ledger.events import Part, Planned
 from airflow_provider_llm._core.ledger.state import State
-from airflow_provider_llm._core.planning.body_sizes import CACHE_WEIGHT, BodySize
+from airflow_provider_llm._core.planning.bounds import CACHE_WEIGHT, BodySize
 
 _LEAST_CACHED_TOKENS = 1024  # no service caches a shorter prompt unasked
 
 
-class Outlay(NamedTuple):
+class Spend(NamedTuple):
     """What counts against max_cost_usd and max_requests."""
 
     usd: float = 0.0
     requests: int = 0
 
 
-def outlay(states: Sequence[State]) -> Outlay:
+def spend_of(states: Sequence[State]) -> Spend:
     """What these runs have spent and sent, with the most that their open parts can add."""
     usd, requests = 0.0, 0
     for state in (state for state in states if state.passes):
         usd += state.budget_usd + sum(part.part.max_cost_usd or 0.0 for part in state.open_parts)
         requests += _sent(state) + _new([part.part for part in state.current.open_parts])
-    return Outlay(usd, requests)
+    return Spend(usd, requests)
 
 
 def bound_of(planned: Planned, index: pa.Table, *, live: bool) -> float | None:
@@ -65,7 +65,7 @@ def output_bound(planned: Planned) -> int | None:
 
 
 def budget_problem(
-    state: State, planned: Planned, parts: Sequence[Part], elsewhere: Outlay, changed: Sequence[str] = ()
+    state: State, planned: Planned, parts: Sequence[Part], elsewhere: Spend, changed: Sequence[str] = ()
 ) -> str | None:
     """Why `parts` would break max_requests or max_cost_usd, after what runs under the same limits took `elsewhere`.
 

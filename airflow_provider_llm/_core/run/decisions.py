@@ -29,7 +29,7 @@ class Start(Enum):
 class PassStep(Enum):
     FAIL = auto()
     DONE = auto()
-    SHELVE = auto()
+    COMMIT = auto()
     OPEN_TURN = auto()  # once the runs that it waits for have let go
     OPEN_RETRY_ROUND = auto()
     GIVE_UP = auto()
@@ -64,8 +64,8 @@ def start(last: Pass | None, fingerprint: str, settings: Settings, by: Try) -> S
 
 def pass_step(state: State, now: float) -> PassStep:
     current = state.current
-    if state.unshelved:
-        return PassStep.SHELVE
+    if state.uncommitted:
+        return PassStep.COMMIT
     if current.stop:
         return PassStep.FAIL
     if state.open_parts:
@@ -75,13 +75,13 @@ def pass_step(state: State, now: float) -> PassStep:
     return PassStep.OPEN_RETRY_ROUND if current.turns and not current.turns[-1].ended else PassStep.OPEN_TURN
 
 
-def free_step(state: State, part: PartState, now: float, *, forsaken: bool = False) -> PartStep:
+def free_step(state: State, part: PartState, now: float, *, expired: bool = False) -> PartStep:
     """What brings a part up to date without paying for anything."""
     if part.stage is Stage.CLOSED or now < part.not_before:
         return PartStep.NOTHING
     if part.stage is Stage.RUNNING:
         return PartStep.POLL
-    if part.owner is state.current and part.owner.active and not forsaken:
+    if part.owner is state.current and part.owner.active and not expired:
         return PartStep.NOTHING
     if part.stage is Stage.NEW:
         return PartStep.DROP
@@ -135,7 +135,7 @@ def has_given_up(state: State, holder: Pass, now: float) -> bool:
     return holder is not state.current or not holder.active or now >= holder.deadline
 
 
-def forsaken_at(state: State, holder: Pass, last_sign: float) -> float:
+def expired_at(state: State, holder: Pass, last_sign: float) -> float:
     """When a silent holder's unsent parts may be closed. Too early costs it time, and nobody money."""
     if holder is not state.current or not holder.active:
         return 0.0
@@ -150,24 +150,24 @@ def forsaken_at(state: State, holder: Pass, last_sign: float) -> float:
     return min(due + patience, holder.deadline)
 
 
-def ending(state: State, holder: Pass, turn: int, forsaken: bool) -> RoundOpened | None:
+def ending(state: State, holder: Pass, turn: int, expired: bool) -> RoundOpened | None:
     """The record with which another run may end the holder's turn now."""
     if state.is_over(holder, turn) or state.open_parts:
         return None
     opened = holder.turns[-1] if turn == len(holder.turns) else None
     dropped = opened is not None and any(part.left_rows for part in opened.parts)
     done = opened is not None and (not opened.imperfect_parts or len(opened.rounds) >= holder.policy.max_rounds)
-    if not (done or dropped or forsaken):
+    if not (done or dropped or expired):
         return None
     return RoundOpened(
         pass_id=holder.id, number=len(holder.rounds) + 1, turn=turn, parts=(), cut_short=dropped or not done
     )
 
 
-def wait_for_holder(holder: Pass, forsaken: float, now: float) -> Wait:
+def wait_for_holder(holder: Pass, expired: float, now: float) -> Wait:
     jobs = tuple(part.job_id for part in holder.open_parts if part.job_id)
     others = [part for part in holder.open_parts if not part.job_id]
-    until = max(forsaken, min((part.not_before for part in others), default=0.0)) if others or not jobs else math.inf
+    until = max(expired, min((part.not_before for part in others), default=0.0)) if others or not jobs else math.inf
     watched = (Watched(target=holder.planned.settings.target, job_ids=jobs),) if jobs else ()
     return Wait(watched=watched, until=min(max(until, now), now + 86_400), poll_interval=holder.policy.poll_interval)
 

@@ -11,19 +11,21 @@ from airflow_provider_llm._core.contract.errors import FinalError, InputError, I
 from airflow_provider_llm._core.contract.jobs import Job
 from airflow_provider_llm._core.contract.prices import Tariff
 from airflow_provider_llm._core.contract.settings import Settings
-from airflow_provider_llm._core.ledger.events import Attached, Left, Planned, StopCause, Stopped, Try
-from airflow_provider_llm._core.ledger.state import Pass, Stage
+from airflow_provider_llm._core.ledger.events import Attached, Compacted, Left, Planned, StopCause, Stopped, Try
+from airflow_provider_llm._core.ledger.records import Ledger
+from airflow_provider_llm._core.ledger.state import Pass, Stage, State
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.decisions import PartStep, PassStep, Start
-from airflow_provider_llm._core.run.lenders import record_kinds
-from airflow_provider_llm._core.run.neighbours import Neighbours
-from airflow_provider_llm._core.run.part_steps import PartSteps
+from airflow_provider_llm._core.run.earlier_caches import record_kinds
+from airflow_provider_llm._core.run.other_runs import Neighbours
+from airflow_provider_llm._core.run.parts import PartSteps
 from airflow_provider_llm._core.run.progress import ProgressWriter, note_cancelled
-from airflow_provider_llm._core.run.rounds import open_retry_round, open_turn
-from airflow_provider_llm._core.run.shelving import shelve
+from airflow_provider_llm._core.run.reservations import commit
+from airflow_provider_llm._core.run.turns import open_retry_round, open_turn
 from airflow_provider_llm._core.run.waiting import Poller, Wait
 from airflow_provider_llm._core.run.workspace import Workspace
+from airflow_provider_llm._core.storage.locations import delete_all, remove_empty_folders
 from airflow_provider_llm._core.storage.names import new_id
 
 log = logging.getLogger(__name__)
@@ -156,8 +158,8 @@ class Run:
             match decisions.pass_step(state, space.clock.now()):
                 case _ if self.current is not current:
                     continue
-                case PassStep.SHELVE:
-                    self._shelve()
+                case PassStep.COMMIT:
+                    self._commit()
                 case PassStep.FAIL:
                     raise self._failure(current)
                 case PassStep.DONE:
@@ -193,12 +195,12 @@ class Run:
         try:
             open_turn(self.space, self.current)
         except InputError:
-            self._shelve()  # lets go of what the refused turn had reserved
+            self._commit()  # lets go of what the refused turn had reserved
             raise
 
-    def _shelve(self) -> None:
-        for turn in self.space.state.unshelved:
-            shelve(self.space, turn)
+    def _commit(self) -> None:
+        for turn in self.space.state.uncommitted:
+            commit(self.space, turn)
 
     def complete(self, until: Callable[[], bool] = lambda: False, *, leave_live: bool = False) -> None:
         """Advance, and block between steps, until every row has its outcome or `until` says enough."""
@@ -292,3 +294,40 @@ class Run:
         done = {job.id: (job.succeeded or 0) + (job.failed or 0) for job in jobs}
         parts = self.space.state.open_parts
         self.space.on_progress(self.space.state, {p.part.id: done[p.job_id] for p in parts if p.job_id in done})
+
+
+def compact(ledger: Ledger, pass_id: str) -> bool:
+    """False if the run still needs its files, or has gone on to another pass. Safe to repeat."""
+    state, folder = ledger.refresh(), ledger.run_folder
+    if not state.passes or state.current.id != pass_id:
+        return False
+    # Listed first: what a newer try uploads before the record, it uploads again under another name.
+    event, kept = Compacted(after=state.records), ("ledger/", "destinations/", f"samples/{state.current.id}")
+    files = [file for file in folder.files() if not file.relative_to(folder).startswith(kept)]
+    if not ledger.append(event):
+        return False
+    ledger.remove_quotes()
+    delete_all(files)
+    remove_empty_folders(folder)
+    return True
+
+
+def left_running(*states: State) -> str:
+    """A sentence, or nothing."""
+    parts = [part for state in states for part in state.open_parts]
+    running = [part.job_id for part in parts if part.job_id]
+    unsure = [part.part.id for part in parts if part.stage is Stage.CLAIMED and not part.part.live]
+    sentences = [
+        f"Still running or not yet collected, and kept for the next try: {', '.join(running)}." * bool(running),
+        f"A create with no reply may have made a job, which the next try looks for: {', '.join(unsure)}."
+        * bool(unsure),
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def name_leftovers(error: Exception, *states: State) -> None:
+    if note := left_running(*states):
+        if isinstance(error, LLMError):
+            error.args = (f"{error} {note}",)
+        else:
+            error.add_note(note)

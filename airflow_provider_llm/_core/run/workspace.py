@@ -10,20 +10,19 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.answers.answer_types import AnswerType
-from airflow_provider_llm._core.answers.segments import Segment, totals_of
-from airflow_provider_llm._core.answers.shelf import Shelf
-from airflow_provider_llm._core.answers.vectors import task_answer_type
-from airflow_provider_llm._core.answers.version_1 import OldFolder
+from airflow_provider_llm._core.cache.files import Segment, totals_of
+from airflow_provider_llm._core.cache.store import Cache
+from airflow_provider_llm._core.cache.version_1 import OldFolder
 from airflow_provider_llm._core.contract.backend import Backend, Backends, BatchBackend
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.ledger.events import Collected, Part, Planned
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import PartState, Pass, State, Turn
+from airflow_provider_llm._core.parsing.types import AnswerType, task_answer_type
 from airflow_provider_llm._core.planning.plan import PlanFiles
-from airflow_provider_llm._core.run.budget import Outlay, bound_of
+from airflow_provider_llm._core.run.budget import Spend, bound_of
 from airflow_provider_llm._core.run.clock import Clock
-from airflow_provider_llm._core.run.cutting import PartCutter
+from airflow_provider_llm._core.run.partition import PartCutter
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import TaskRun, new_id
 from airflow_provider_llm._core.storage.tables import StoredTable
@@ -43,7 +42,7 @@ class Workspace:
     on_progress: Callable[[State, dict[str, int]], None] = lambda state, done: None
     on_features: Callable[[int, int], None] = lambda done, total: None
     is_variant: bool = False  # its settings are meant to differ, so they are no change in its scope
-    elsewhere: Callable[[], Outlay] = Outlay  # of the other runs that share this run's limits
+    elsewhere: Callable[[], Spend] = Spend  # of the other runs that share this run's limits
 
     @cached_property
     def folder(self) -> Location:
@@ -81,8 +80,8 @@ class Workspace:
     def scope(self, planned: Planned) -> Location:
         return self.work_dir / "store" / self.task.scope_name(planned.settings.policy.reuse_scope)
 
-    def shelf(self, planned: Planned) -> Shelf:
-        return Shelf(self.scope(planned) / planned.plan.settings_digest)
+    def cache(self, planned: Planned) -> Cache:
+        return Cache(self.scope(planned) / planned.plan.settings_digest)
 
     def old_folder(self, planned: Planned) -> OldFolder:
         return _old_folder(self.work_dir, planned)

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_provider_llm._core.contract.errors import InputError, needs_extra
-from airflow_provider_llm._core.contract.source_options import Split
+from airflow_provider_llm._core.contract.settings import Split
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.batches import Batch, Readable
 from airflow_provider_llm._core.sources.columns import folded, listed, match_column

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.batches import Batch
+from airflow_provider_llm._core.sources.inference import Shape, ShapeError
 from airflow_provider_llm._core.sources.own_values import LAYOUT, layout_column, own_column, own_field
-from airflow_provider_llm._core.sources.shapes import Shape, ShapeError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Every column takes room in every row, also where the row does not have it.

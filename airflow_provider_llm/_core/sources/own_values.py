@@ -17,7 +17,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from airflow_provider_llm._core.sources.columns import folded
-from airflow_provider_llm._core.sources.shapes import Shape, ShapeError
+from airflow_provider_llm._core.sources.inference import Shape, ShapeError
 from airflow_provider_llm._core.storage.values import python_values
 
 # These columns hold pickles, so no file may be able to name one.

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_provider_llm._core.sources import limits
-from airflow_provider_llm._core.sources.shapes import ShapeError
+from airflow_provider_llm._core.sources.inference import ShapeError
 
 _BLOCK_BYTES = 2 * limits.BATCH_BYTES
 

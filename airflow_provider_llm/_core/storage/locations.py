@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import errno
 import io
 import os
@@ -14,6 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from glob import has_magic
+from itertools import count
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -22,6 +24,10 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from airflow_provider_llm._core.contract.errors import InputError
+
+# A result line repeats its request, which may be 100 MB.
+MAX_LINE_BYTES = 256 << 20
+
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -262,3 +268,17 @@ def _status(error: BaseException) -> object:
 def _s3_reply(error: BaseException) -> dict[str, Any]:
     reply = getattr(error.__cause__, "response", None)
     return reply if isinstance(reply, dict) else {}
+
+
+def numbered_lines(stream: IO[bytes]) -> Iterator[tuple[int, bytes | None]]:
+    """Blank lines are left out. One that is over the limit comes as None and ends the stream."""
+    for number in count(1):
+        line = stream.readline(MAX_LINE_BYTES + 1)
+        if len(line) > MAX_LINE_BYTES:
+            yield number, None
+        if not line or len(line) > MAX_LINE_BYTES:
+            return
+        if number == 1:
+            line = line.removeprefix(codecs.BOM_UTF8)
+        if line and not line.isspace():
+            yield number, line

@@ -1,4 +1,4 @@
-"""Tables dealt into numbered piles. This is how any number of rows is joined or sorted in bounded memory."""
+"""Tables dealt into numbered partitions. This is how any number of rows is joined or sorted in bounded memory."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _HELD_BYTES = 16 << 20
-_ROWS_PER_PILE = 200_000
+_ROWS_PER_PARTITION = 200_000
 _NUMBERS = count()
 
 
 class Spool:
-    """Rows keep their order within a pile. What does not fit in memory waits in `scratch`."""
+    """Rows keep their order within a partition. What does not fit in memory waits in `scratch`."""
 
     def __init__(self, schema: pa.Schema, scratch: Path) -> None:
         self.schema = schema
@@ -26,13 +26,13 @@ class Spool:
         self._held_bytes = 0
         self._spilt: set[int] = set()
 
-    def add(self, table: pa.Table, piles: pa.Array | pa.ChunkedArray) -> None:
-        table, sizes = table.select(self.schema.names), piles.value_counts().to_pylist()
+    def add(self, table: pa.Table, partitions: pa.Array | pa.ChunkedArray) -> None:
+        table, sizes = table.select(self.schema.names), partitions.value_counts().to_pylist()
         if len(sizes) > 1:
-            table = table.take(pc.sort_indices(piles))
+            table = table.take(pc.sort_indices(partitions))
         start = 0
-        for pile, size in sorted((line["values"], line["counts"]) for line in sizes):
-            self._held[pile].append(table.slice(start, size))
+        for partition, size in sorted((line["values"], line["counts"]) for line in sizes):
+            self._held[partition].append(table.slice(start, size))
             start += size
         self.rows += len(table)
         self._held_bytes += table.nbytes
@@ -40,54 +40,54 @@ class Spool:
             self._spill()
 
     def append(self, table: pa.Table) -> None:
-        """To pile 0, for rows that only wait."""
+        """To partition 0, for rows that only wait."""
         self.add(table, pa.repeat(0, len(table)))
 
-    def add_by_text(self, tables: Iterable[pa.Table], column: str, piles: int) -> Spool:
-        """As `add_by_key`, for values that are no hashes. The piles mean nothing to another process."""
+    def add_by_text(self, tables: Iterable[pa.Table], column: str, partitions: int) -> Spool:
+        """As `add_by_key`, for values that are no hashes. The partitions mean nothing to another process."""
         for table in tables:
-            self.add(table, pa.array([hash(value) % piles for value in table[column].to_pylist()], pa.int64()))
+            self.add(table, pa.array([hash(value) % partitions for value in table[column].to_pylist()], pa.int64()))
         return self
 
-    def add_by_key(self, tables: Iterable[pa.Table], piles: int) -> Spool:
-        """Equal keys meet in piles of the same number."""
+    def add_by_key(self, tables: Iterable[pa.Table], partitions: int) -> Spool:
+        """Equal keys meet in partitions of the same number."""
         for table in tables:
             tags = key_tags(table["key"]).cast(pa.int64())
-            self.add(table, pc.shift_right(pc.multiply(tags, piles), 32))
+            self.add(table, pc.shift_right(pc.multiply(tags, partitions), 32))
         return self
 
-    def pieces(self, pile: int) -> Iterator[pa.Table]:
-        """A pile can be read once."""
-        if pile in self._spilt:
-            self._spilt.remove(pile)
-            with pa.OSFile(str(self._file(pile))) as file:
+    def pieces(self, partition: int) -> Iterator[pa.Table]:
+        """A partition can be read once."""
+        if partition in self._spilt:
+            self._spilt.remove(partition)
+            with pa.OSFile(str(self._file(partition))) as file:
                 for message in pa.ipc.MessageReader.open_stream(file):
                     yield pa.Table.from_batches([pa.ipc.read_record_batch(message, self.schema)])
-            self._file(pile).unlink()
-        yield from self._held.pop(pile, ())
+            self._file(partition).unlink()
+        yield from self._held.pop(partition, ())
 
-    def take(self, pile: int) -> pa.Table:
-        return pa.concat_tables(list(self.pieces(pile)) or [self.schema.empty_table()]).combine_chunks()
+    def take(self, partition: int) -> pa.Table:
+        return pa.concat_tables(list(self.pieces(partition)) or [self.schema.empty_table()]).combine_chunks()
 
     def __iter__(self) -> Iterator[tuple[int, pa.Table]]:
-        for pile in sorted({*self._held, *self._spilt}):
-            yield pile, self.take(pile)
+        for partition in sorted({*self._held, *self._spilt}):
+            yield partition, self.take(partition)
 
     def _spill(self) -> None:
-        for pile, tables in self._held.items():
-            with self._file(pile).open("ab") as file:
+        for partition, tables in self._held.items():
+            with self._file(partition).open("ab") as file:
                 for batch in pa.concat_tables(tables).combine_chunks().to_batches():
                     file.write(batch.serialize())
         self._spilt.update(self._held)
         self._held.clear()
         self._held_bytes = 0
 
-    def _file(self, pile: int) -> Path:
-        return self._stem.with_suffix(f".{pile}")
+    def _file(self, partition: int) -> Path:
+        return self._stem.with_suffix(f".{partition}")
 
 
-def piles_for(rows: int) -> int:
-    return rows // _ROWS_PER_PILE + 1
+def partitions_for(rows: int) -> int:
+    return rows // _ROWS_PER_PARTITION + 1
 
 
 def key_tags(keys: pa.ChunkedArray) -> pa.Array:

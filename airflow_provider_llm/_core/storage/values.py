@@ -1,20 +1,25 @@
-"""Arrow columns as Python values, including those that Python's own types cannot hold."""
+"""Arrow columns as Python values and as JSON, including those that Python's own types cannot hold."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from datetime import datetime
+from datetime import UTC, date, datetime, timedelta, tzinfo
+from functools import cache
 from itertools import islice
 from typing import Any, TypeAlias
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
-
-from airflow_provider_llm._core.storage.times import is_time, time_texts
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 _UNHELD = (OverflowError, ValueError, LookupError, OSError)  # the last two from a zone that is not known here
 Column: TypeAlias = pa.Array | pa.ChunkedArray
+
+_NANOS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_DAY = 86_400
+_CYCLE_DAYS = 146_097  # the calendar repeats itself every 400 years
+_EPOCH = date(1970, 1, 1)
 
 
 class _FineTime(datetime):
@@ -119,3 +124,111 @@ def _python_time(scalar: pa.Scalar, text: Any) -> Any:
         return text
     time.text = text
     return time
+
+
+def is_time(type_: pa.DataType) -> bool:
+    return pa.types.is_temporal(type_) and not pa.types.is_interval(type_)
+
+
+def time_texts(array: pa.Array) -> list[str | None]:
+    type_ = array.type
+    ticks = array.view(pa.int32() if type_.bit_width == 32 else pa.int64()).to_pylist()
+    if pa.types.is_date(type_):
+        per_day = 1 if pa.types.is_date32(type_) else _DAY * 1_000
+        return [None if tick is None else _date(tick // per_day) for tick in ticks]
+    nanos = _NANOS[type_.unit]
+    if pa.types.is_timestamp(type_):
+        return [None if tick is None else timestamp_text(tick * nanos, type_.tz) for tick in ticks]
+    text = _duration if pa.types.is_duration(type_) else _clock
+    return [None if tick is None else text(tick * nanos) for tick in ticks]
+
+
+def _date(days: int) -> str:
+    cycles, days = divmod(days, _CYCLE_DAYS)
+    day = _EPOCH + timedelta(days)
+    year = day.year + 400 * cycles
+    return f"{year:{'04' if 0 <= year <= 9999 else '+05'}}-{day.month:02}-{day.day:02}"
+
+
+def _clock(nanos: int) -> str:
+    seconds, rest = divmod(nanos, 10**9)
+    fraction = f".{rest:09}".removesuffix("000") if rest else ""
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{fraction}"
+
+
+def timestamp_text(nanos: int, zone: str | None = None) -> str:
+    minutes = _offset_minutes(nanos // 10**9, zone) if zone else 0
+    days, rest = divmod(nanos + minutes * 60 * 10**9, _DAY * 10**9)
+    offset = f"{'-' if minutes < 0 else '+'}{abs(minutes) // 60:02}:{abs(minutes) % 60:02}" if minutes else "Z"
+    return f"{_date(days)}T{_clock(rest)}{offset if zone else ''}"
+
+
+def _offset_minutes(seconds: int, zone: str) -> int:
+    """Zero, for UTC, where the zone's offset is unknown or is no whole minute, which ISO 8601 cannot write."""
+    try:
+        offset = (datetime(1970, 1, 1, tzinfo=UTC) + timedelta(0, seconds)).astimezone(_zone(zone)).utcoffset()
+    except (OverflowError, ValueError):
+        return 0
+    minutes, rest = divmod(offset or timedelta(), timedelta(minutes=1))
+    return 0 if rest else minutes
+
+
+@cache
+def _zone(name: str) -> tzinfo:
+    try:
+        return pa.scalar(0, pa.timestamp("s", name)).as_py().tzinfo
+    except (LookupError, ValueError, OSError):
+        return UTC
+
+
+def _duration(nanos: int) -> str:
+    days, rest = divmod(abs(nanos), _DAY * 10**9)
+    seconds = f"{rest // 10**9}.{rest % 10**9:09}".rstrip("0").rstrip(".")
+    return f"{'-' if nanos < 0 else ''}P{f'{days}D' if days or not rest else ''}{f'T{seconds}S' if rest else ''}"
+
+
+def plain_rows(table: pa.Table) -> list[dict[str, Any]]:
+    names = table.column_names
+    return [dict(zip(names, row, strict=True)) for row in zip(*map(plain_values, table.columns), strict=True)]
+
+
+def plain_values(column: Column) -> list[Any]:
+    """Bytes become base64; times and decimals become text."""
+    return nested_values(column, _plain_leaves, _plain_map)
+
+
+def text_values(column: Column) -> list[str | None]:
+    """As `plain_values`, with JSON for whatever is not text by then."""
+    encode = msgspec.json.Encoder().encode
+    return [v if v is None or isinstance(v, str) else encode(v).decode() for v in plain_values(column)]
+
+
+def for_xcom(value: Any) -> Any:
+    """Postgres JSONB takes neither NUL nor NaN, so they become U+FFFD and null."""
+    return _without_nul(msgspec.json.decode(msgspec.json.encode(value)))
+
+
+def _without_nul(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.replace("\0", "\ufffd")
+    if isinstance(value, list):
+        return [_without_nul(item) for item in value]
+    if isinstance(value, dict):
+        return {_without_nul(key): _without_nul(item) for key, item in value.items()}
+    return value
+
+
+def _plain_leaves(array: pa.Array) -> list[Any]:
+    if is_time(array.type):
+        return time_texts(array)
+    if pa.types.is_floating(array.type):
+        return array.cast(pa.float64()).to_pylist()
+    if pa.types.is_decimal(array.type):
+        return [None if number is None else f"{number:f}" for number in array.to_pylist()]
+    return msgspec.to_builtins(array.to_pylist(), str_keys=True, enc_hook=str)
+
+
+def _plain_map(pairs: list[tuple[Any, Any]]) -> Any:
+    """An object, unless that would lose the values of a repeated key."""
+    named = {key if isinstance(key, str) else msgspec.json.encode(key).decode(): value for key, value in pairs}
+    return named if len(named) == len(pairs) else [list(pair) for pair in pairs]

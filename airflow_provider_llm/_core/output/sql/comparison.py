@@ -1,7 +1,7 @@
 """Sets a source against what the table holds: which rows are worked on, and which of the table's are to go.
 
 There are two steps. Where the source can give a version for each key cheaply, the first leaves out all that is
-unchanged, before it is read. The second compares the rows that were read. Both take a pile of keys at a time.
+unchanged, before it is read. The second compares the rows that were read. Both take a partition of keys at a time.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from airflow_provider_llm._core.sources import Batch, Source, joined
 from airflow_provider_llm._core.sources.batches import Member, Readable
 from airflow_provider_llm._core.sources.own_values import is_hidden
 from airflow_provider_llm._core.sources.spools import spool_tables
-from airflow_provider_llm._core.storage.spool import Spool, piles_for
+from airflow_provider_llm._core.storage.spool import Spool, partitions_for
 from airflow_provider_llm._core.storage.tables import is_first, numbers
 
 # A row's `document` is its key without the number of its chunk.
@@ -218,11 +218,11 @@ class Comparison:
 
 def _side_by_side(spools: Sequence[Spool], scratch: Path) -> Iterator[list[pa.Table]]:
     """The rows of each spool, so that those of one document come together."""
-    piles = piles_for(max(spool.rows for spool in spools))
-    if piles > 1:
-        spools = [Spool(spool.schema, scratch).add_by_text(spool.pieces(0), "document", piles) for spool in spools]
-    for pile in range(piles):
-        yield [spool.take(pile) for spool in spools]
+    partitions = partitions_for(max(spool.rows for spool in spools))
+    if partitions > 1:
+        spools = [Spool(spool.schema, scratch).add_by_text(spool.pieces(0), "document", partitions) for spool in spools]
+    for partition in range(partitions):
+        yield [spool.take(partition) for spool in spools]
 
 
 def _all_alike(names: pa.Array, places: pa.ChunkedArray, same: pa.ChunkedArray) -> pa.Array:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from airflow_provider_llm._core.output.sql import columns, loading
-from airflow_provider_llm._core.output.sql.columns import Column, Kind
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from airflow_provider_llm._core.output.sql import columns
+from airflow_provider_llm._core.output.sql.columns import Column, Kind, kind_of
+
+_STATEMENT_BYTES = 1 << 20
 
 # The comment on a table that we created. Only such a table's columns are ever widened.
 SIGNATURE = "Created by airflow-provider-llm"
@@ -20,10 +27,78 @@ _COPY_COLUMN = (
 )
 
 
+class Link(NamedTuple):
+    connection: Any
+    cursor: Any
+    placeholder: str
+
+
+Loader = Callable[[Link, str, pa.Table], None]
+
+
+def copy_csv(link: Link, stage: str, table: pa.Table) -> None:
+    statement = f"COPY {stage} FROM STDIN (FORMAT csv)"
+    file = io.BytesIO()
+    literals = pa.table(list(map(_postgres_literals, table.columns)), table.column_names)
+    csv.write_csv(literals, file, csv.WriteOptions(include_header=False))
+    if hasattr(link.cursor, "copy_expert"):  # psycopg 2, which older Postgres providers use
+        file.seek(0)
+        link.cursor.copy_expert(statement, file, _STATEMENT_BYTES)
+    else:
+        with link.cursor.copy(statement) as copy:
+            copy.write(file.getbuffer())
+
+
+def insert_rows(link: Link, stage: str, table: pa.Table) -> None:
+    """MySQL's drivers send each call as one statement, and the server limits its size."""
+    statement = f"INSERT INTO {stage} VALUES ({', '.join([link.placeholder] * table.num_columns)})"
+    for batch in table.to_batches(max(1, len(table) * _STATEMENT_BYTES // (table.nbytes + 1))):
+        link.cursor.executemany(statement, list(zip(*map(_bound_values, batch.columns), strict=True)))
+
+
+def scan_arrow(link: Link, stage: str, table: pa.Table) -> None:
+    link.cursor.from_arrow(table).insert_into(stage)
+
+
+def write_frames(link: Link, stage: str, table: pa.Table) -> None:
+    """Snowflake's connector uploads each frame as Parquet, and copies it in."""
+    import pandas as pd
+    from snowflake.connector import pandas_tools
+
+    columns = [_hex(column) if kind_of(column.type) is Kind.BYTES else column for column in table.columns]
+    frame = pa.table(columns, table.column_names).to_pandas(types_mapper=pd.ArrowDtype)
+    pandas_tools.write_pandas(link.connection, frame, stage, use_logical_type=True)
+
+
+def _hex(values: pa.Array | pa.ChunkedArray, prefix: str = "") -> pa.Array:
+    return pa.array([None if data is None else prefix + data.hex() for data in values.to_pylist()], pa.string())
+
+
+def _postgres_literals(column: pa.ChunkedArray) -> pa.Array:
+    values = column.combine_chunks()
+    if kind_of(values.type) is Kind.BYTES:
+        return _hex(values, r"\x")
+    if kind_of(values.type) is not Kind.ARRAY:
+        return values
+    items = pc.replace_substring_regex(values.values.cast(pa.string()), r'["\\]', r"\\\0")
+    items = pc.binary_join_element_wise('"', items, '"', "").fill_null("NULL")
+    joined = pc.binary_join(pa.ListArray.from_arrays(values.offsets, items, mask=values.is_null()), ",")
+    return pc.binary_join_element_wise("{", joined, "}", "")
+
+
+def _bound_values(values: pa.Array) -> list[Any]:
+    kind = kind_of(values.type)
+    if kind is Kind.DECIMAL:
+        return [None if number is None else f"{number:f}" for number in values.to_pylist()]
+    if kind in (Kind.DATE, Kind.TIME, Kind.TIMESTAMP, Kind.INSTANT):
+        return [None if time is None else str(time) for time in values.to_pylist()]
+    return values.to_pylist()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
     title: str
-    load: loading.Loader
+    load: Loader
     # Gives each column's name and type, and whether it is required, has a default, is generated and moves by
     # itself in an update.
     # Its parameters are the database, the schema and the table, of which the first two may be null.
@@ -90,7 +165,7 @@ _STANDARD = {
 DIALECTS = {
     "postgresql": Dialect(
         title="Postgres",
-        load=loading.copy_csv,
+        load=copy_csv,
         describe="""
             SELECT attname, COALESCE(
                 (SELECT 'enum(' || string_agg(quote_literal(enumlabel), ',') || ')'
@@ -128,7 +203,7 @@ DIALECTS = {
     ),
     "mysql": Dialect(
         title="MySQL",
-        load=loading.insert_rows,
+        load=insert_rows,
         describe="""
             SELECT column_name, CONCAT(column_type, COALESCE(CONCAT(' COLLATE ', collation_name), '')),
                 is_nullable = 'NO', column_default IS NOT NULL OR extra = 'auto_increment', generation_expression <> '',
@@ -181,7 +256,7 @@ DIALECTS = {
     ),
     "sqlite": Dialect(
         title="SQLite",
-        load=loading.insert_rows,
+        load=insert_rows,
         describe="""
             SELECT name, type, "notnull" AND NOT (pk AND upper(type) = 'INTEGER'), dflt_value IS NOT NULL, hidden > 1, 0
             FROM (SELECT ? AS db, ? AS s, ? AS t), pragma_table_xinfo(t, COALESCE(s, 'main'))""",
@@ -203,7 +278,7 @@ DIALECTS = {
     ),
     "duckdb": Dialect(
         title="DuckDB",
-        load=loading.scan_arrow,
+        load=scan_arrow,
         describe="""
             SELECT column_name, data_type, is_nullable = 'NO', column_default IS NOT NULL, false, false
             FROM information_schema.columns, (SELECT lower(?::TEXT) AS db, lower(?::TEXT) AS s, lower(?::TEXT) AS t)
@@ -224,7 +299,7 @@ DIALECTS = {
     ),
     "snowflake": Dialect(
         title="Snowflake",
-        load=loading.write_frames,
+        load=write_frames,
         describe="""
             SELECT column_name, data_type || COALESCE('(' || character_maximum_length || ')',
                 IFF(data_type = 'NUMBER', '(' || numeric_precision || ',' || numeric_scale || ')', '')) AS declared,

@@ -8,12 +8,12 @@ from hashlib import sha256
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.output.json_values import text_values
 from airflow_provider_llm._core.output.sql.columns import Column, Kind, kind_of
 from airflow_provider_llm._core.output.sql.dialects import Dialect
 from airflow_provider_llm._core.output.sql.layout import Role, takes
 from airflow_provider_llm._core.output.sql.state import DIGEST, LONGEST_VERSION
 from airflow_provider_llm._core.output.sql.values import fitted, storable
+from airflow_provider_llm._core.storage.values import text_values
 
 _SEPARATOR, _NULL = pa.scalar(b"\xff"), "\0"  # no text holds the first
 

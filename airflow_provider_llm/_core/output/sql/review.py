@@ -14,10 +14,10 @@ from airflow_provider_llm._core.output.sql import state as states
 from airflow_provider_llm._core.output.sql.changes import Found, own_entry
 from airflow_provider_llm._core.output.sql.comparison import Comparison
 from airflow_provider_llm._core.output.sql.layout import Role, key_names
+from airflow_provider_llm._core.output.sql.merge import BLOCK, Matches, Stage, source_values, statements
 from airflow_provider_llm._core.output.sql.session import Connector, Session
-from airflow_provider_llm._core.output.sql.stage import BLOCK, Matches, Stage, source_values, statements
 from airflow_provider_llm._core.planning.plan import PlanFiles, Reading, chunk_name, fingerprint
-from airflow_provider_llm._core.storage.spool import Spool, piles_for
+from airflow_provider_llm._core.storage.spool import Spool, partitions_for
 from airflow_provider_llm._core.storage.tables import BLOCK_ROWS, KEY, write_table
 
 # A line for each row of a plan.
@@ -82,10 +82,10 @@ def reviewed(
         write_table(folder / chunk_name("marks", chunk), marks)
     if uncached and holds.rows:
         # A stored answer serves better, since the output then shows it.
-        piles = piles_for(plan.rows)
-        lacking = Spool(pa.schema([("key", KEY)]), scratch).add_by_key(uncached(files), piles)
-        for pile, held_rows in Spool(_HOLDS, scratch).add_by_key(holds.pieces(0), piles):
-            numbers = held_rows["number"].filter(pc.is_in(held_rows["key"], lacking.take(pile)["key"]))
+        partitions = partitions_for(plan.rows)
+        lacking = Spool(pa.schema([("key", KEY)]), scratch).add_by_key(uncached(files), partitions)
+        for partition, held_rows in Spool(_HOLDS, scratch).add_by_key(holds.pieces(0), partitions):
+            numbers = held_rows["number"].filter(pc.is_in(held_rows["key"], lacking.take(partition)["key"]))
             reasons.add(
                 pa.table([numbers, pa.repeat(_HELD, len(numbers))], reasons.schema.names), pc.divide(numbers, BLOCK)
             )

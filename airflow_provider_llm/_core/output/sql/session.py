@@ -16,14 +16,12 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import tenacity
 
-from airflow_provider_llm._core.contract.database import Database
 from airflow_provider_llm._core.contract.errors import InputError, Interrupted, LLMError, RecordError
-from airflow_provider_llm._core.contract.sql import SQLTable
+from airflow_provider_llm._core.contract.sql import Database, SQLTable
 from airflow_provider_llm._core.output.sql.columns import Column
-from airflow_provider_llm._core.output.sql.dialects import DIALECTS, Dialect
-from airflow_provider_llm._core.output.sql.loading import Link
-from airflow_provider_llm._core.sources.sql_query import fetch
-from airflow_provider_llm._core.sources.sql_text import is_lock_wait, is_passing
+from airflow_provider_llm._core.output.sql.dialects import DIALECTS, Dialect, Link
+from airflow_provider_llm._core.sources.sql.query import fetch
+from airflow_provider_llm._core.sources.sql.statement import is_lock_wait, is_passing
 
 log = logging.getLogger(__name__)
 

@@ -11,24 +11,21 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.contract.database import Database
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.contract.requests import digest
 from airflow_provider_llm._core.contract.results import PREDICTED
-from airflow_provider_llm._core.contract.sql import SQLTable
+from airflow_provider_llm._core.contract.sql import Database, SQLTable
 from airflow_provider_llm._core.contract.words import counted
-from airflow_provider_llm._core.output.flat import flattened, read_flattened, write_flattened
-from airflow_provider_llm._core.output.owners import HasLeft, Owner
-from airflow_provider_llm._core.output.sinks import Sink
+from airflow_provider_llm._core.output.folder_lock import HasLeft, Owner
+from airflow_provider_llm._core.output.sink import Sink, flattened, read_flattened, write_flattened
 from airflow_provider_llm._core.output.sql import state as states
 from airflow_provider_llm._core.output.sql.changes import Action, writer_name
 from airflow_provider_llm._core.output.sql.columns import Column, Kind, kind_of
 from airflow_provider_llm._core.output.sql.digests import cells, digests
 from airflow_provider_llm._core.output.sql.layout import Role, column_named, new_column, role_of
-from airflow_provider_llm._core.output.sql.merge import Merge
+from airflow_provider_llm._core.output.sql.merge import Merge, Stage, require_room, source_values, statements
 from airflow_provider_llm._core.output.sql.review import MARKS
 from airflow_provider_llm._core.output.sql.session import Connector, Session
-from airflow_provider_llm._core.output.sql.stage import Stage, require_room, source_values, statements
 from airflow_provider_llm._core.output.sql.statements import STAGE, Statements
 from airflow_provider_llm._core.output.sql.values import lost_rows
 from airflow_provider_llm._core.output.sql.widening import widen

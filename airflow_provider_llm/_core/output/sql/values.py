@@ -14,10 +14,10 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.output.json_values import plain_values, text_values
 from airflow_provider_llm._core.output.sql.columns import Column, Kind, kind_of
 from airflow_provider_llm._core.output.sql.dialects import Dialect
 from airflow_provider_llm._core.storage.tables import numbers
+from airflow_provider_llm._core.storage.values import plain_values, text_values
 
 _ARROW_TYPES = {
     Kind.BOOL: pa.bool_(),

@@ -1,0 +1,145 @@
+"""A table job in an Airflow task. Kept apart from the operator, so that parsing a DAG loads none of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, Self
+
+from airflow_provider_llm._airflow.access import AirflowAccess, configured_work_dir, require_one_machine
+from airflow_provider_llm._airflow.arguments import TableTask
+from airflow_provider_llm._airflow.execution import (
+    Context,
+    explained,
+    logical_date,
+    supervised,
+    task_run,
+    this_try,
+    watch_of,
+)
+from airflow_provider_llm._airflow.handle import Handle
+from airflow_provider_llm._airflow.reporting import announce_run, leave_note, report_receipt
+from airflow_provider_llm._backends import backends
+from airflow_provider_llm._core.contract.errors import InputError
+from airflow_provider_llm._core.contract.spec import TableSpec
+from airflow_provider_llm._core.job import execute as steps
+from airflow_provider_llm._core.job.estimate import estimate_in_words
+from airflow_provider_llm._core.job.receipt import Outcome, Receipt
+from airflow_provider_llm._core.job.runtime import Runtime
+from airflow_provider_llm._core.parsing.types import answer_type_for
+from airflow_provider_llm._core.planning.plan import Plan
+from airflow_provider_llm._core.run.loop import Run
+from airflow_provider_llm._core.storage.names import TaskRun
+from airflow_provider_llm.triggers.jobs import LLMJobsTrigger
+
+if TYPE_CHECKING:
+    from airflow_provider_llm.operators.table import LLMTableOperator
+
+
+def describe(task: TableTask) -> TableSpec:
+    return within_timeout(TableSpec.of(task._arguments()), task)
+
+
+def within_timeout(job: TableSpec, task: TableTask) -> TableSpec:
+    # Airflow does not count deferred time against execution_timeout, so it becomes our deadline.
+    if task.execution_timeout and task.execution_timeout < job.settings.policy.deadline:
+        policy = job.settings.policy.model_copy(update={"deadline": task.execution_timeout})
+        return replace(job, settings=job.settings.model_copy(update={"policy": policy}))
+    return job
+
+
+class TaskRuntime(Runtime):
+    def __init__(
+        self, task: TableTask, context: Context, *, defers: bool = False, handle: Handle | None = None
+    ) -> None:
+        """`handle` is given on waking, when the run has been named already."""
+        self.job = describe(task)
+        conn_id = self.job.settings.target.conn_id
+        access = AirflowAccess(conn_id)
+        work_dir = access.work_dir(handle.work_dir if handle else self.job.work_dir)
+        super().__init__(access, backends(access), work_dir, this_try(context))
+        self._task, self._context, self._defers = task, context, defers
+        self.logical_date = logical_date(context)
+        if handle is None:
+            if not (self.job.work_dir or configured_work_dir() or self.job.table.estimate_only):
+                require_one_machine(task.executor, "the task's work_dir or [llm] work_dir (AIRFLOW__LLM__WORK_DIR)")
+            column = self.job.table.output_column
+            handle = Handle(work_dir=work_dir.uri, task=task_run(context), conn_id=conn_id, output_column=column)
+        self.handle = handle
+
+    def template_context(self) -> tuple[Mapping[str, Any], Mapping[str, Callable[..., Any]]]:
+        environment = self._task.get_template_env()
+        names = {**environment.globals, **self._context}
+        if "var" in names:
+            names["var"] = {kind: _Remembered(accessor) for kind, accessor in names["var"].items()}
+        if "conn" in names:
+            names["conn"] = _Remembered(names["conn"])
+        return names, environment.filters
+
+    def task_run(self, plan: Plan | None) -> TaskRun:
+        return self.handle.task
+
+    def announced(self) -> Self:
+        """Before the input is read, so that what earlier tries cost stays in view if this one gets no further."""
+        announce_run(self._context, self.handle)
+        return self
+
+    def attending(self, run: Run) -> AbstractContextManager[None]:
+        return supervised(self._task, self._context, self.handle, run)
+
+    def complete(self, run: Run) -> None:
+        if not self._defers:
+            run.complete()
+        elif wait := run.advance():
+            trigger = LLMJobsTrigger(wait.model_dump(mode="json"), watch_of(self._context, self.handle, run))
+            self._task.defer(trigger=trigger, method_name="execute_complete")
+
+
+class _Remembered:
+    """Asks Airflow for each variable or connection once, not once for each row."""
+
+    def __init__(self, accessor: Any) -> None:
+        self.__get = cache(lambda name: getattr(accessor, name))
+        self.__ask = accessor.get
+        self.__asked: dict[str, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in ("unsafe_callable", "alters_data", "jinja_pass_arg"):
+            raise AttributeError(name)
+        try:
+            return self.__get(name)
+        except Exception as error:
+            raise InputError(f"The prompt uses {name!r}, which Airflow cannot provide: {error}") from None
+
+    def get(self, *args: Any, **kwargs: Any) -> Any:
+        call = repr((args, kwargs))
+        if call not in self.__asked:
+            self.__asked[call] = self.__ask(*args, **kwargs)
+        return self.__asked[call]
+
+
+@explained
+def execute(task: LLMTableOperator, context: Context) -> Receipt:
+    runtime = TaskRuntime(task, context, defers=task._options().deferrable).announced()
+    outcome = steps.execute(runtime.job, runtime)
+    if not runtime.job.table.estimate_only:
+        return publish(context, outcome)
+    leave_note(context, "estimated", estimate_in_words(outcome.receipt["estimate"]))
+    return outcome.receipt
+
+
+@explained
+def resume(task: LLMTableOperator, context: Context, event: dict[str, Any]) -> Receipt:
+    handle = Handle.model_validate(event["run"]["handle"])
+    runtime = TaskRuntime(task, context, defers=task._options().deferrable, handle=handle).announced()
+    run = handle.open(answer_type_for(runtime.job.output_type), event["run"]["pass_id"])
+    return publish(context, steps.go_on(runtime.job, runtime, run))
+
+
+def publish(context: Context, outcome: Outcome) -> Receipt:
+    report_receipt(context, outcome.receipt)
+    if outcome.error:
+        raise outcome.error
+    return outcome.receipt

@@ -1,1 +1,0 @@
-"""Stored answers: how they are judged, kept and found again."""

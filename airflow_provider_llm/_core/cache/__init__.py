@@ -1,0 +1,1 @@
+"""The stored answers: how they are kept, and found again."""

@@ -1,0 +1,225 @@
+"""Answers as they are stored: Parquet files that hold what the model said, and no prompt."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_llm._core.cache.version_1 import part_of
+from airflow_provider_llm._core.contract.results import SERVER_CONTEXT, UNKNOWN_FINISH, Result, about_the_row
+from airflow_provider_llm._core.ledger.events import Totals
+from airflow_provider_llm._core.ledger.state import PartState
+from airflow_provider_llm._core.parsing.types import AnswerType, packed
+from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.spool import Spool
+from airflow_provider_llm._core.storage.tables import (
+    BLOCK_BYTES,
+    BLOCK_ROWS,
+    KEY,
+    StoredTable,
+    TableWriter,
+    numbers,
+    stretches,
+)
+
+SEGMENT = pa.schema(
+    [
+        ("key", KEY),
+        ("row", pa.int64()),  # the row that paid, in the plan that bought it
+        ("status", pa.string()),
+        ("text", pa.string()),
+        ("data", pa.binary()),  # an embedding as float32, a file, or the findings behind a prediction
+        ("error", pa.string()),
+        ("error_code", pa.string()),
+        ("model", pa.string()),
+        ("input_tokens", pa.int64()),
+        ("output_tokens", pa.int64()),
+        ("cost_usd", pa.float64()),
+        ("cache_read_tokens", pa.int64()),
+        ("cache_write_tokens", pa.int64()),
+        ("cache_saved_usd", pa.float64()),
+        ("retry", pa.bool_()),  # another round could do better
+        ("final", pa.bool_()),  # later runs take it as this request's outcome
+        ("answered_at", pa.float64()),
+        ("max_tokens", pa.int64()),
+        ("wire", pa.string()),
+        ("buyer", pa.string()),  # the pass that paid or, in format version 1, its part
+        ("agreement", pa.float64()),  # the min_agreement under which a prediction was made
+    ]
+)
+# Error codes of requests that may have been billed, though no answer arrived.
+NO_REPLY, BAD_REPLY = "no_reply", "bad_reply"
+_CACHE = ("cache_read_tokens", "cache_write_tokens", "cache_saved_usd")
+_NOT_IN_VERSION_1 = (*_CACHE, "agreement")
+_OTHER_BYTES = 150  # of a row, beside its answer
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One file of answers. `only` narrows `blocks` to those that can hold what is looked for."""
+
+    file: Location
+    rows: int = 0  # where it is known
+    only: tuple[int, ...] | None = None
+
+    def read(self, columns: Sequence[str] = SEGMENT.names) -> pa.Table:
+        return pa.concat_tables([*self.blocks(columns), SEGMENT.empty_table().select(columns)])
+
+    def blocks(self, columns: Sequence[str] = SEGMENT.names, only: Sequence[int] | None = None) -> Iterator[pa.Table]:
+        stored = StoredTable(self.file, "Restore it. Or delete it, and its answers are bought again.")
+        for block in stored.blocks(columns, self.only if only is None else only):
+            if "buyer" in columns and "buyer" not in block.column_names:
+                block = block.append_column("buyer", pa.repeat(part_of(self.file), len(block)))
+            for name in _NOT_IN_VERSION_1:
+                if name in columns and name not in block.column_names:
+                    block = block.append_column(name, pa.nulls(len(block), SEGMENT.field(name).type))
+            yield block.select(columns)
+
+
+class SegmentWriter:
+    """Judges and prices the results of one part, and writes them to a local file."""
+
+    def __init__(
+        self, file: Path, part: PartState, index: pa.Table, answer_type: AnswerType | None, now: float
+    ) -> None:
+        planned = part.owner.planned
+        self.file = file
+        self._index = index.select(["key", "row"])
+        self._answer_type = answer_type
+        self._price = planned.tariff.price(live=part.part.live)
+        self._caching = planned.tariff.caching(planned.settings.target.service, live=part.part.live)
+        self._model = planned.settings.target.model
+        self._last_round = part.part.round >= planned.settings.policy.max_rounds
+        self._constants = {
+            "answered_at": now,
+            "max_tokens": None if planned.plan.has_raw_bodies else planned.settings.generation.max_tokens,
+            "wire": planned.wire,
+            "buyer": planned.pass_id,
+            "agreement": None,
+        }
+        self._writer = TableWriter(file, SEGMENT)
+        self._lines: list[tuple[Any, ...]] = []
+        self._held_bytes = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._flush()
+        self._writer.__exit__()
+
+    def add(self, place: int, result: Result) -> None:
+        status, error = result.status, result.error
+        data = stored_data(result)
+        judge = self._answer_type
+        if status == "ok" and judge and (error := judge.problem(result.text if judge.payload == "text" else data)):
+            status = "invalid"
+        if status == "error":
+            retry = result.retryable and result.error_code not in (SERVER_CONTEXT, UNKNOWN_FINISH)
+            final = not retry and is_remembered(result.error_code, error)
+        else:
+            retry = status == "invalid"
+            final = not retry or self._last_round
+        cost, cache_saved = self._price.bill(result, self._caching) if self._price else (None, None)
+        self._lines.append(
+            (
+                place,
+                status,
+                result.text,
+                data,
+                error,
+                result.error_code,
+                result.model or self._model,
+                result.input_tokens,
+                result.output_tokens,
+                cost,
+                result.cache_read_tokens,
+                result.cache_write_tokens,
+                cache_saved,
+                retry,
+                final,
+            )
+        )
+        self._held_bytes += len(result.text or data or "")
+        if len(self._lines) >= BLOCK_ROWS or self._held_bytes >= BLOCK_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if not self._lines:
+            return
+        places, *columns = zip(*self._lines, strict=True)
+        arrays = [
+            *self._index.take(pa.array(places, pa.int64())).columns,
+            *(pa.array(column, field.type) for column, field in zip(columns, list(SEGMENT)[2:], strict=False)),
+            *(pa.repeat(pa.scalar(v, SEGMENT.field(name).type), len(places)) for name, v in self._constants.items()),
+        ]
+        self._writer.write(pa.table(arrays, schema=SEGMENT))
+        self._lines, self._held_bytes = [], 0
+
+
+def is_remembered(code: str | None, message: str | None) -> bool:
+    """Whether later runs take an error as the outcome. An unknown finish was billed, and a context can be raised."""
+    return code == UNKNOWN_FINISH or (code != SERVER_CONTEXT and about_the_row(code, message))
+
+
+def stored_data(result: Result) -> bytes | None:
+    if isinstance(result.body, bytes):
+        return result.body
+    return packed(result.embedding) if result.embedding else None
+
+
+def answer_bytes(answers: pa.Table) -> pa.ChunkedArray:
+    """About the memory that each row takes."""
+    lengths = (pc.binary_length(answers[name]).cast(pa.int64()).fill_null(0) for name in ("text", "data", "error"))
+    return reduce(pc.add, lengths, _OTHER_BYTES)
+
+
+def totals_of(segment: Path) -> Totals:
+    table = Segment(Location.local(segment)).read(["status", "input_tokens", "output_tokens", "cost_usd", *_CACHE])
+    return totals_in(table).model_copy(update={name: pc.sum(table[name], min_count=0).as_py() for name in _CACHE})
+
+
+def totals_in(table: pa.Table) -> Totals:
+    return Totals(
+        counts=Counter({line["values"]: line["counts"] for line in table["status"].value_counts().to_pylist()}),
+        input_tokens=pc.sum(table["input_tokens"], min_count=0).as_py(),
+        output_tokens=pc.sum(table["output_tokens"], min_count=0).as_py(),
+        cost_usd=pc.sum(table["cost_usd"], min_count=0, skip_nulls=False).as_py(),
+    )
+
+
+class AnswerBlocks:
+    """Finds answers in two steps: a join over the narrow columns, then only the blocks that hold a hit."""
+
+    _BLOCK = 1 << 24  # an address is block * _BLOCK + place
+
+    def __init__(self) -> None:
+        self._blocks: list[tuple[Segment, int]] = []
+
+    def scan(self, segment: Segment, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """With an `address` column. Addresses ascend in the order of scanning."""
+        for place, table in enumerate(segment.blocks(columns)):
+            address = len(self._blocks) * self._BLOCK
+            self._blocks.append((segment, place if segment.only is None else segment.only[place]))
+            yield table.append_column("address", numbers(address, len(table)))
+
+    def pick(self, picks: Spool, table: pa.Table) -> None:
+        """Note rows whose `address` is to be fetched."""
+        picks.add(table, pc.divide(table["address"], self._BLOCK))
+
+    def fetch(self, picks: Spool, columns: Sequence[str] = SEGMENT.names) -> Iterator[tuple[pa.Table, pa.Table]]:
+        """A stretch of picks at a time, with the answers that they point to."""
+        for block, picked in picks:
+            segment, group = self._blocks[block]
+            [answers] = segment.blocks(columns, [group])
+            picked = picked.sort_by("address")
+            places = pc.subtract(picked["address"], block * self._BLOCK)
+            for cut in stretches(answer_bytes(answers).take(places), BLOCK_BYTES):  # an answer can be picked many times
+                yield picked[cut], answers.take(places[cut])

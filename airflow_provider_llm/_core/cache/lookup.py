@@ -1,0 +1,251 @@
+"""Sets a plan against the stored answers: what is reused, and what is left to send."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_llm._core.cache.files import SEGMENT, AnswerBlocks, Segment, is_remembered
+from airflow_provider_llm._core.contract.results import PREDICTED, SERVER_CONTEXT, UNKNOWN_FINISH
+from airflow_provider_llm._core.ledger.state import Pass, State
+from airflow_provider_llm._core.parsing.types import AnswerType
+from airflow_provider_llm._core.planning.plan import INDEX, PlanFiles
+from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.names import new_id
+from airflow_provider_llm._core.storage.spool import Spool, key_tags, partitions_for
+from airflow_provider_llm._core.storage.tables import KEY, StoredTable, TableWriter, is_first
+
+KEYS = pa.schema([("key", KEY)])
+# Each request with its best stored outcome, and the one to try if today's output_type rejects that.
+_PICKS = pa.schema([*INDEX, ("address", pa.int64()), ("fallback", pa.int64())])
+_ROWS_SORTED_TOGETHER = 200_000
+_MOST_TAGS = 100_000  # with more, nearly every block would be read anyway
+
+NARROW = ("key", "status", "error_code", "final", "answered_at", "max_tokens", "wire", "buyer", "agreement")
+CANDIDATES = pa.schema([("key", pa.binary(16)), ("ok", pa.bool_()), ("rank", pa.float64()), ("address", pa.int64())])
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A local file of requests to send, in the form of `INDEX` and in row order."""
+
+    file: Path
+    count: int
+
+    def blocks(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        return StoredTable(Location.local(self.file), "").blocks(columns)
+
+    def keys(self) -> pa.Array:
+        """All of them, in memory."""
+        return StoredTable(Location.local(self.file), "").read(["key"])["key"].combine_chunks()
+
+    def without(self, keys: pa.Array, scratch: Path) -> Pending:
+        wanted, rest, start = pc.invert(pc.is_in(self.keys(), keys)), PendingWriter(scratch), 0
+        for block in self.blocks():
+            rest.add(block.filter(wanted.slice(start, len(block))))
+            start += len(block)
+        return rest.close()
+
+
+@dataclass(frozen=True)
+class Lookup:
+    pending: Pending
+    reused_file: Path
+    reused: int  # distinct requests
+    reused_failures: int
+
+
+class PendingWriter:
+    """Takes requests in any order."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._spool, self._file = Spool(INDEX, scratch), scratch / f"pending-{new_id()}.parquet"
+
+    def add(self, requests: pa.Table) -> None:
+        self._spool.add(requests, pc.divide(requests["row"], _ROWS_SORTED_TOGETHER))
+
+    def close(self) -> Pending:
+        with TableWriter(self._file, INDEX) as writer:
+            for _, requests in self._spool:
+                writer.write(requests.sort_by("row"))
+        return Pending(writer.file, writer.rows)
+
+
+def tags_of(files: PlanFiles) -> pa.Array | None:
+    """What a cache needs to pass over the blocks that a small plan has no use for."""
+    if files.plan.rows > _MOST_TAGS:
+        return None
+    return pa.concat_arrays([key_tags(table["key"]) for table in files.keyed(["key"])])
+
+
+def look_up(
+    files: PlanFiles,
+    visibility: Visibility,
+    answer_type: AnswerType,
+    *,
+    settled: Iterable[pa.Table],
+    own: Sequence[Segment],
+    shared: Sequence[Segment],
+    scratch: Path,
+) -> Lookup:
+    """`settled` are the keys for which this pass has its outcome. `own` hold what this run bought or reused before."""
+    blocks, partitions = AnswerBlocks(), partitions_for(files.plan.rows + sum(segment.rows for segment in shared))
+    wanted = Spool(INDEX, scratch).add_by_key(files.keyed(INDEX.names), partitions)
+    done, stored = Spool(KEYS, scratch).add_by_key(settled, partitions), Spool(CANDIDATES, scratch)
+    for segments, is_own in ((own, True), (shared, False)):
+        tables = (table for segment in segments for table in blocks.scan(segment, NARROW))
+        stored.add_by_key((visibility.candidates(table, own=is_own) for table in tables), partitions)
+    pending, picks, failures = PendingWriter(scratch), Spool(_PICKS, scratch), 0
+
+    def queue(requests: pa.Table, into: Spool) -> None:
+        pending.add(requests.filter(requests["address"].is_null()))
+        blocks.pick(into, requests.filter(requests["address"].is_valid()))
+
+    for partition, requests in wanted:
+        queue(_with_outcomes(_distinct(requests, done.take(partition)), stored.take(partition)), picks)
+    with TableWriter(scratch / f"reused-{new_id()}.parquet", SEGMENT) as reused:
+        while picks.rows:
+            tried, picks = picks, Spool(_PICKS, scratch)
+            for requests, answers in blocks.fetch(tried):
+                answers, usable = _judged(answers, answer_type, visibility)
+                answers = answers.filter(usable)
+                failures += pc.sum(is_failure(answers), min_count=0).as_py()
+                reused.write(answers.set_column(1, "row", pa.nulls(len(answers), pa.int64())))
+                rest = requests.filter(pc.invert(usable))
+                queue(_picking(rest, rest["fallback"], pa.nulls(len(rest), pa.int64())), picks)
+    return Lookup(pending.close(), reused.file, reused.rows, failures)
+
+
+def is_failure(answers: pa.Table) -> pa.ChunkedArray:
+    return pc.invert(pc.is_in(answers["status"], pa.array(["ok", PREDICTED])))
+
+
+def _distinct(requests: pa.Table, done: pa.Table) -> pa.Table:
+    """The first row of each request that is not done."""
+    keys = requests["key"].combine_chunks()
+    return requests.filter(pc.and_not(is_first(keys), pc.is_in(keys, done["key"].combine_chunks())))
+
+
+def _with_outcomes(requests: pa.Table, candidates: pa.Table) -> pa.Table:
+    """A good answer comes first, however many failures are newer."""
+
+    def best(among: pa.Table) -> pa.ChunkedArray:
+        among = among.sort_by([("rank", "descending"), ("address", "descending")])
+        return among["address"].take(pc.index_in(requests["key"], among["key"].combine_chunks()))
+
+    good, other = best(candidates.filter(candidates["ok"])), best(candidates.filter(pc.invert(candidates["ok"])))
+    return _picking(requests, pc.coalesce(good, other), pc.if_else(good.is_valid(), other, None))
+
+
+def _picking(requests: pa.Table, address: pa.ChunkedArray, fallback: pa.ChunkedArray) -> pa.Table:
+    return pa.table([*requests.select(INDEX.names).columns, address, fallback], schema=_PICKS)
+
+
+def _taken_for_cut_off(answers: pa.Table) -> pa.ChunkedArray:
+    """The first release stored a finish reason that it did not know as a cut-off. Another try can do better."""
+    unknown = pc.and_(pc.equal(answers["status"], "truncated"), pc.equal(answers["error_code"], UNKNOWN_FINISH))
+    none_given = pc.match_substring_regex(answers["error"], r"\(reason: (None)?\)")
+    return pc.and_not(unknown, none_given).fill_null(False)
+
+
+def _judged(answers: pa.Table, answer_type: AnswerType, visibility: Visibility) -> tuple[pa.Table, pa.Array]:
+    """Judge the answers again: a validator can change while the schema, and so the key, stays."""
+    status, payloads = answers["status"], answers[answer_type.payload]
+    finished = pc.is_in(status, pa.array(["ok", "invalid", PREDICTED]))
+    # Labels and short typed answers repeat, so each is judged once.
+    distinct = payloads.filter(finished).unique()
+    passes = pa.array([answer_type.problem(payload) is None for payload in distinct.to_pylist()], pa.bool_())
+    good = pc.and_(finished, passes.take(pc.index_in(payloads, distinct)).fill_null(False))
+    still_invalid = pc.and_(pc.equal(status, "invalid"), visibility.failure_stands(answers))
+    usable = pc.if_else(finished, pc.or_(good, still_invalid), pc.invert(_taken_for_cut_off(answers)))
+    usable = usable.combine_chunks()
+    is_error = pc.equal(status, "error").combine_chunks()
+    errors = answers.select(["error_code", "error"]).filter(is_error).to_pylist()
+    stand = pa.array([is_remembered(error["error_code"], error["error"]) for error in errors], pa.bool_())
+    status = pc.if_else(pc.and_(good, pc.equal(status, "invalid")), "ok", status)
+    return answers.set_column(2, "status", status), pc.replace_with_mask(usable, is_error, stand)
+
+
+@dataclass(frozen=True)
+class Visibility:
+    own_buyers: frozenset[str]  # no setting hides what this run bought
+    seen_before: tuple[tuple[float, float], ...]  # or what its finished passes could reuse, from one time to another
+    since: float  # for all other answers
+    # With retry_failed, failures stand only if these bought them: else each retry would buy them once more.
+    failures_of: frozenset[str] | None
+    max_tokens: int
+    wire: str
+    min_agreement: float = 1.0  # a prediction serves if it was made under this promise or a stricter one
+    # The rows that a promise counts are fixed at the first try, so another run's later predictions do not serve.
+    predicted_before: float = 0.0
+
+    @classmethod
+    def of(cls, state: State) -> Self:
+        current = state.current
+        alike = [p for p in state.passes if p.planned.plan.settings_digest == current.planned.plan.settings_digest]
+        retried = [p for p in alike if p is current or current.by.is_retry_of(p.by)]
+        awaited = {pass_id for p in retried for turn in p.turns for pass_id, _ in turn.rounds[0].holders}
+        return cls(
+            own_buyers=_buyers(state, alike),
+            seen_before=tuple((oldest_reused(p), p.ended_at) for p in alike if p.receipt and p.policy.reuse),
+            since=oldest_reused(current),
+            failures_of=_buyers(state, retried) | awaited if current.policy.retry_failed else None,
+            max_tokens=current.planned.settings.generation.max_tokens,
+            wire=current.planned.wire,
+            min_agreement=current.policy.min_agreement or 1.0,
+            predicted_before=state.passes[0].started_at,
+        )
+
+    def candidates(self, stored: pa.Table, *, own: bool = False) -> pa.Table:
+        """Of rows with the `NARROW` columns and an address, those that may do. A higher rank is better.
+
+        A cut-off stands until max_tokens rises or, if the server's context caused it, until `wire` changes.
+        A rejection stands until max_tokens falls or `wire` changes, since either may have been its cause.
+        """
+        status, at, max_tokens = stored["status"], stored["answered_at"], stored["max_tokens"]
+        ours = pc.or_(_among(stored["buyer"], self.own_buyers), own)
+        periods = (pc.and_(pc.greater_equal(at, start), pc.less_equal(at, end)) for start, end in self.seen_before)
+        seen = reduce(pc.or_, periods, ours)
+        ok, error = pc.equal(status, "ok"), pc.equal(status, "error")
+        code, rewired = stored["error_code"].fill_null(""), pc.not_equal(stored["wire"], self.wire)
+        roomier = pc.if_else(pc.equal(code, SERVER_CONTEXT), rewired, pc.less(max_tokens, self.max_tokens))
+        outgrown = pc.and_(pc.equal(status, "truncated"), roomier.fill_null(False))
+        rejected = pc.and_(error, pc.not_equal(code, UNKNOWN_FINISH))
+        changed = pc.or_(pc.fill_null(pc.greater(max_tokens, self.max_tokens), False), rewired)
+        stands = pc.and_not(self.failure_stands(stored), pc.or_(outgrown, pc.and_(rejected, changed)))
+        sure_enough = pc.fill_null(pc.greater_equal(stored["agreement"], self.min_agreement), False)
+        predicted = pc.and_(sure_enough, pc.or_(ours, pc.less_equal(at, self.predicted_before)))
+        # Today's output_type may accept what was invalid.
+        may_do = reduce(pc.or_, [ok, pc.equal(status, "invalid"), stands, predicted])
+        merits = [stored["final"], pc.invert(error), ours, seen]
+        merit = reduce(lambda sum_, flag: pc.add(pc.multiply(sum_, 2), flag.cast(pa.float64())), merits, 0.0)
+        table = pa.table(
+            [stored["key"], ok, pc.add(pc.multiply(merit, 1e10), at), stored["address"]], schema=CANDIDATES
+        )
+        return table.filter(pc.and_(may_do, pc.or_(seen, pc.greater_equal(at, self.since))))
+
+    def failure_stands(self, stored: pa.Table) -> pa.ChunkedArray:
+        if self.failures_of is None:
+            return stored["final"]
+        return pc.and_(stored["final"], _among(stored["buyer"], self.failures_of))
+
+
+def oldest_reused(owner: Pass) -> float:
+    if not owner.policy.reuse:
+        return float("inf")
+    return owner.started_at - owner.policy.reuse_for.total_seconds() if owner.policy.reuse_for else 0.0
+
+
+def _buyers(state: State, passes: list[Pass]) -> frozenset[str]:
+    ids = {owner.id for owner in passes}
+    return frozenset(ids | {part_id for part_id, part in state.parts.items() if part.owner.id in ids})
+
+
+def _among(buyers: pa.ChunkedArray, ids: frozenset[str]) -> pa.ChunkedArray:
+    return pc.is_in(buyers, pa.array(list(ids), pa.string()))

@@ -1,0 +1,291 @@
+"""One checked description of a table job. Operators, the command line and `run_table` all build it here."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
+
+import jinja2
+from pydantic import BaseModel, Field, PlainValidator
+
+from airflow_provider_llm._core.contract.arguments import JobArguments, Prompt, WholeJobArguments
+from airflow_provider_llm._core.contract.errors import InputError
+from airflow_provider_llm._core.contract.settings import (
+    Generation,
+    Model,
+    Policy,
+    Settings,
+    SourceOptions,
+    Strict,
+    Target,
+    checked,
+)
+from airflow_provider_llm._core.contract.sql import Query, SQLTable, check_query, check_table, comes_later
+
+_NOT_ROWS = (str, bytes, bytearray, memoryview, os.PathLike, Mapping, set, frozenset)
+
+_OF_ROW = r"""row(?:\.(?P<attribute>[^\W\d]\w*)|\[\s*["']?(?P<item>[^]"'{}]+)["']?\s*\])"""
+_NAMED = re.compile(rf"""(?:\{{\s*|\$|%\(){_OF_ROW}(?:[^{{}}\n]*\}}|\)\w)?""")
+_BARE = re.compile(
+    r"""
+    \\[a-z]+(?:\{[^{}]*\})+  # LaTeX, which is passed over
+    | \$?\{\s*(\w[\w -]*)(?:\.\w+|\[\w+\])*(?:![rsa])?(?::[<>^.,0][^\s{}]*|\|[^{}]*)?\}
+    | %\((\w[\w -]*)\)[-#+.\d]*[a-z]
+    | (?<!")\$([^\W\d]\w*)  # but not JSON Schema's "$id"
+    """,
+    re.VERBOSE,
+)
+
+OutputFormat = Literal["parquet", "jsonl", "csv", "csv_exact", "xlsx"]
+
+
+def is_a(value: object, library: str, name: str) -> bool:
+    """`isinstance` that imports nothing: a library that nobody has loaded has no instances."""
+    return isinstance(value, getattr(sys.modules.get(library), name, ()))
+
+
+def speaks_arrow(value: object) -> bool:
+    return hasattr(type(value), "__arrow_c_stream__") or hasattr(type(value), "__arrow_c_array__")
+
+
+def holds_rows(value: object) -> bool:
+    """Whether the value is rows itself, unlike a path or a receipt, which only point to some."""
+    if speaks_arrow(value) or is_a(value, "polars", "LazyFrame") or is_a(value, "pandas", "DataFrame"):
+        return True
+    if isinstance(value, _NOT_ROWS) or not isinstance(value, Iterable):
+        return False
+    # An open file iterates too, but its lines are not its rows.
+    return isinstance(value, Sequence) or not hasattr(value, "readline")
+
+
+def not_a_table(value: object) -> InputError:
+    found = "None" if value is None else type(value).__name__
+    return InputError(
+        "source must be a path or a URI, a pandas or polars frame, an Arrow table or stream, "
+        f"a list or an iterator of dicts or strings, a Query, an SQLTable, or another task's receipt, not {found}."
+    )
+
+
+def refuse_placeholders(name: str, template: str, is_column: Callable[[str], bool] = lambda word: False) -> None:
+    """`{row.text}` is always a mistake, and `{text}` is one where `is_column` says so."""
+    previous = ""
+    for _, kind, text in jinja2.Environment().lex(template):
+        if kind == "data" and previous != "raw_begin":
+            if found := _NAMED.search(text):
+                raise _mistake(name, found[0], found["attribute"] or found["item"])
+            for found in _BARE.finditer(text):
+                if found.lastindex and is_column(column := found[found.lastindex].strip()):
+                    raise _mistake(name, found[0], column)
+        previous = kind
+
+
+def _mistake(name: str, placeholder: str, column: str) -> InputError:
+    meant = "row | tojson" if column == "row" else f"row.{column}" if column.isidentifier() else f"row[{column!r}]"
+    return InputError(
+        f"The {name} template has {placeholder}, which would be sent as it stands for every row. Write "
+        f"{{{{ {meant} }}}}, with double braces and not in an f-string. If the model is meant to see it, "
+        "put it between {% raw %} and {% endraw %}."
+    )
+
+
+def field_values(schema: Mapping[str, Any] | None) -> dict[str, tuple[Any, ...] | None]:
+    """For each field of a JSON schema, the values of its enum or boolean. None for a field of any other type."""
+    if schema is None:
+        return {}
+    definitions = schema.get("$defs", {})
+
+    def resolved(node: Mapping[str, Any]) -> Mapping[str, Any]:
+        return definitions.get(node["$ref"].rpartition("/")[2], {}) if "$ref" in node else node
+
+    def values(node: Mapping[str, Any]) -> tuple[Any, ...] | None:
+        node = resolved(node)
+        if "enum" in node or "const" in node:
+            return tuple(node.get("enum") or [node["const"]])
+        if choices := node.get("anyOf") or node.get("oneOf"):
+            each = [values(choice) for choice in choices]
+            return None if None in each else tuple(value for some in each for value in some or ())
+        return {"boolean": (False, True), "null": (None,)}.get(str(node.get("type")))
+
+    return {name: values(field) for name, field in resolved(schema).get("properties", {}).items()}
+
+
+def _flag_or_column(value: object) -> bool | str:
+    if isinstance(value, str) and value.strip():
+        return {"True": True, "true": True, "False": False, "false": False}.get(value, value)
+    if not isinstance(value, bool):
+        raise ValueError("must be a boolean or a column's name")
+    return value
+
+
+class TableOptions(Strict):
+    source_options: SourceOptions = Field(default_factory=SourceOptions)
+    inputs: str | dict[str, str] | None = None
+    file_columns: tuple[str, ...] = ()
+    subject_column: Annotated[str, Field(min_length=1)] | None = None
+    limit: Annotated[int, Field(ge=0)] | None = None
+    incremental: Annotated[bool | str, PlainValidator(_flag_or_column)] = JobArguments.incremental
+    output_column: Annotated[str, Field(min_length=1)] = JobArguments.output_column
+    output_format: OutputFormat = WholeJobArguments.output_format  # type: ignore[assignment]
+    estimate_only: bool = bool(WholeJobArguments.estimate_only)
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    settings: Settings
+    table: TableOptions
+    output_type: Any
+    source: Any = None
+    prompt: Prompt | None = None
+    system: Prompt | None = None
+    input_file: Any = None
+    destination: Any = None
+    work_dir: Any = None
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        """`arguments` are final values, with their defaults filled in."""
+        check_arguments(arguments)
+        prepared = {"prepared": "input_file" in arguments}
+        return cls(
+            settings=Settings(
+                target=Target.parse(arguments["model"], arguments.get("conn_id"), arguments.get("options")),
+                generation=fields_of(Generation, {**arguments, **prepared}),
+                policy=fields_of(Policy, arguments),
+            ),
+            table=fields_of(TableOptions, arguments),
+            **{name: value for name, value in arguments.items() if name in cls.__dataclass_fields__},
+        )
+
+
+def fields_of(model: type[Model], arguments: Mapping[str, Any]) -> Model:
+    return checked(model, {name: value for name, value in arguments.items() if name in model.model_fields})
+
+
+def check_arguments(arguments: Mapping[str, Any]) -> None:
+    """Raise InputError for whatever can never work. Takes any subset of the arguments, and does no I/O."""
+    for model in (Generation, Policy, TableOptions):
+        if not arguments.keys().isdisjoint(model.model_fields):  # a model's first use builds its validator
+            fields_of(model, arguments)
+    Target.parse(arguments.get("model", JobArguments.model), arguments.get("conn_id"), arguments.get("options"))
+    labels_of(arguments.get("output_type", str))
+    for name in ("prompt", "system"):
+        if arguments.get(name):
+            _check_prompt(name, arguments[name])
+    for name in ("destination", "work_dir", "input_file"):
+        if name == "destination" and isinstance(arguments.get(name), SQLTable):
+            check_table(arguments[name])
+        elif name in arguments and not is_place(arguments[name]):
+            raise InputError(f"{name} must be a path or a URI, not {type(arguments[name]).__name__}.")
+    if "source" in arguments:
+        _check_source(arguments["source"])
+    if "incremental" in arguments and fields_of(TableOptions, arguments).incremental:
+        _check_incremental(arguments)
+    if arguments.get("limit") is not None and getattr(arguments.get("destination"), "delete_missing", False):
+        raise InputError(
+            "delete_missing cannot be used with limit: the rows past the limit would be taken for missing, and "
+            "deleted. Leave one of them out."
+        )
+    if "reuse" in arguments and fields_of(Policy, arguments).reuse == "any":
+        _check_borrowing(fields_of(Generation, {**arguments, "prepared": "input_file" in arguments}))
+    if arguments.get("min_agreement") is not None:
+        _check_predicting(arguments)
+    if arguments.get("prompt") and arguments.get("inputs"):
+        raise InputError("Give either prompt or inputs.")
+    if "input_file" in arguments and ("source" in arguments or arguments.get("prompt") or arguments.get("system")):
+        raise InputError("Give either input_file, or source and prompt.")
+
+
+def _check_incremental(arguments: Mapping[str, Any]) -> None:
+    if "input_file" in arguments:
+        raise InputError("incremental cannot be used with an input_file, which has no keys. Give source and prompt.")
+    if "destination" in arguments and not isinstance(arguments["destination"], SQLTable):
+        raise InputError(
+            "incremental needs an SQLTable as the destination, since only that remembers which rows were answered. "
+            "Give one, or leave incremental out: stored answers are reused either way."
+        )
+
+
+def _check_source(source: object) -> None:
+    if _is_estimate(source):
+        raise InputError(
+            "source is the receipt of an estimate. The task before this one ran with estimate_only=True, so it wrote "
+            "no table. Run that task without estimate_only first."
+        )
+    if isinstance(source, SQLTable):
+        check_table(source)
+        if source.delete_missing:
+            raise InputError("delete_missing is for an SQLTable that is a destination. Leave it out of a source.")
+    elif isinstance(source, Query):
+        check_query(source)
+        for name, table in source.tables.items() if isinstance(source.tables, Mapping) else ():
+            try:
+                if not comes_later(table):
+                    _check_source(table)
+            except InputError as error:
+                raise InputError(f"Query's table {name!r}: {error}") from None
+    elif not (is_place(source) or is_receipt(source) or holds_rows(source)):
+        raise not_a_table(source)
+
+
+def is_place(value: object) -> bool:
+    # Airflow's ObjectStoragePath is no PathLike.
+    return isinstance(value, str | os.PathLike) or hasattr(type(value), "protocol")
+
+
+def is_receipt(value: object) -> bool:
+    return isinstance(value, Mapping) and bool(value.get("destination")) and "format_version" in value
+
+
+def _is_estimate(value: object) -> bool:
+    return isinstance(value, Mapping) and "estimate" in value and "format_version" in value
+
+
+def labels_of(output_type: object) -> tuple[Any, ...]:
+    """The labels of a Literal, and none for the other types that an answer can have."""
+    if output_type is str or (isinstance(output_type, type) and issubclass(output_type, BaseModel)):
+        return ()
+    if get_origin(output_type) is not Literal:
+        raise InputError("output_type must be str, a Literal of labels or a Pydantic model class.")
+    labels = get_args(output_type)
+    if len(labels) < 2 or set(map(type, labels)) not in ({str}, {int}, {bool}):
+        raise InputError("A Literal as output_type needs at least two labels: all texts, all integers or all booleans.")
+    return labels
+
+
+def _check_predicting(arguments: Mapping[str, Any]) -> None:
+    if arguments.get("file_columns") or "input_file" in arguments:
+        what = "an input_file" if "input_file" in arguments else "attachments (file_columns)"
+        raise InputError(f"min_agreement cannot be used with {what}: the classifier reads only the text of prompts.")
+    if labels_of(output_type := arguments.get("output_type", str)):
+        return
+    fields = {} if output_type is str else field_values(output_type.model_json_schema())
+    if not fields or None in fields.values():
+        free = ", ".join(repr(name) for name, values in fields.items() if values is None)
+        raise InputError(
+            "min_agreement needs an output_type whose fields are all closed (enums, Literals and booleans), since a "
+            f"classifier cannot write free text or numbers. Not closed: {free or 'the answer'}."
+        )
+
+
+def _check_borrowing(generation: Generation) -> None:
+    if not generation.may_borrow:
+        what = "an input_file" if generation.prepared else f"task={generation.task!r}"
+        raise InputError(
+            f'reuse="any" is for chat prompts only, not for {what}, where the answers of two models may not be '
+            "comparable. Use reuse=True."
+        )
+
+
+def _check_prompt(name: str, prompt: object) -> None:
+    if isinstance(prompt, str):
+        try:
+            jinja2.Environment().parse(prompt)
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"The {name} template is broken on line {error.lineno}: {error.message}") from None
+        refuse_placeholders(name, prompt)
+    elif not callable(prompt):
+        raise InputError(f"{name} must be a Jinja template or a function of the row.")

@@ -1,0 +1,261 @@
+"""An evaluation's findings in plain words, as an HTML page and as text for a terminal."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from airflow_provider_llm._core.contract.prices import dollars
+from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.evaluation.fields import short
+from airflow_provider_llm._core.evaluation.metrics import FAILED, OTHER, WrongRow, in_natural_order
+from airflow_provider_llm._core.evaluation.statistics import Comparison
+from airflow_provider_llm._core.sources.files.csv import AGREE_COLUMN
+
+_WIDTH, _LEFT, _TOP, _BOTTOM = 900, 56, 14, 264
+_CHAR, _LINE, _APART = 7, 15, 16
+_NAME_CHARS = 26
+
+
+def percent(share: float | None) -> str:
+    return "none" if share is None else f"{share:.1%}"
+
+
+def span(interval: Sequence[float]) -> str:
+    return f"{interval[0]:.1%} to {interval[1]:.1%}"
+
+
+def money(amount: float | None) -> str:
+    return "unknown" if amount is None else dollars(amount)
+
+
+def comparison_in_words(compared: Comparison | None, leader: str, measure: str, variants: int) -> str:
+    if compared is None:
+        if variants == 1:
+            return "The only variant."
+        return "The most accurate on this sample." if measure == "accuracy" else "The others are compared with it."
+    if measure == "agreement":
+        if compared.within_margin:
+            return f"Shown to agree with {leader} on at least 97% of rows."
+        if not compared.differs:
+            return f"The sample is too small to tell whether it agrees with {leader} on 97% of rows."
+        return f"Differs from {leader}, on up to {percent(compared.behind_at_most)} of rows."
+    if compared.differs:
+        close = ", but within 3 points" if compared.within_margin else ""
+        chance = "p < 0.001" if compared.adjusted_p_value < 0.001 else f"p = {compared.adjusted_p_value:.3f}"
+        return f"Really less accurate than {leader} ({chance}){close}."
+    if compared.within_margin:
+        return f"No real difference from {leader}: shown to be within 3 points."
+    return (
+        f"The sample is too small to tell it from {leader}. "
+        f"It may be as good, or up to {100 * compared.behind_at_most:.1f} points worse."
+    )
+
+
+def partly_labelled(labelled: int, rows: int, columns: Sequence[str]) -> str:
+    start = f"Only {labelled:,} of {counted(rows, 'row')} {'is' if labelled == 1 else 'are'} labelled"
+    if AGREE_COLUMN in columns:
+        return f"{start}. The sheet has its hardest rows first, and those alone understate accuracy. Label all of it."
+    return (
+        f"{start}, and the sample is drawn from those. Unless they were picked at random, the rest may differ: "
+        "the hardest rows alone understate accuracy."
+    )
+
+
+def conclusion(summary: Mapping[str, Any]) -> str:
+    best, leader, variants = summary["best"], summary["compared_with"], summary["variants"]
+    if summary["measure"] == "agreement":
+        if best is None:
+            return f"There is no agreement to measure, since {leader} answered no row."
+        caution = "With no labels, nothing here says whether the answers are right."
+        if len(variants) == 1:
+            return f"{best} is the only variant. {caution}"
+        if best == leader:
+            return f"No cheaper variant is shown to agree with {leader} on 97% of rows, so {leader} stays. {caution}"
+        return f"{best} is the cheapest variant that is shown to agree with {leader} on 97% of rows. {caution}"
+    if not variants[leader]["accuracy"]:
+        return "No variant got any row right, so none is best. Check the labels, and the rows that failed."
+    if (bar := summary["min_accuracy"]) is None:
+        if len(variants) == 1:
+            return f"{best} is the only variant, with an accuracy of {percent(variants[best]['accuracy'])}."
+        if best == leader:
+            return f"{best} is the most accurate, and no cheaper variant is shown to be within 3 points of it."
+        return f"{best} is the cheapest variant that is shown to be within 3 points of the most accurate, {leader}."
+    if best is not None:
+        return f"{best} is the cheapest variant whose accuracy is shown to be above min_accuracy={bar:g}."
+    top = variants[leader]
+    allowing = f", allowing for {len(variants)} variants" if len(variants) > 2 else ""
+    advice = " The sample is too small to tell: a larger one may show it." if top["accuracy"] > bar else ""
+    return (
+        f"No variant is shown to be above min_accuracy={bar:g}. The most accurate, {leader}, has "
+        f"{percent(top['accuracy'])}, which may be as low as {percent(top['at_least'])}{allowing}.{advice}"
+    )
+
+
+class Point(NamedTuple):
+    name: str
+    x: float
+    y: float
+    low: float
+    high: float
+    label: str
+    label_x: float
+    label_y: float
+
+
+class CostChart(NamedTuple):
+    points: list[Point]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    gate: float | None
+    logarithmic: bool
+    width: int = _WIDTH
+    left: int = _LEFT
+    top: int = _TOP
+    bottom: int = _BOTTOM
+
+
+class Cell(NamedTuple):
+    row: int
+    column: int
+    rows: int
+    share: float  # of its row
+
+
+class Matrix(NamedTuple):
+    labels: list[str]
+    columns: list[str]
+    cells: list[Cell]
+    size: int  # of a cell
+    left: int
+    top: int
+    name_chars: int = _NAME_CHARS
+
+
+def cost_chart(summary: Mapping[str, Any]) -> CostChart:
+    variants, bar = summary["variants"], summary.get("min_accuracy")
+    shares = [end for each in variants.values() for end in each["interval"]] + ([] if bar is None else [bar])
+    levels = _round_steps(min(shares), max(shares))
+
+    def y_of(share: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (share - levels[0]) / (levels[-1] - levels[0]), 1)
+
+    room = _CHAR * min(_NAME_CHARS, max(map(len, variants))) + _APART * (len(variants) + 1)
+    x_of, x_ticks, logarithmic = _cost_axis([each["projected_cost_usd"] for each in variants.values()], _WIDTH - room)
+    places: dict[str, float] = {}
+    for name in sorted(variants, key=lambda name: x_of(variants[name]["projected_cost_usd"])):
+        if variants[name][summary["measure"]] is not None:  # variants of one price stand side by side
+            places[name] = round(
+                max([x_of(variants[name]["projected_cost_usd"]), *(x + _APART for x in places.values())]), 1
+            )
+    points: list[Point] = []
+    for name, x in places.items():
+        # A name begins beyond the bars that stand close by, and gives way to the names before it.
+        label_x, y = x, y_of(variants[name][summary["measure"]])
+        for other in places.values():
+            label_x = other if 0 < other - label_x < 3 * _APART else label_x
+        near = [point.label_y for point in points if point.label_x + _CHAR * len(point.label) > label_x]
+        heights = (y + _LINE * step * side for step in range(2 * len(near) + 1) for side in (1, -1))
+        label_y = next((h for h in heights if h > _TOP - 1 and all(abs(h - n) >= _LINE - 1 for n in near)), y)
+        low, high = map(y_of, variants[name]["interval"])
+        points.append(Point(name, x, y, low, high, short(name, _NAME_CHARS), label_x + 14, label_y))
+    y_ticks = [(y_of(level), f"{100 * level:.4g}%") for level in levels]
+    return CostChart(points, x_ticks, y_ticks, None if bar is None else y_of(bar), logarithmic)
+
+
+def confusion_matrix(field: Mapping[str, Any]) -> Matrix:
+    figures = field["labels"]
+    counts = {(each["expected"], each["answer"]): each["rows"] for each in field["confusions"]}
+    counts |= {(name, name): round(each["recall"] * each["support"]) for name, each in figures.items()}
+    labels = sorted(figures, key=in_natural_order)  # a database may have reordered the summary's keys
+    columns = labels + [name for name in (OTHER, FAILED) if name not in figures and any(a == name for _, a in counts)]
+    place = {name: number for number, name in enumerate(columns)}
+    cells = [
+        Cell(place[truth], place[answer], rows, round(rows / figures[truth]["support"], 2))
+        for (truth, answer), rows in counts.items()
+        if rows
+    ]
+    size = 38 if len(labels) <= 10 else 24 if len(labels) <= 30 else 13
+    char = 5.6 if size == 13 else _CHAR
+
+    def margin(names: Sequence[str]) -> int:
+        return round(34 + char * min(_NAME_CHARS + 1, max(map(len, names), default=0)))
+
+    return Matrix(labels, columns, cells, size, margin(labels), margin(columns))
+
+
+def _cost_axis(
+    costs: Sequence[float | None], right: float
+) -> tuple[Callable[[float | None], float], list[tuple[float, str]], bool]:
+    """Unknown prices have a place of their own, beyond the scale."""
+    known, start = [cost for cost in costs if cost is not None], _LEFT + 30
+    end = right - (130 if len(known) < len(costs) else 0)
+    logarithmic = bool(known) and min(known) > 0 and max(known) > 20 * min(known)
+    if logarithmic:
+        ticks = [10.0**n for n in range(math.floor(math.log10(min(known))), math.ceil(math.log10(max(known))) + 1)]
+    else:
+        ticks = _round_steps(0, max(known)) if any(known) else [0.0] * bool(known)
+    scale: Callable[[float], float] = math.log10 if logarithmic else float
+
+    def x_of(cost: float | None) -> float:
+        if len(ticks) < 2:
+            return right if cost is None and known else (start + end) / 2
+        if cost is None:
+            return right
+        return start + (end - start) * (scale(cost) - scale(ticks[0])) / (scale(ticks[-1]) - scale(ticks[0]))
+
+    marked: list[float | None] = [*ticks, *[None] * (None in costs)]
+    return x_of, [(round(x_of(cost), 1), money(cost).removesuffix(".00")) for cost in marked], logarithmic
+
+
+def _round_steps(low: float, high: float) -> list[float]:
+    rough = (high - low) / 6 or 0.01
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = next(power * times for times in (1, 2, 5, 10) if power * times >= rough)
+    first = math.floor(low / step + 1e-9)
+    return [round(n * step, 12) for n in range(first, max(first + 1, math.ceil(high / step - 1e-9)) + 1)]
+
+
+STYLES = Path(__file__).with_name("templates") / "report.css"
+
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+)
+_TEMPLATES.filters.update(money=money, percent=percent, span=span, short=short, number="{:,}".format, counted=counted)
+_TEMPLATES.filters["figure"] = lambda value: f"{value:,.0f}" if abs(value) >= 1_000 else f"{value:.3g}"
+_TEMPLATES.globals.update(cost_chart=cost_chart, confusion_matrix=confusion_matrix)
+
+
+def page(summary: Mapping[str, Any], wrong_rows: Sequence[WrongRow]) -> str:
+    """A whole document, for a file."""
+    return _TEMPLATES.get_template("page.html").render(report=fragment(summary, wrong_rows))
+
+
+def fragment(summary: Mapping[str, Any], wrong_rows: Sequence[WrongRow]) -> str:
+    """For `_repr_html_`. Its styles reach nothing outside it."""
+    return f"<style>{STYLES.read_text('utf-8')}</style>{unstyled(summary, wrong_rows)}"
+
+
+def unstyled(summary: Mapping[str, Any], wrong_rows: Sequence[WrongRow]) -> str:
+    """For a page that links to STYLES."""
+    return _TEMPLATES.get_template("report.html").render(summary=summary, wrong_rows=wrong_rows)
+
+
+def terminal_table(summary: Mapping[str, Any]) -> str:
+    """The table, each variant's verdict and the conclusion. The summary's warnings are left to the caller."""
+    measure, variants = summary["measure"], summary["variants"]
+    lines = [["Variant", measure.capitalize(), "95% interval", "Failed", "Cost", "Projected"]]
+    for name, each in variants.items():
+        figures = [percent(each[measure]), span(each["interval"]), f"{each['failed']:,}"]
+        costs = [money(each["cost_usd"]), money(each["projected_cost_usd"])]
+        lines.append([name + (" (best)" if name == summary["best"] else ""), *figures, *costs])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    table = ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in lines]
+    verdicts = [f"{name}: {each['verdict']}" for name, each in variants.items() if each["comparison"]]
+    rows = counted(summary["rows"], "row")
+    heading = f"A sample of {summary['sample']:,} from {rows}. The projected cost is for all of them."
+    return "\n".join([heading, "", *table, "", *verdicts, summary["conclusion"]])

@@ -1,0 +1,242 @@
+"""Runs a table job, from its description to its receipt, behind any runtime."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from airflow_provider_llm._core.cache.absorbing import restored
+from airflow_provider_llm._core.contract.errors import InputError, Interrupted, LLMError
+from airflow_provider_llm._core.contract.settings import Policy
+from airflow_provider_llm._core.contract.spec import TableSpec
+from airflow_provider_llm._core.job.estimate import estimate
+from airflow_provider_llm._core.job.incremental import plan_of, read_late
+from airflow_provider_llm._core.job.inputs import destination_at, locations_of, open_run, settings_of, source_of
+from airflow_provider_llm._core.job.receipt import Outcome, conclude, receipt_of
+from airflow_provider_llm._core.job.runtime import Runtime
+from airflow_provider_llm._core.ledger.events import Finished
+from airflow_provider_llm._core.ledger.state import Pass
+from airflow_provider_llm._core.output.folder import keep_in
+from airflow_provider_llm._core.output.folder_lock import Owner
+from airflow_provider_llm._core.output.join import Assembly
+from airflow_provider_llm._core.output.places import note_destination
+from airflow_provider_llm._core.output.sink import EachTable, Sink, deliver, is_withheld
+from airflow_provider_llm._core.parsing.types import AnswerType, answer_type_for, task_answer_type
+from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
+from airflow_provider_llm._core.run.budget import Spend
+from airflow_provider_llm._core.run.loop import Overtaken, Run, compact, name_leftovers
+from airflow_provider_llm._core.run.workspace import Workspace
+from airflow_provider_llm._core.storage.locations import Location, require_conditional_create
+from airflow_provider_llm._core.storage.scratch import scratch_folder, sweep_scratch
+from airflow_provider_llm._core.storage.tables import MissingFile
+
+log = logging.getLogger(__name__)
+
+
+def execute(
+    job: TableSpec, runtime: Runtime, each: EachTable | None = None, forget_shown: Callable[[], None] = lambda: None
+) -> Outcome:
+    """The whole job. `each` is shown the output table a chunk at a time, from the start again after `forget_shown`."""
+    if job.table.estimate_only:
+        return Outcome(estimate(job, runtime), None)
+    if not runtime.repeats:
+        return go_on(job, runtime, begin(job, runtime, has_reader=each is not None), each)
+    with scratch_folder() as scratch:
+        with _naming_leftovers(runtime):
+            files, destination = _checked_plan(job, runtime, each is not None, True, (), scratch)
+            run = _attach(job, runtime, files, destination)
+        own = next(owner for owner in run.space.state.passes if owner.id == run.pass_id)
+        # A call is no try of another. They share a name only so that one can go on where the other stopped.
+        try:
+            return go_on(job, runtime, run, each)
+        except Overtaken:
+            state = run.space.state
+            if state.passes and state.current.planned.plan.fingerprint != files.plan.fingerprint:
+                raise  # a later call writes other rows to the same place
+        forget_shown()
+        runtime.step_aside()
+        spent, run = _spent_by(own), _attach(job, runtime, files, destination)
+        run.space.elsewhere = lambda: spent
+        return go_on(job, runtime, run, each)
+
+
+def begin(
+    job: TableSpec,
+    runtime: Runtime,
+    *,
+    has_reader: bool = False,
+    writes: bool = True,
+    later: Sequence[Sink | None] = (),
+) -> Run:
+    """Check the destination, plan the table, and attach to the run or start it.
+
+    Other tasks will write `later`, where None stands for a place that is not known yet.
+    """
+    with scratch_folder() as scratch, _naming_leftovers(runtime):
+        return _attach(job, runtime, *_checked_plan(job, runtime, has_reader, writes, later, scratch))
+
+
+@contextmanager
+def _naming_leftovers(runtime: Runtime) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        with suppress(Exception):  # the same fault may keep the ledger from being read
+            if task := runtime.task_run(None):
+                name_leftovers(error, Workspace(runtime.work_dir, task, runtime.backends).state)
+        raise
+
+
+def _checked_plan(
+    job: TableSpec, runtime: Runtime, has_reader: bool, writes: bool, later: Sequence[Sink | None], scratch: Path
+) -> tuple[PlanFiles, Sink | None]:
+    sweep_scratch()
+    settings = settings_of(job)
+    destination = destination_at(job.destination, job.table.output_format, runtime.access)
+    places = [destination, *later] if destination else later
+    sinks = list(filter(None, places))
+    for sink in sinks:
+        sources: list[Location | None] = [*locations_of(source_of(job), runtime.access)]
+        for source in sources or [None]:
+            sink.check(source, runtime.work_dir)
+    if writes and not destination and not has_reader:
+        raise InputError("destination is missing: name the folder that the table is written to.")
+    own = task_answer_type(runtime.backends.get(settings.target, settings.generation))
+    if writes and not destination and own:
+        _require_place_for(own.has_files, destination)
+    files = plan_of(job, settings, runtime, places[0] if len(places) == 1 else None, scratch)
+    for sink in sinks:
+        read_late(sink, files.plan, job.source, runtime.access, runtime.task_run(None), runtime.logical_date)
+        admit(sink, files, own or answer_type_for(job.output_type), job.table.output_column, settings.policy)
+    return files, destination
+
+
+def _attach(job: TableSpec, runtime: Runtime, files: PlanFiles, destination: Sink | None) -> Run:
+    require_conditional_create(runtime.work_dir)
+    run = open_run(job, runtime, files.plan)
+    if destination:
+        owner = Owner.of(run.space.task, runtime.by.number, work_of(files.plan))
+        destination.reserve(owner, runtime.clock, partial(_has_left, run.space))
+    try:
+        run.begin(files, settings_of(job), runtime.by)
+    except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
+        raise InputError(f"work_dir {runtime.work_dir} cannot be written: {error}") from None
+    return run
+
+
+def admit(destination: Sink | None, files: PlanFiles, answer_type: AnswerType, column: str, policy: Policy) -> None:
+    """Raise InputError if the destination cannot take the planned rows."""
+    if destination:
+        _require_place_for(answer_type.has_files, destination)
+        assembly = Assembly(answer_type, column, marks_predictions=policy.min_agreement is not None)
+        destination.admit(files, assembly.schema(files.source_rows(0)), column)
+
+
+def go_on(job: TableSpec, runtime: Runtime, run: Run, each: EachTable | None = None) -> Outcome:
+    """To the end, after which the run keeps no copy of its rows."""
+    with runtime.attending(run):
+        current, destination = run.current, destination_at(job.destination, job.table.output_format, runtime.access)
+        try:
+            runtime.complete(run)
+            read_late(
+                destination,
+                current.planned.plan,
+                job.source,
+                runtime.access,
+                runtime.task_run(None),
+                runtime.logical_date,
+            )
+            outcome = finish(run, job.table.output_column, destination, each)
+        except MissingFile:
+            _require_current(run, current.id)
+            if not current.compacted:
+                raise
+            if each or not (current.receipt and destination and current.receipt["destination"] == destination.spelling):
+                raise Overtaken("Another try finished this work first. Run it again, which buys nothing.") from None
+            failure = LLMError("Another try finished this work first, and too many of its rows failed.")
+            return Outcome(current.receipt, None if current.succeeded else failure)
+    remove_working_files(run, current.id)
+    return outcome
+
+
+def remove_working_files(run: Run, pass_id: str) -> None:
+    try:
+        compact(run.space.ledger, pass_id)
+    except OSError as error:
+        log.warning(f"The working files in {run.space.folder} were not removed: {error}")
+
+
+def finish(
+    run: Run,
+    column: str,
+    destination: Sink | None,
+    each: EachTable | None = None,
+    max_failed_fraction: float | None = None,
+) -> Outcome:
+    """Write the output of a pass in which every row has its outcome."""
+    space, current = run.space, run.current
+    answer_type = space.required_judge(current.planned)
+    _require_place_for(answer_type.has_files, destination)
+    own_buyers = [*(owner.id for owner in space.state.passes), *space.state.parts]
+    assembly = Assembly(answer_type, column, own_buyers, current.policy.min_agreement is not None, destination)
+    files = space.plan_files(current.planned)
+    if destination:
+        destination.expect(files)
+        note_destination(space.folder, destination.spelling)
+    priced = current.planned.tariff.live is not None
+    tolerated = current.policy.max_failed_fraction if max_failed_fraction is None else max_failed_fraction
+    with run.attending(), scratch_folder() as scratch:
+        answer_type.keep_file = partial(keep_in, scratch)
+        answers = restored(
+            space.answer_files(current), space.old_folder(current.planned), space.cache(current.planned), scratch
+        )
+        tables = assembly.tables(files, list(answers), priced, scratch)
+        spelling = destination.spelling if destination else None
+        make_receipt = partial(receipt_of, space.state, assembly, spelling, space.clock.now)
+        require_current = partial(_require_current, run, current.id)
+        made = deliver(
+            tables, column, make_receipt, destination, each, scratch, space.clock, require_current, tolerated
+        )
+    withheld = is_withheld(destination, made, tolerated)
+    assembly.samples.store(space.folder, current.id, assembly.reasons, withheld=withheld)
+    if not space.ledger.append(Finished(pass_id=current.id, receipt=made, saved_rows=assembly.savings.rows)):
+        require_current()  # another try of the same pass may have finished it, which is no failure
+    return conclude(made, assembly, tolerated, destination)
+
+
+def work_of(plan: Plan) -> str:
+    return f"{plan.fingerprint[:16]}-{plan.settings_digest[:16]}"
+
+
+def _require_current(run: Run, pass_id: str) -> None:
+    run.space.ledger.refresh()
+    # A task that follows a handle is tied to no pass, so `run.current` alone does not tell.
+    if run.current.id != pass_id:
+        raise Overtaken("A newer try, with other input or settings, has taken over this run.")
+    if run.current.stop:
+        raise Interrupted(f"The run was stopped before this try had finished. {run.current.stop[1]}")
+
+
+def _spent_by(owner: Pass) -> Spend:
+    """With the most that its open parts can add."""
+    parts = [part for turn in owner.turns for part in turn.parts if part.claims]
+    costs = (
+        part.collected.budget_usd if part.collected else part.part.max_cost_usd for part in parts if not part.replaced
+    )
+    return Spend(sum(filter(None, costs)) + sum(part.doubtful_usd for part in parts))
+
+
+def _has_left(space: Workspace, owner: Owner) -> bool:
+    state = replace(space, task=space.task.model_copy(update={"map_index": owner.map_index})).state
+    return bool(state.passes) and state.current.by.number > owner.try_number
+
+
+def _require_place_for(files: bool, destination: Sink | None) -> None:
+    if files and destination is None:
+        raise InputError("This task's answers are files, which need a destination.")
+    if files and destination and not destination.takes_files:
+        raise InputError("This task's answers are files, which need a folder as their destination.")

@@ -1,0 +1,137 @@
+"""The receipt of a job, and whether the job failed."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from airflow_provider_llm._core.contract.errors import LLMError
+from airflow_provider_llm._core.contract.prices import dollars
+from airflow_provider_llm._core.contract.results import failed_rows, failed_share
+from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.ledger.state import State
+from airflow_provider_llm._core.output.join import Assembly
+from airflow_provider_llm._core.output.sink import Sink, is_withheld
+from airflow_provider_llm._core.status.account import (
+    CacheUse,
+    account,
+    is_priced,
+    model_of,
+    of_pass,
+    prediction_in_words,
+    prediction_of,
+    vanishing_in_words,
+)
+
+log = logging.getLogger(__name__)
+
+Receipt = dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    receipt: Receipt
+    error: LLMError | None  # too many rows failed; to be raised once the receipt is published
+
+
+def receipt(**figures: Any) -> Receipt:
+    return {
+        "format_version": 1,
+        "destination": None,
+        "model": None,
+        "started_at": None,
+        "finished_at": None,
+        "rows": 0,
+        "counts": {},
+        "value_counts": {},
+        "sent": 0,
+        "resent": 0,
+        "reused": 0,
+        "predicted": 0,
+        "prediction": None,
+        "changed": [],
+        "input_tokens": 0,
+        "output_tokens": 0,
+        "cache_read_tokens": 0,
+        "cache_write_tokens": 0,
+        "cost_usd": 0.0,
+        "run_cost_usd": 0.0,
+        "doubtful_usd": 0.0,
+        "saved_usd": 0.0,
+        "cache_saved_usd": 0.0,
+        "jobs": [],
+    } | figures
+
+
+def receipt_of(state: State, assembly: Assembly, destination: str | None, now: Callable[[], float]) -> Receipt:
+    current = state.current
+    collected, priced, entries = state.collected(current), is_priced(current), account(state)
+    run, own, cache = of_pass(entries), of_pass(entries, current), CacheUse.of(state, current)
+    return receipt(
+        destination=destination,
+        model=model_of(current),
+        started_at=timestamp(state.passes[0].started_at),
+        finished_at=(current.receipt or {}).get("finished_at") or timestamp(current.ended_at or now()),
+        rows=current.planned.plan.rows,
+        counts=dict(assembly.counts),
+        value_counts=assembly.value_counts.by_field,
+        sent=sum(sum(record.totals.counts.values()) for part, record in collected if part.round == 1),
+        resent=sum(sum(record.totals.counts.values()) for part, record in collected if part.round > 1),
+        reused=assembly.reused,
+        predicted=assembly.predicted,
+        prediction=prediction_of(state, current),
+        changed=[name for opened in current.rounds for name in opened.changed],
+        input_tokens=own.input_tokens,
+        output_tokens=own.output_tokens,
+        cache_read_tokens=cache.read_tokens,
+        cache_write_tokens=cache.write_tokens,
+        cost_usd=own.whole_cost_usd if priced else None,
+        run_cost_usd=run.whole_cost_usd if priced else None,
+        doubtful_usd=run.doubtful_usd if priced else None,
+        saved_usd=assembly.savings.usd,
+        cache_saved_usd=cache.saved_usd,
+        jobs=state.job_ids,
+    )
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def cache_use(made: Mapping[str, Any]) -> str:
+    """In words. Empty where the prompt cache played no part."""
+    read, written, saved = map(made.get, ("cache_read_tokens", "cache_write_tokens", "cache_saved_usd"))
+    return CacheUse(read or 0, written or 0, saved).in_words()
+
+
+def conclude(made: Receipt, assembly: Assembly, max_failed_fraction: float, destination: Sink | None) -> Outcome:
+    counts = ", ".join(f"{count:,} {status}" for status, count in made["counts"].items() if count)
+    where = f" Output: {made['destination']}" if made["destination"] else ""
+    if is_withheld(destination, made, max_failed_fraction):
+        where = f" {made['destination']} was not written."
+    log.info(
+        f"{counted(made['rows'], 'row')} ({counts or 'none'}): {made['sent']:,} sent, {made['reused']:,} reused, "
+        f"costing {dollars(made['cost_usd'])}.{where}"
+    )
+    if cached := cache_use(made):
+        log.info(f"Prompt cache: {cached}.")
+    if predicted := prediction_in_words(made):
+        log.info(f"Predicted: {predicted}.")
+    if vanishing := vanishing_in_words(made):
+        log.warning(vanishing)
+    if made["doubtful_usd"]:
+        log.warning(f"Calls that brought no answer may have been billed up to {dollars(made['doubtful_usd'])} more.")
+    failed, asked = failed_rows(made["counts"])
+    if not failed:
+        return Outcome(made, None)
+    summary = (
+        f"{failed:,} of {counted(asked + made.get('earlier_rows', 0), 'row')} failed. {assembly.reasons.summary()}"
+    )
+    if remembered := made.get("remembered_failures"):
+        summary += f" {remembered:,} of them had failed on an earlier night, and do not count."
+    if failed_share(made) <= max_failed_fraction:
+        log.warning(summary)
+        return Outcome(made, None)
+    advice = f"That is over max_failed_fraction={max_failed_fraction:g}. The good answers are kept."
+    return Outcome(made, LLMError(f"{summary} {advice}{where}"))

@@ -1,1 +1,0 @@
-"""How good the answers of several variants are, and which of them to use."""

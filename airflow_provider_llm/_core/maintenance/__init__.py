@@ -1,0 +1,1 @@
+"""Purging, erasing and adding up a whole work_dir."""

@@ -1,0 +1,142 @@
+"""What a work_dir holds. Only folders that are named as we name them count, in case it is shared with other data."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from airflow_provider_llm._core.cache.store import Cache
+from airflow_provider_llm._core.cache.version_1 import OldFolder
+from airflow_provider_llm._core.contract.backend import Backends
+from airflow_provider_llm._core.contract.errors import LLMError
+from airflow_provider_llm._core.ledger.events import Planned, Replaced
+from airflow_provider_llm._core.ledger.records import PURGE_MARKS, Ledger
+from airflow_provider_llm._core.ledger.state import Stage, State
+from airflow_provider_llm._core.run import decisions
+from airflow_provider_llm._core.run.clock import Clock
+from airflow_provider_llm._core.run.live_worker import LiveParts
+from airflow_provider_llm._core.run.reservations import commit
+from airflow_provider_llm._core.run.workspace import Workspace
+from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.names import folder_name, is_folder_name
+
+_OUR_ENDINGS = (".parquet", ".json", ".alive", ".draft")
+_DIGEST = re.compile(r"[0-9a-f]{12,}")
+
+# No service keeps a job's results for longer than this.
+RESULTS_KEPT_SECONDS = 45 * 86_400
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    folder: Location
+    files: list[Location]
+
+
+@dataclass(frozen=True)
+class CacheFolders:
+    """A cache, and the place where format version 1 kept the same answers. Either may be empty."""
+
+    work_dir: Location
+    scope: str
+    settings_digest: str
+
+    @classmethod
+    def of(cls, work_dir: Location, planned: Planned) -> CacheFolders:
+        return cls(work_dir, planned.task.scope_name(planned.settings.policy.reuse_scope), planned.plan.settings_digest)
+
+    @property
+    def cache(self) -> Cache:
+        return Cache(self.work_dir / "store" / self.scope / self.settings_digest)
+
+    @property
+    def old(self) -> OldFolder:
+        return OldFolder(self.work_dir / "answers" / self.scope, self.settings_digest)
+
+
+def run_folders(work_dir: Location, dag_id: str | None = None) -> list[RunFolder]:
+    runs = defaultdict(list)
+    for file in our_files(work_dir / "runs" if dag_id is None else work_dir / "runs" / folder_name(dag_id)):
+        if len(steps := file.relative_to(work_dir).split("/")) > 4:
+            runs["/".join(steps[:4])].append(file)
+    return [RunFolder(work_dir / folder, files) for folder, files in runs.items()]
+
+
+def caches(work_dir: Location) -> list[CacheFolders]:
+    files = (file for top in ("answers", "store") for file in our_files(work_dir / top))
+    paths = (file.relative_to(work_dir).split("/") for file in files)
+    names = {(steps[1], steps[2]) for steps in paths if len(steps) > 3 and _DIGEST.fullmatch(steps[2])}
+    return [CacheFolders(work_dir, *name) for name in sorted(names)]
+
+
+def our_files(top: Location) -> list[Location]:
+    """`top` is a folder whose own folders we name, such as one directly in work_dir."""
+    files = (file for file in top.files() if file.name.endswith(_OUR_ENDINGS))
+    return [file for file in files if is_folder_name(file.relative_to(top).partition("/")[0])]
+
+
+def is_old(file: Location, cutoff: float) -> bool:
+    try:
+        return file.fs.modified(file.path).timestamp() <= cutoff
+    except FileNotFoundError:
+        return False
+
+
+def size_of(file: Location) -> int:
+    try:
+        return file.fs.size(file.path)
+    except FileNotFoundError:
+        return 0
+
+
+def store_clock(work_dir: Location, machine_time: Callable[[], float], dry_run: bool) -> Clock:
+    """The time by which runs date their records. A dry run writes nothing, and so keeps the machine's."""
+    clock = Clock(machine_time)
+    if not dry_run and (not work_dir.is_local or work_dir.local_path.is_dir()):
+        clock.set_by(work_dir / PURGE_MARKS / folder_name("clock"))  # where a purge sweeps up
+    return clock
+
+
+def is_under_way(state: State, now: float) -> bool:
+    return bool(state.passes) and state.current.active and now < state.current.deadline
+
+
+def may_have_a_job(state: State, now: float) -> bool:
+    """Running, or with answers that a later try may still collect."""
+    jobs = any(not part.part.live and part.stage is not Stage.NEW for part in state.open_parts)
+    return jobs and now < state.current.deadline + RESULTS_KEPT_SECONDS
+
+
+def settle(work_dir: Location, ledger: Ledger, now: Callable[[], float] = time.time) -> bool:
+    """Close a run's parts, end its turns and commit its answers. Safe to repeat, and beside a new try.
+
+    False if it is under way, if a worker is still at it, or if one of its jobs may be running.
+    """
+    state = ledger.refresh()
+    if is_under_way(state, now()) or may_have_a_job(state, now()):
+        return False
+    if state.is_settled:
+        return True
+    current, by = state.current, state.current.by
+    space = Workspace(work_dir, current.planned.task, Backends(_no_service), clock=Clock(now))
+    space.ledger, space.folder = ledger, ledger.run_folder
+    for part in state.open_parts:
+        if state.current is not current or current.by != by:
+            return False
+        if part.part.live and part.stage is Stage.CLAIMED:
+            LiveParts(space).close(part)
+        else:
+            ledger.append(Replaced(part_id=part.part.id, claims=part.claims))
+    if current.turns and (ending := decisions.ending(state, current, len(current.turns), expired=True)):
+        ledger.append(ending)
+    for turn in state.uncommitted:
+        commit(space, turn)
+    return ledger.refresh().is_settled
+
+
+def _no_service(*_: object) -> NoReturn:
+    raise LLMError("Upkeep calls no service.")

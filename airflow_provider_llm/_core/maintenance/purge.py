@@ -1,0 +1,176 @@
+"""Removes old runs from a work_dir, and then the answers that no remaining run has used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from airflow_provider_llm._core.cache.kinds import Kinds
+from airflow_provider_llm._core.contract.errors import RecordError
+from airflow_provider_llm._core.ledger.records import PURGE_MARKS, Ledger
+from airflow_provider_llm._core.ledger.state import Stage, State
+from airflow_provider_llm._core.maintenance import spend
+from airflow_provider_llm._core.maintenance.inventory import (
+    RESULTS_KEPT_SECONDS,
+    CacheFolders,
+    RunFolder,
+    caches,
+    is_old,
+    is_under_way,
+    our_files,
+    run_folders,
+    settle,
+    size_of,
+    store_clock,
+)
+from airflow_provider_llm._core.maintenance.retention import KeptRuns, Pruner
+from airflow_provider_llm._core.storage.locations import Location, delete_all, remove_empty_folders
+from airflow_provider_llm._core.storage.names import is_folder_name
+
+_LONGEST_START_SECONDS = 3_600
+
+
+@dataclass
+class PurgeReport:
+    runs: int = 0
+    answer_files: int = 0
+    bytes: int = 0
+    in_use: list[str] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
+
+
+def in_use(state: State, now: float) -> bool:
+    """Under way, or holding a job whose answers a later try may still collect."""
+    uncollected = any(part.stage is not Stage.NEW for part in state.open_parts)
+    return is_under_way(state, now) or (uncollected and now < state.current.deadline + RESULTS_KEPT_SECONDS)
+
+
+def purge(work_dir: Location, older_than: float, now: Callable[[], float], *, dry_run: bool = False) -> PurgeReport:
+    clock = store_clock(work_dir, now, dry_run)
+    return _Purge(work_dir, clock.started_at - older_than, clock.now, dry_run).run()
+
+
+class _Purge:
+    def __init__(self, work_dir: Location, cutoff: float, now: Callable[[], float], dry_run: bool) -> None:
+        self._work_dir, self._cutoff, self._now, self._dry_run = work_dir, cutoff, now, dry_run
+        self._report, self._kept = PurgeReport(), KeptRuns(work_dir, now)
+
+    def run(self) -> PurgeReport:
+        if not self._dry_run:
+            self._remember_kinds()
+        # Twice, since what becomes of a dead run's answers depends on which runs are kept.
+        runs = run_folders(self._work_dir)
+        for step in (self._is_due, self._remove):
+            runs = [run for run in runs if self._take(step, run)]
+        scopes_in_use = {place.scope for place in caches(self._work_dir) if self._prune(place)}
+        self._remove_leftovers(scopes_in_use)
+        if not self._dry_run:
+            marks = our_files(self._work_dir / PURGE_MARKS)
+            delete_all([mark for mark in marks if is_old(mark, self._now() - RESULTS_KEPT_SECONDS)])
+        if self._work_dir.is_local and not self._dry_run:
+            for top in ("runs", "answers", "store", PURGE_MARKS):
+                for folder in (self._work_dir / top).local_path.glob("*"):
+                    if is_folder_name(folder.name):
+                        remove_empty_folders(Location.local(folder))
+        return self._report
+
+    def _remember_kinds(self) -> None:
+        """Of answers of format version 1, only the records of their runs tell the kind."""
+        kinds = Kinds(self._work_dir)
+        for place in caches(self._work_dir):
+            with suppress(RecordError):  # reported when it is pruned
+                kinds.remembered(place.old, place.cache, place.cache.catalog.read())
+
+    def _take(self, step: Callable[[RunFolder, Ledger], bool], run: RunFolder) -> bool:
+        """A run for which the step says no is kept."""
+        ledger = Ledger(run.folder, self._now)
+        try:
+            self._kept.watch(ledger)
+            if step(run, ledger):
+                return True
+            self._kept.keep(ledger)
+        except RecordError as error:
+            self._report.damaged.append(str(error))
+            self._kept.keep_damaged(run)
+        return False
+
+    def _is_due(self, run: RunFolder, ledger: Ledger) -> bool:
+        state = ledger.state
+        if in_use(state, self._now()) or _is_starting(state, run.files, self._now()):
+            self._report.in_use.append(str(run.folder))
+            return False
+        # A ledger that ends in an interrupted purge has no age that matters.
+        dated = [file for file in run.files if state.passes or not file.is_within(run.folder / "ledger")]
+        return _is_as_listed(run, ledger) and all(is_old(file, self._cutoff) for file in dated)
+
+    def _remove(self, run: RunFolder, ledger: Ledger) -> bool:
+        if not _is_as_listed(run, ledger):
+            return False
+        size = sum(map(size_of, run.files))
+        if not self._dry_run and not self._delete(run, ledger):
+            return False
+        self._report.runs += 1
+        self._report.bytes += size
+        return True
+
+    def _delete(self, run: RunFolder, ledger: Ledger) -> bool:
+        state, files = ledger.state, run.files
+        if self._has_wanted_answers(run, state):
+            last_try = state.current.by
+            if not settle(self._work_dir, ledger, self._now) or state.current.by != last_try:
+                return False
+            written = [file for name in ("bought", "ledger") for file in (run.folder / name).files()]
+            files = list(dict.fromkeys([*files, *written]))
+        records = state.records
+        spend.archive(self._work_dir, ledger)
+        return ledger.purge(records, files)
+
+    def _has_wanted_answers(self, run: RunFolder, state: State) -> bool:
+        """Whether it paid for answers that are on no cache, and that a kept run may be waiting for."""
+        places = (CacheFolders.of(self._work_dir, owner.planned) for owner in state.passes)
+        return (
+            not state.is_settled
+            and any(file.is_within(run.folder / "bought") for file in run.files)
+            and any(self._kept.needs(place) or self._kept.in_doubt(place.scope) for place in places)
+        )
+
+    def _prune(self, place: CacheFolders) -> bool:
+        """True if the cache still holds answers."""
+        if self._kept.in_doubt(place.scope):
+            return True
+        try:
+            pruned = Pruner(place, self._kept, self._cutoff, self._now, self._dry_run).prune()
+        except RecordError as error:
+            self._report.damaged.append(str(error))
+            return True
+        self._report.answer_files += pruned.answer_files
+        self._report.bytes += pruned.bytes
+        return pruned.holds_answers
+
+    def _remove_leftovers(self, scopes_in_use: set[str]) -> None:
+        """Half-written files, markers of runs that are gone, and the notes of scopes that hold nothing."""
+        markers = self._kept.markers()
+        for top in (self._work_dir / "answers", self._work_dir / "store"):
+            for file in our_files(top):
+                scope, *rest = file.relative_to(top).split("/")
+                is_marker, is_note = rest[:1] == ["unfinished"], len(rest) == 1 and file.name.endswith(".json")
+                unwanted = (is_marker and file not in markers) or (is_note and scope not in scopes_in_use)
+                unwanted = (unwanted and not self._kept.in_doubt(scope)) or file.name.endswith(".draft")
+                if unwanted and is_old(file, self._cutoff):
+                    self._report.bytes += size_of(file)
+                    if not self._dry_run:
+                        file.delete()
+
+
+def _is_as_listed(run: RunFolder, ledger: Ledger) -> bool:
+    """False if a try has added to the ledger since its files were listed."""
+    return not ledger.state.passes or ledger.file(ledger.state.records) in run.files
+
+
+def _is_starting(state: State, files: list[Location], now: float) -> bool:
+    """Whether a try has just stored a plan, and is about to write the record that names it."""
+    named = {owner.planned.plan.id for owner in state.passes}
+    since = max(now - _LONGEST_START_SECONDS, state.current.started_at if state.passes else 0.0)
+    plans = (file for file in files if file.path.split("/")[-3] == "plans")
+    return any(file.path.split("/")[-2] not in named and not is_old(file, since) for file in plans)

@@ -1,0 +1,1 @@
+"""What a reply's text means, and the column that it becomes."""

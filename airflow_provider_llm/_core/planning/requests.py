@@ -1,0 +1,299 @@
+"""Reads the whole source and builds every request, so that bad input fails before money is spent."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_llm._core.contract.backend import Backend, BatchBackend
+from airflow_provider_llm._core.contract.errors import InputError, RowError
+from airflow_provider_llm._core.contract.requests import (
+    Content,
+    File,
+    Request,
+    Turn,
+    digest,
+    encode_content,
+    find_setting,
+    repeat_key,
+    request_key,
+    settings_digest,
+    text_keys,
+)
+from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.planning.attachments import any_file, attachment
+from airflow_provider_llm._core.planning.bounds import Meter
+from airflow_provider_llm._core.planning.plan import REQUESTS, Plan, PlanFiles, chunk_name, fingerprint, request_id
+from airflow_provider_llm._core.planning.printing import Skip, is_null
+from airflow_provider_llm._core.planning.prompts import Prompter, Row
+from airflow_provider_llm._core.planning.subjects import subject_column_in, with_subjects
+from airflow_provider_llm._core.sources import Batch, Source, joined, match_column
+from airflow_provider_llm._core.sources.own_values import without_own
+from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.names import new_id
+from airflow_provider_llm._core.storage.spool import Spool, partitions_for
+from airflow_provider_llm._core.storage.tables import BLOCK_ROWS, KEY, StoredTable, numbers, write_table
+from airflow_provider_llm._core.storage.values import leaves
+
+log = logging.getLogger(__name__)
+
+MAX_REQUEST_BYTES = 100_000_000
+_CHUNK_TEXT_BYTES = 32 << 20
+_json = msgspec.json.encode
+_ANY_ID = request_id("", 0)
+
+_SHAPES = 'text, a list of {"role": ..., "content": ...} messages, a request body as a dict, or None'
+
+
+def make_plan(
+    source: Source,
+    prompter: Prompter,
+    backend: Backend,
+    scratch: Path,
+    rows_per_chunk: int,
+    limit: int | None = None,
+    subject_column: str | None = None,
+    is_whole: bool = True,
+) -> PlanFiles:
+    """Write the plan to scratch space. Nothing is stored or sent. `is_whole` is false for a table's changed rows."""
+    prompter.check(source.schema.names)
+    subjects = subject_column_in(source.schema, subject_column)
+    folder = scratch / "plan"
+    folder.mkdir()
+    identity = identity_of(backend)
+    builder = _RequestBuilder(prompter, backend, settings_digest(identity), rows_per_chunk)
+    chunk_rows: list[int] = []
+    longest_input = 0
+    for batch in joined(source.batches(limit, own=True)):
+        _require_storable(batch.table)
+        for rows, requests in builder.chunks(batch):
+            write_table(folder / chunk_name("rows", len(chunk_rows)), rows)
+            write_table(folder / chunk_name("requests", len(chunk_rows)), with_subjects(requests, rows, subjects))
+            chunk_rows.append(len(rows))
+            longest_input = max(longest_input, pc.max(requests["max_input_tokens"]).as_py())
+    if not chunk_rows:
+        no_requests = REQUESTS.append(pa.field("subject", KEY)) if subject_column else REQUESTS
+        write_table(folder / chunk_name("rows", 0), pa.Table.from_batches([], source.schema))
+        write_table(folder / chunk_name("requests", 0), no_requests.empty_table())
+        chunk_rows.append(0)
+    builder.report(is_whole)
+    if builder.sampled:
+        _separate_repeats(folder, len(chunk_rows), scratch)
+    location = Location.local(folder)
+    plan = Plan(
+        id=new_id(),
+        fingerprint=fingerprint(location.files()),
+        settings_digest=builder.settings,
+        chunk_rows=tuple(chunk_rows),
+        unsent=builder.skipped + builder.errors.total(),
+        has_raw_bodies=builder.meter.has_raw_bodies,
+        has_subjects=subject_column is not None,
+        prompt_columns=tuple(filter(None, (match_column(name, source.schema.names) for name in prompter.columns))),
+        max_output_tokens=builder.meter.own_output_tokens,
+        bounds=builder.meter.bounds(longest_input),
+        setting_digests={name: digest(value) for name, value in (identity | prompter.description).items()},
+    )
+    return PlanFiles(plan, location)
+
+
+def identity_of(backend: Backend) -> dict[str, Any]:
+    """The settings that are part of every request's key."""
+    return {
+        "service": backend.target.service,
+        **backend.identity(),
+        "task": backend.generation.task,
+        "request_params": backend.generation.request_params,
+        "output_type": backend.generation.output_schema,
+    }
+
+
+def _require_storable(rows: pa.Table) -> None:
+    """Parquet counts days in 32 bits and has no unit of seconds, so Arrow can hold times that it cannot."""
+    for name, column in zip(rows.column_names, rows.columns, strict=True):
+        for leaf in leaves(column):
+            if pa.types.is_date64(leaf.type):
+                most = (2**31 - 1) * 86_400_000
+            elif pa.types.is_timestamp(leaf.type) and leaf.type.unit == "s":
+                most = 2**63 // 1_000
+            else:
+                continue
+            if any(abs(end or 0) > most for end in pc.min_max(leaf.view(pa.int64())).as_py().values()):
+                raise InputError(
+                    f"The column {name!r} holds a time millions of years away, which a table cannot store. "
+                    "Check its unit, or convert it to integers."
+                )
+
+
+class _RequestBuilder:
+    def __init__(self, prompter: Prompter, backend: Backend, settings: str, rows_per_chunk: int) -> None:
+        self.settings = settings
+        self.sampled = bool(find_setting(backend.generation.request_params, ("temperature",)))
+        self.meter = Meter(backend)
+        self.skipped = 0
+        self.errors: Counter[str] = Counter()
+        self._prompter = prompter
+        self._backend = backend
+        self._rows = 0
+        self._chunk_rows = rows_per_chunk
+        job_bytes = backend.limits.max_bytes if isinstance(backend, BatchBackend) else MAX_REQUEST_BYTES
+        self._max_size = min(MAX_REQUEST_BYTES, job_bytes)
+
+    def chunks(self, batch: Batch) -> Iterator[tuple[pa.Table, pa.Table]]:
+        """The batch and its requests, cut further where prompts are far longer than their rows."""
+        lines: list[tuple[Any, ...]] = []
+        held = start = 0
+        for place, line in enumerate(self._lines(batch)):
+            lines.append(line)
+            held += line[1]
+            if held > _CHUNK_TEXT_BYTES or len(lines) == self._chunk_rows or place + 1 == len(batch.table):
+                columns = [numbers(self._rows, len(lines)), *zip(*lines, strict=True)]
+                arrays = [pa.array(column, field.type) for column, field in zip(columns, REQUESTS, strict=True)]
+                yield without_own(batch.table).slice(start, len(lines)), pa.table(arrays, schema=REQUESTS)
+                self._rows += len(lines)
+                lines, held, start = [], 0, place + 1
+
+    def _lines(self, batch: Batch) -> Iterator[tuple[Any, ...]]:
+        table, bound = batch.table, self._prompter.bind(batch.table.column_names)
+        bulk = None if batch.faults else self._prompter.in_bulk(table)
+        splice = bulk and self._backend.splice(bulk[0])
+        if not bulk or not splice:
+            for place, row in enumerate(self._prompter.rows(table)):
+                yield self._line(row, batch.faults.get(place))
+            return
+        system, texts = bulk
+        key_of, frame = text_keys(self.settings, system), splice.frame_bytes + 1
+        around = 0
+        for place, text in enumerate(texts):
+            if text is None or (size := frame + len(_json(text))) > self._max_size:
+                yield self._line(Row({name: table[column][place].as_py() for name, column in bound.items()}), None)
+            else:
+                around, encoded = around or self.meter.around_text(system, text), text.encode()
+                yield key_of(encoded), size, around + self.meter.weight * len(encoded), system, text, True, None, None
+
+    def _line(self, row: Row, fault: str | None) -> tuple[Any, ...]:
+        try:
+            if fault:
+                raise RowError(fault, "bad_text")
+            system, content = normalise(*self._prompter(row))
+            if system and not system.isascii():
+                encode_content(system)
+            encoded = encode_content(content)
+            request = Request(_ANY_ID, system, content)
+            sent = self._backend.encode(request)
+            size = len(sent) + 1
+            if size > self._max_size:
+                raise RowError(f"The request is larger than {self._max_size:,} bytes.", "too_large")
+        except Skip as skip:
+            self.skipped += 1
+            return None, 0, 0, None, None, None, "skipped", f"Not sent: {skip}."
+        except RowError as error:
+            self.errors[str(error) if len(self.errors) < 100 else error.code] += 1
+            return None, 0, 0, None, None, None, "error", str(error)
+        if isinstance(content, dict):
+            self.sampled = self.sampled or bool(find_setting(content, ("temperature",)))
+        is_text = isinstance(content, str)
+        key = request_key(self.settings, system, encoded, is_text=is_text)
+        return key, size, self.meter.input_tokens(request, sent), system, encoded, is_text, None, None
+
+    def report(self, is_whole: bool) -> None:
+        if not self.errors:
+            return
+        reason, failed = self.errors.most_common(1)[0][0], self.errors.total()
+        # One bad row is a bad row. When all of several fail, the fault is in the prompt or the settings.
+        if is_whole and failed + self.skipped == self._rows and failed > 1:
+            rows = f"{'any of ' * (self._rows > 1)}the {counted(self._rows, 'row')}"
+            raise InputError(f"No request could be built from {rows}. {reason}")
+        log.warning("No request could be built from %s. The commonest reason: %s", counted(failed, "row"), reason)
+
+
+def _separate_repeats(folder: Path, chunks: int, scratch: Path) -> None:
+    """With a temperature, each repeat of a request is a sample of its own."""
+    files = [StoredTable(Location.local(folder / chunk_name("requests", n)), "") for n in range(chunks)]
+
+    def keys() -> Iterator[pa.Table]:
+        for chunk, file in enumerate(files):
+            table = file.read(["key"])
+            table = table.append_column("chunk", pa.repeat(chunk, len(table)))
+            yield table.append_column("place", numbers(0, len(table))).filter(table["key"].is_valid())
+
+    schema = pa.schema([("key", KEY), ("chunk", pa.int64()), ("place", pa.int64())])
+    renamed = Spool(schema, scratch)
+    for _, partition in Spool(schema, scratch).add_by_key(keys(), partitions_for(chunks * BLOCK_ROWS)):
+        all_keys = partition["key"].combine_chunks()
+        repeats = partition.filter(pc.not_equal(pc.index_in(all_keys, all_keys), numbers(0, len(partition))))
+        occurrences: dict[bytes, Iterator[int]] = defaultdict(lambda: count(1))
+        new_keys = [repeat_key(key, next(occurrences[key])) for key in repeats["key"].to_pylist()]
+        renamed.add(repeats.set_column(0, "key", pa.array(new_keys, KEY)), repeats["chunk"])
+    for chunk, repeats in renamed:
+        table = files[chunk].read()
+        new_keys = repeats["key"].take(pc.index_in(numbers(0, len(table)), repeats["place"].combine_chunks()))
+        write_table(files[chunk].location.local_path, table.set_column(1, "key", pc.coalesce(new_keys, table["key"])))
+
+
+def normalise(system: Any, prompt: Any) -> tuple[str | None, Content]:
+    if system is not None and not isinstance(system, str):
+        raise InputError(f"The system function must return text or None, not {type(system).__name__}.")
+    if isinstance(prompt, bytes):
+        prompt = {"inputs": prompt}
+    if isinstance(prompt, dict):
+        prompt = _body(prompt)
+    elif isinstance(prompt, list | tuple):
+        system, prompt = _conversation(system, prompt)
+    elif is_null(prompt):
+        raise Skip("the prompt is null")
+    elif not isinstance(prompt, str | dict):
+        raise InputError(f"The prompt function must return {_SHAPES}, not {type(prompt).__name__}.")
+    if not prompt or (isinstance(prompt, str) and prompt.isspace()):
+        raise Skip("the prompt is empty")
+    return system or None, prompt
+
+
+def _body(body: dict[str, Any]) -> dict[str, Any]:
+    """As it will be read back from the plan, so that what is checked is what is sent. Bytes become a `File`."""
+    files = {name: any_file(value) for name, value in body.items() if isinstance(value, bytes)}
+    return msgspec.json.decode(encode_content(body | files))
+
+
+def _conversation(system: str | None, messages: list[Any] | tuple[Any, ...]) -> tuple[str, Content]:
+    if messages and not any(isinstance(message, Mapping) and "role" in message for message in messages):
+        messages = [{"role": "user", "content": messages}]  # the parts of one message
+    instructions = [system] if system else []
+    turns: list[Turn] = []
+    for message in messages:
+        if not isinstance(message, Mapping) or set(message) != {"role", "content"}:
+            raise InputError(f"The prompt function must return {_SHAPES}.")
+        role, content = message["role"], message["content"]
+        parts = [_part(part) for part in (content if isinstance(content, list | tuple) else [content])]
+        parts = [part for part in parts if not isinstance(part, str) or part.strip()]
+        if role == "system" and all(isinstance(part, str) for part in parts):
+            instructions.extend(map(str, parts))
+        elif role not in ("user", "assistant"):
+            raise InputError("A message's role must be user, assistant or, for text only, system.")
+        elif not parts:
+            raise Skip("a message is empty")
+        else:
+            turns.append({"role": role, "parts": parts})
+    match turns:
+        case [{"role": "user", "parts": [str(text)]}]:
+            return "\n\n".join(instructions), text  # the same request as plain text, so the same key
+    return "\n\n".join(instructions), turns
+
+
+def _part(part: Any) -> str | File:
+    if isinstance(part, Mapping) and part.get("type") == "text":
+        part = part.get("text")
+    if is_null(part):
+        raise Skip("a message's content is null")
+    if isinstance(part, bytes):
+        return attachment(part)
+    if not isinstance(part, str):
+        raise InputError(f"A message's content must be text or the bytes of a file, not {type(part).__name__}.")
+    return part

@@ -1,0 +1,210 @@
+"""Takes answers that other settings gave, for reuse="any", or counts those that it would take."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from math import inf
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_llm._core.cache.absorbing import absorb
+from airflow_provider_llm._core.cache.catalog import Catalog, Kind
+from airflow_provider_llm._core.cache.earlier import LOANS, Reach, borrow, keys_elsewhere
+from airflow_provider_llm._core.cache.files import SEGMENT, Segment
+from airflow_provider_llm._core.cache.kinds import UNKNOWN, Kinds, digests_in
+from airflow_provider_llm._core.cache.lookup import KEYS, Lookup, Pending, PendingWriter, is_failure, oldest_reused
+from airflow_provider_llm._core.cache.store import USES, Batch, Cache
+from airflow_provider_llm._core.cache.version_1 import OldFolder
+from airflow_provider_llm._core.contract.errors import RecordError
+from airflow_provider_llm._core.ledger.events import Planned
+from airflow_provider_llm._core.ledger.state import Pass, State
+from airflow_provider_llm._core.planning.plan import INDEX, PlanFiles
+from airflow_provider_llm._core.run.reservations import uses_of
+from airflow_provider_llm._core.run.workspace import Workspace
+from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.names import new_id
+from airflow_provider_llm._core.storage.spool import Spool, key_tags, partitions_for
+from airflow_provider_llm._core.storage.tables import MissingFile, StoredTable, TableWriter, rows_for
+
+log = logging.getLogger(__name__)
+
+_MOST_KEYS_HELD = 100_000  # with more, an index would spare hardly any block
+
+
+def reach_of(state: State) -> Reach | None:
+    """None if the current pass borrows nothing. Whatever `reuse` now says, a clear finds what the run borrowed."""
+    current, digest = state.current, state.current.planned.plan.settings_digest
+    alike = [owner for owner in state.passes if owner.planned.plan.settings_digest == digest]
+    borrowers = [p for p in alike if p.policy.reuse == "any" and any(r.borrowed_file for r in p.rounds)]
+    seen_before = tuple((oldest_reused(owner), owner.ended_at) for owner in borrowers if owner.receipt)
+    if current.policy.reuse != "any":
+        return Reach(inf, seen_before) if seen_before else None
+    return Reach(min(map(oldest_reused, [current, *borrowers])), seen_before)
+
+
+def with_borrowed(
+    space: Workspace, files: PlanFiles, found: Lookup, scratch: Path, *, may_store: bool = True
+) -> tuple[Lookup, Path | None]:
+    """The lookup, counting borrowed answers as reused, and the file of those. They replace stored failures too."""
+    if not (found.pending.count or found.reused_failures) or not (reach := reach_of(space.state)):
+        return found, None
+    lenders, unknown = lenders_of(space, space.state.current.planned, may_store=may_store)
+    for lender in unknown:
+        log.warning(
+            f"The answers under the settings {lender.digest} are not used. The records of the runs that bought them "
+            "are gone, so it cannot be told what kind of answer they are."
+        )
+    for lender in lenders if may_store else ():
+        absorb(space.work_dir, *lender)
+    file, count = _borrow(space, files, _lacking(files, found, scratch), lenders, reach, scratch)
+    if not count:
+        return found, None
+    return _without(found, Segment(Location.local(file)), count, scratch), file
+
+
+def could_borrow(
+    space: Workspace, files: PlanFiles, found: Lookup, changed: Sequence[str], scratch: Path, *, may_store: bool = True
+) -> int:
+    """How many of the pending requests reuse="any" would spare, where a change of settings is about to buy them."""
+    current = space.state.current
+    may_help = current.policy.reuse is True and current.planned.settings.generation.may_borrow
+    if not may_help or not found.pending.count or set(changed) <= {"prompt", "system"}:
+        return 0
+    try:
+        lenders, _ = lenders_of(space, current.planned, may_store=may_store)
+        return _borrow(space, files, found.pending, lenders, Reach(oldest_reused(current)), scratch)[1]
+    except RecordError:  # advice must not stop a run that needs none of those answers
+        return 0
+
+
+def _borrow(
+    space: Workspace, files: PlanFiles, wanted: Pending, lenders: Sequence[Lender], reach: Reach, scratch: Path
+) -> tuple[Path, int]:
+    answer_type = space.required_judge(space.state.current.planned)
+    while lenders:
+        asked = keys_elsewhere(files, wanted.blocks(["row", "key"]), [lender.digest for lender in lenders])
+        tags = None
+        if wanted.count * len(lenders) <= _MOST_KEYS_HELD:
+            held = list(asked)
+            asked, tags = iter(held), pa.concat_arrays([key_tags(table["key"]) for table in held])
+        segments = {lender.digest: lender.segments(tags) for lender in lenders}
+        try:
+            return borrow(asked, wanted.count, segments, reach, answer_type, scratch)
+        except MissingFile as error:  # merged or absorbed meanwhile
+            if error.file not in [segment.file for some in segments.values() for segment in some]:
+                raise
+            if cache := next((one.cache for one in lenders if error.file.is_within(one.cache.folder)), None):
+                cache.drop_if_deleted(error.file)
+    return scratch, 0
+
+
+def _lacking(files: PlanFiles, found: Lookup, scratch: Path) -> Pending:
+    """The requests that have no good answer."""
+    if not found.reused_failures:
+        return found.pending
+    partitions, lacking = partitions_for(files.plan.rows), PendingWriter(scratch)
+    failed = Spool(KEYS, scratch).add_by_key(_failures(found, ["key", "status"]), partitions)
+    for partition, requests in Spool(INDEX, scratch).add_by_key(files.keyed(INDEX.names), partitions):
+        lacking.add(rows_for(requests, failed.take(partition)["key"]))
+    for block in found.pending.blocks():
+        lacking.add(block)
+    return lacking.close()
+
+
+def _failures(found: Lookup, columns: Sequence[str]) -> Iterator[pa.Table]:
+    for block in Segment(Location.local(found.reused_file)).blocks(columns):
+        yield block.filter(is_failure(block))
+
+
+def _without(found: Lookup, borrowed: Segment, count: int, scratch: Path) -> Lookup:
+    """Take the borrowed requests out of the pending ones, and out of the reused failures."""
+    partitions = partitions_for(found.pending.count + found.reused_failures)
+
+    def keep_others(tables: Iterator[pa.Table], schema: pa.Schema, keep: Callable[[pa.Table], None]) -> None:
+        keys = Spool(KEYS, scratch).add_by_key(borrowed.blocks(["key"]), partitions)
+        for partition, table in Spool(schema, scratch).add_by_key(tables, partitions):
+            keep(table.filter(pc.invert(pc.is_in(table["key"], keys.take(partition)["key"].combine_chunks()))))
+
+    writer = PendingWriter(scratch)
+    keep_others(found.pending.blocks(), INDEX, writer.add)
+    pending = writer.close()
+    spared = found.pending.count - pending.count
+    result = replace(found, pending=pending, reused=found.reused + spared)
+    if spared == count:
+        return result
+    with TableWriter(scratch / f"reused-{new_id()}.parquet", SEGMENT) as reused:
+        for block in Segment(Location.local(found.reused_file)).blocks():
+            reused.write(block.filter(pc.invert(is_failure(block))))
+        keep_others(_failures(found, SEGMENT.names), SEGMENT, reused.write)
+    return replace(result, reused_file=reused.file, reused_failures=found.reused_failures - (count - spared))
+
+
+class Lender(NamedTuple):
+    old: OldFolder
+    cache: Cache
+
+    @property
+    def digest(self) -> str:
+        return self.old.settings_digest
+
+    def segments(self, tags: pa.Array | None = None) -> list[Segment]:
+        # In this order, since answers move from the old folder to the cache.
+        old, catalog = self.old.segments(), self.cache.catalog.read()
+        segments = [*map(Segment, old), *(self.cache.narrowed(file, tags) for file in catalog.answers)]
+        return [segment for segment in segments if segment.only != ()]
+
+
+def lender_at(space: Workspace, planned: Planned, digest: str) -> Lender:
+    return Lender(replace(space.old_folder(planned), settings_digest=digest), Cache(space.scope(planned) / digest))
+
+
+def lenders_of(space: Workspace, planned: Planned, *, may_store: bool) -> tuple[list[Lender], list[Lender]]:
+    """The other caches that hold today's kind of answer, and those whose kind cannot be told."""
+    kinds, by_kind = Kinds(space.work_dir), defaultdict(list)
+    for digest in digests_in(space.scope(planned), space.old_folder(planned).scope):
+        if digest != planned.plan.settings_digest:
+            lender = lender_at(space, planned, digest)
+            catalog = lender.cache.catalog.read()
+            kind = kinds.remembered(*lender, catalog).kind if may_store else kinds.of(lender.old, catalog)
+            by_kind[kind].append(lender)
+    return by_kind[Kind.of(planned.settings.generation)], by_kind[UNKNOWN]
+
+
+def record_kinds(space: Workspace) -> None:
+    """Before a ledger starts afresh: its passes of format version 1 are never committed, which would record them."""
+    for planned in (owner.planned for owner in space.state.passes if not all(turn.committed for turn in owner.turns)):
+        kind = Kind.of(planned.settings.generation)
+        space.cache(planned).catalog.update(partial(Catalog.but, kind=kind))
+
+
+def record_loans(space: Workspace, owner: Pass, borrowed_file: Path, scratch: Path) -> None:
+    """Count borrowed answers as used where they are stored, so that a purge keeps them and an erasure finds them."""
+    partitions, digests = partitions_for(owner.planned.plan.rows), []
+    blocks = StoredTable(Location.local(borrowed_file), "").blocks(LOANS.names)
+    loans, lent = Spool(LOANS, scratch).add_by_key(blocks, partitions), Spool(USES, scratch)
+    for partition, used in Spool(USES, scratch).add_by_key(uses_of(space, owner), partitions):
+        borrowed = loans.take(partition)
+        found = rows_for(borrowed, used["key"])
+        digests += [digest for digest in borrowed["lender"].unique().to_pylist() if digest not in digests]
+        places = pc.index_in(found["lender"], pa.array(digests, pa.string()))
+        lent.add(used.set_column(0, "key", found["lent_key"]).filter(places.is_valid()), places.drop_null())
+    for place, used in lent:
+        _add_uses(lender_at(space, owner.planned, digests[place]).cache, used)
+
+
+def _add_uses(cache: Cache, used: pa.Table) -> None:
+    merge = True
+    while True:
+        try:
+            if cache.add(cache.catalog.read(), Batch(), Batch([used], len(used)), lambda now: now, merge=merge):
+                return
+        except MissingFile as error:
+            cache.drop_if_deleted(error.file)
+        merge = False  # so that many runs which end together all get through

@@ -1,0 +1,356 @@
+"""Takes a part through an on-demand endpoint: claim, work, close."""
+
+from __future__ import annotations
+
+import io
+import logging
+import queue
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_llm._core.cache.files import BAD_REPLY, NO_REPLY, SEGMENT, Segment, SegmentWriter
+from airflow_provider_llm._core.contract.errors import LLMError
+from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.ledger.events import Claimed, Replaced, StopCause, Totals
+from airflow_provider_llm._core.ledger.state import PartState, Stage
+from airflow_provider_llm._core.parsing.reasons import Reasons
+from airflow_provider_llm._core.planning.plan import place_of
+from airflow_provider_llm._core.run.budget import bound_of
+from airflow_provider_llm._core.run.leases import Heartbeat, heartbeat_file, last_heartbeat
+from airflow_provider_llm._core.run.live_client import AllRejected, Answered, LiveEngine
+from airflow_provider_llm._core.run.workspace import Workspace
+from airflow_provider_llm._core.storage.locations import Location, delete_all
+from airflow_provider_llm._core.storage.scratch import scratch_folder
+from airflow_provider_llm._core.storage.tables import MissingFile, TableWriter
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 3.0
+# A worker that has not saved for this long is taken for dead.
+LEASE_SECONDS = 12.0
+
+_LOG_SECONDS = 15.0
+_LATE_SECONDS = 4.0  # a save that is later than this may find the part taken over, so no call starts
+_LAPSED_SECONDS = 6.0  # after one that is later than this, another worker may be about to take the part
+_FAILED_SAVES = 4
+# Once told to stop, a worker may be killed at any moment. It saves often, and waits as long as it is let.
+_SAVE_WHEN_STOPPING_SECONDS = 0.2
+_LONGEST_GOODBYE_SECONDS = 60.0
+_FIRST_CALLS = 20
+
+
+class LiveParts:
+    def __init__(self, space: Workspace) -> None:
+        self._space = space
+        self._ledger = space.ledger
+        self._window = 0  # requests that a worker may start ahead of its last heartbeat, as the last part ended
+
+    def taken(self, part: PartState) -> bool:
+        """Whether another worker is at work on the part just now."""
+        if left := self._lease_left(part, last_heartbeat(self._space.folder, part)):
+            part.not_before = self._space.clock.now() + min(left, SAVE_SECONDS)
+        return bool(left)
+
+    def _lease_left(self, part: PartState, beat: Heartbeat | None) -> float:
+        """By the store's stamp on the heartbeat, so neither machine's clock has a say."""
+        if not (beat and beat.at and part.claim):
+            return 0.0
+        clock, folder = self._space.clock, self._space.folder
+        file = heartbeat_file(folder, part, part.claim.writer, part.claims)
+        for again in (False, True):  # this machine's clock may have jumped since it was set
+            clock.set_by(folder, again=again)
+            with suppress(FileNotFoundError):
+                if (left := LEASE_SECONDS - max(0.0, clock.age_of(file))) > 0:
+                    return left
+        return 0.0
+
+    def work(self, part: PartState) -> None:
+        space, number = self._space, part.claims + 1
+        beat = last_heartbeat(space.folder, part)
+        if self._lease_left(part, beat):
+            return None
+        try:
+            unsaved = self._unsaved(part, space.checkpoints(part) if part.claims else [])
+        except MissingFile as error:
+            return self._unless_closed(part, error)
+        lost_usd = self._lost_usd(part, unsaved, beat)
+        if lost_usd and not space.state.affords(lost_usd + space.elsewhere().usd):
+            return self.close(part)  # what is left of it meets the budget again, in the next turn
+        heartbeat = heartbeat_file(space.folder, part, self._ledger.writer, number)
+        lease = Lease(space, part, number, unsaved, heartbeat, SAVE_SECONDS, self._window)
+        lease.beat()
+        if not self._ledger.append(Claimed(part_id=part.part.id, number=number, doubtful_usd=lost_usd)):
+            return heartbeat.delete()
+        try:
+            finished = lease.run()
+        except AllRejected as error:
+            return self.close(part, ("rejected", str(error)))
+        self._window = lease.window
+        return self.close(part) if finished and part.claims == number else None
+
+    def close(self, part: PartState, stop: tuple[StopCause | None, str] = (None, "")) -> None:
+        """Merge what was saved into one segment. Requests that were not saved go back to the pass."""
+        space, claims = self._space, part.claims
+        beat = last_heartbeat(space.folder, part)
+        if self._lease_left(part, beat):
+            return None
+        with scratch_folder() as scratch:
+            try:
+                checkpoints = space.checkpoints(part)
+                merged = _merge(checkpoints, scratch / "segment.parquet")
+                lost_usd = self._lost_usd(part, self._unsaved(part, [Location.local(merged)]), beat) if beat else 0.0
+            except MissingFile as error:
+                return self._unless_closed(part, error)
+            if not checkpoints:
+                self._ledger.refresh()
+                self._ledger.append(Replaced(part_id=part.part.id, claims=claims, doubtful_usd=lost_usd))
+                return None
+            collected = space.collected(part, merged, (NO_REPLY, BAD_REPLY))
+            if part.part.canary and not stop[0] and sum(collected.totals.counts.values()) == part.part.requests:
+                stop = self._canary_verdict(part, collected.totals, merged)
+        facts = {
+            "claims": claims,
+            "stop": stop[0],
+            "message": stop[1],
+            "doubtful_usd": collected.doubtful_usd + lost_usd,
+        }
+        collected = collected.model_copy(update=facts)
+        return delete_all(checkpoints if self._ledger.append(collected) else [space.work_dir / collected.segment])
+
+    def _unless_closed(self, part: PartState, error: MissingFile) -> None:
+        """A file is missing. That is in order only if someone else has closed the part meanwhile."""
+        self._ledger.refresh()
+        if not part.collected and not part.replaced:
+            raise error
+
+    def _unsaved(self, part: PartState, saved: list[Location]) -> pa.Table:
+        index = self._space.part_index(part.part)
+        for file in saved:
+            index = index.filter(pc.invert(pc.is_in(index["row"], Segment(file).read(["row"])["row"].combine_chunks())))
+        return index
+
+    def _lost_usd(self, part: PartState, unsaved: pa.Table, beat: Heartbeat | None) -> float:
+        """The most that a dead worker's unsaved calls can have cost. It started its requests in order."""
+        started = beat.allowed - (part.part.requests - len(unsaved)) if beat else 0
+        return bound_of(part.owner.planned, unsaved.slice(0, max(0, started)), live=True) or 0.0
+
+    def _canary_verdict(self, part: PartState, totals: Totals, segment: Path) -> tuple[StopCause | None, str]:
+        answers = Segment(Location.local(segment)).read().sort_by("row")
+        # A throttle or a server error says nothing about the prompt, unless nothing else came back.
+        telling = answers.filter((pc.field("status") != "error") | ~pc.field("retry"))
+        telling = telling if len(telling) else answers
+        failed = telling.filter(pc.field("status") != "ok")
+        if len(failed) <= part.owner.policy.max_failed_fraction * len(telling):
+            log.info(f"Canary: {totals.counts.get('ok', 0)} of {counted(len(answers), 'row is', 'rows are')} ok.")
+            return None, ""
+        reasons = Reasons()
+        requests = self._space.plan_files(part.owner.planned).select(failed["row"])
+        for answer, request in zip(failed.to_pylist(), requests, strict=True):
+            reasons.add(answer["status"], answer["error"], [request.system, request.content])
+        return "canary", (
+            f"{len(failed)} of {counted(len(telling), 'canary row')} failed, so the rest were not sent. "
+            f"{reasons.summary()}"
+        )
+
+
+def _merge(checkpoints: list[Location], file: Path) -> Path:
+    seen = pa.array([], pa.int64())
+    with TableWriter(file, SEGMENT) as writer:
+        for checkpoint in checkpoints:
+            for block in Segment(checkpoint).blocks():
+                # Only a worker that was wrongly taken for dead can have saved a row a second time.
+                writer.write(block.filter(pc.invert(pc.is_in(block["row"], seen))))
+                seen = pa.concat_arrays([seen, *block["row"].chunks])
+    return file
+
+
+class Lease:
+    def __init__(
+        self,
+        space: Workspace,
+        part: PartState,
+        claim: int,
+        index: pa.Table,
+        heartbeat: Location,
+        save_seconds: float,
+        window: int,
+    ) -> None:
+        self._space, self._part, self._claim, self._index = space, part, claim, index
+        self._heartbeat, self._save_seconds, owner = heartbeat, save_seconds, part.owner
+        known_good = part.part.round > 1 or any(opened.reused_file for opened in owner.rounds)
+        self._engine = LiveEngine(
+            lambda: space.backend(owner), space.backends.renew, owner.policy, space.clock, known_good
+        )
+        if not any(collected.totals.counts.get("ok") for _, collected in space.state.collected(owner)):
+            # Fewer rejections than the task tolerates may be a few bad rows, which must not hold up the rest.
+            self._engine.most_alike = max(
+                _FIRST_CALLS, int(owner.policy.max_failed_fraction * owner.planned.plan.rows) + 1
+            )
+        self._least_window = 4 * self._engine.rows_in_flight
+        self.window = max(window, self._least_window)
+        self._done = self._done_before = self._answered = part.part.requests - len(index)
+        self._unsaved: Answered = []
+        self._saving: Answered = []  # with whatever an earlier save failed to store
+        self._saved = space.clock.mailbox()
+        self._save_under_way = False
+        self._failed_saves = self._started_by_last_save = 0
+        self._started = self._saved_at = self._beat_at = self._logged_at = space.clock.now()
+
+    def beat(self) -> None:
+        """The first heartbeat, which comes before the claim."""
+        self._allow(*self._write_heartbeat(self.window))
+
+    def run(self) -> bool:
+        """True if every request of the part now has a saved result."""
+        space, engine, clock, owner = self._space, self._engine, self._space.clock, self._part.owner
+        self._judge = space.judge(owner.planned)
+        leave_at, grace = float("inf"), _LONGEST_GOODBYE_SECONDS
+        try:
+            for answered in engine.run(space.plan_files(owner.planned).select(self._index["row"])):
+                self._unsaved += answered
+                now = clock.now()
+                if clock.stopping.is_set():
+                    leave_at = min(leave_at, now + _LONGEST_GOODBYE_SECONDS)
+                if now >= leave_at:
+                    break
+                engine.closing |= clock.stopping.is_set() or now >= owner.deadline
+                self._keep_saving(now)
+                self._report(len(answered))
+            grace = 0.0
+        except KeyboardInterrupt:
+            grace = 0.0
+            raise
+        finally:
+            self._unsaved += engine.drain(grace)
+            self._leave()
+        if engine.error:
+            raise engine.error
+        return self._done == self._part.part.requests
+
+    def _keep_saving(self, now: float) -> None:
+        """Saves go on beside the calls, or slow storage would leave the endpoint idle every few seconds."""
+        engine = self._engine
+        if self._save_under_way:
+            with suppress(queue.Empty):
+                self._after_save(self._saved.get(timeout=0.2 if engine.held_back else 0))
+            return
+        interval = _SAVE_WHEN_STOPPING_SECONDS if engine.closing and self._unsaved else self._save_seconds
+        # Either way, since a clock that is put back must not hold up the heartbeats.
+        due = abs(now - self._saved_at) >= (min(interval, 0.5) if self._failed_saves else interval)
+        running_out = (
+            engine.allowed < min(len(self._index) + 1, engine.started + self.window // 2) and not self._failed_saves
+        )
+        if due:
+            self.window = max(self._least_window, 2 * (engine.started - self._started_by_last_save))
+            self._saving += self._unsaved
+            self._unsaved, self._saved_at, self._started_by_last_save = [], now, engine.started
+        elif running_out:
+            self.window *= 4
+        if due or running_out:
+            self._save_under_way, allowed = True, max(engine.allowed, engine.started + self.window)
+            self._space.clock.spawn(lambda: self._save_aside(allowed))
+
+    def _save_aside(self, allowed: int) -> None:
+        try:
+            self._store_answers()
+            self._saved.put(self._write_heartbeat(allowed))
+        except BaseException as error:
+            self._saved.put(error)
+
+    def _after_save(self, outcome: tuple[float, int] | BaseException) -> None:
+        self._save_under_way = False
+        if isinstance(outcome, tuple):
+            self._failed_saves = 0
+            # A late heartbeat cannot win the part back. Only a new claim can, since the ledger orders claims.
+            lapsed = self._space.clock.now() > self._beat_at + self._save_seconds + _LAPSED_SECONDS
+            try:
+                state, part = self._space.ledger.refresh(), self._part
+            except Exception as error:  # raised here, it would end the heartbeats of the calls in flight
+                self._engine.error = self._engine.error or error
+                return None
+            ours = part.claims == self._claim and part.stage is Stage.CLAIMED and not lapsed
+            self._engine.closing |= not ours or state.current is not part.owner or not part.owner.active
+            return self._allow(*outcome)
+        if not isinstance(outcome, Exception):
+            raise outcome
+        self._failed_saves += 1
+        self._engine.allowed_until = 0.0
+        if self._failed_saves >= _FAILED_SAVES:
+            self._engine.error = self._engine.error or self._cannot_store(outcome)
+        return None
+
+    def _allow(self, at: float, allowed: int) -> None:
+        self._beat_at = at
+        self._engine.allowed, self._engine.allowed_until = allowed, at + self._save_seconds + _LATE_SECONDS
+
+    def _leave(self) -> None:
+        """Store the rest. The heartbeat stays if some call may have been billed and is not stored."""
+        if (
+            self._save_under_way
+            and isinstance(outcome := self._saved.get(), BaseException)
+            and not isinstance(outcome, Exception)
+        ):
+            raise outcome
+        self._saving += self._unsaved
+        for attempt in range(1, _FAILED_SAVES + 1):
+            try:
+                self._store_answers()
+                break
+            except Exception as error:
+                if attempt == _FAILED_SAVES:
+                    raise self._cannot_store(error) from error
+                self._space.clock.pause(0.2 * attempt)
+        if self._engine.in_flight:
+            self._heartbeat.write(
+                msgspec.json.encode(Heartbeat(0.0, self._done, self._done_before + self._engine.started))
+            )
+        else:
+            self._heartbeat.delete()
+
+    def _store_answers(self) -> None:
+        if not self._saving:
+            return
+        space, part = self._space, self._part
+        data: Any = io.BytesIO()  # in memory, so that a full temporary folder loses no answer
+        with SegmentWriter(data, part, self._index, self._judge, space.clock.now()) as writer:
+            for request, result in self._saving:
+                place = place_of(request.id, "", len(self._index))
+                assert place is not None
+                writer.add(place, result)
+        space.store_checkpoint(data.getvalue(), part)
+        self._done += len(self._saving)
+        self._saving.clear()
+
+    def _write_heartbeat(self, allowed: int) -> tuple[float, int]:
+        now = self._space.clock.now()
+        self._heartbeat.write(msgspec.json.encode(Heartbeat(now, self._done, self._done_before + allowed)))
+        return now, allowed
+
+    def _cannot_store(self, error: Exception) -> LLMError:
+        return LLMError(f"Answers cannot be stored in {self._space.folder}, so no more are bought: {error}")
+
+    def _report(self, newly_answered: int) -> None:
+        now = self._space.clock.now()
+        self._answered += newly_answered
+        if newly_answered:
+            self._space.on_progress(self._space.state, {self._part.part.id: self._answered})
+        if now < self._logged_at + _LOG_SECONDS and self._answered < self._part.part.requests:
+            return
+        self._logged_at = now
+        done, wanted = round_progress(self._part, self._answered)
+        rate = (self._answered - self._done_before) / max(now - self._started, 1e-3)
+        left = f"{timedelta(seconds=round((wanted - done) / rate))} left" if rate else "time left unknown"
+        log.info(f"On demand: {done:,} of {counted(wanted, 'request')} done, {rate:,.1f} a second, {left}.")
+
+
+def round_progress(part: PartState, answered: int) -> tuple[int, int]:
+    """The on-demand requests of the part's round, done and in all. Another worker may have closed the part itself."""
+    others = [p for p in part.turn.parts if p is not part and p.part.live and p.part.round == part.part.round]
+    wanted = sum(p.outcomes if p.stage is Stage.CLOSED else p.part.requests for p in others)
+    return answered + sum(p.outcomes for p in others), part.part.requests + wanted

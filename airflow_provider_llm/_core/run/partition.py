@@ -1,0 +1,141 @@
+"""Cuts pending requests into parts, so that no job is over a maximum or under the minimum."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_llm._core.cache.lookup import Pending
+from airflow_provider_llm._core.contract.backend import Limits
+from airflow_provider_llm._core.ledger.events import Part, Planned
+from airflow_provider_llm._core.planning.plan import INDEX
+from airflow_provider_llm._core.run.budget import bound_of
+from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.names import new_id
+from airflow_provider_llm._core.storage.tables import StoredTable, write_table
+
+_WINDOW_ROWS = 100_000
+
+BYTES_PER_TOKEN = 4  # typical for English; used for estimates, never for a bound
+
+
+@dataclass
+class PartCutter:
+    """Writes each part's index to scratch space, under the part's id."""
+
+    planned: Planned
+    round: int
+    scratch: Path
+    parts: list[Part] = field(default_factory=list)
+
+    def cut(self, pending: Pending, limits: Limits | None, canary: int = 0) -> list[Part]:
+        """With no limits, everything goes on demand."""
+        live_rows = self.planned.settings.policy.rows_per_part
+        canary = min(canary, pending.count)
+        rest = pending.count - canary
+        # Windows keep memory flat. Each is a whole number of even jobs, so that none ends in a stub.
+        per_part = limits.max_records if limits else live_rows
+        count, step = -(-rest // per_part), max(1, _WINDOW_ROWS // per_part)
+        lengths = [min(n + step, count) * rest // count - n * rest // count for n in range(0, count, step)]
+        windows = _windows(pending, [canary, *lengths])
+        if len(first := next(windows)):
+            self.add(first, live=True, canary=True)
+        for window in windows:
+            if limits:
+                jobs, leftover = split(window["size"].to_pylist(), limits)
+                for job in jobs:
+                    self.add(_take(window, job), live=False)
+                window = _take(window, leftover)
+            for start in range(0, len(window), live_rows):
+                self.add(window.slice(start, live_rows), live=True)
+        return self.parts
+
+    def add(self, index: pa.Table, *, live: bool, canary: bool = False) -> None:
+        part = Part(
+            id=new_id(),
+            round=self.round,
+            live=live,
+            canary=canary,
+            requests=len(index),
+            bytes=pc.sum(index["size"]).as_py(),
+            tokens=_likely_tokens(index, self.planned.plan.bounds.unseen_tokens),
+            max_cost_usd=bound_of(self.planned, index, live=live),
+        )
+        write_table(self.file(part), index.sort_by("row"))
+        self.parts.append(part)
+
+    def file(self, part: Part) -> Path:
+        return self.scratch / f"{part.id}.parquet"
+
+
+def _likely_tokens(index: pa.Table, unseen: int) -> int:
+    # The allowance for an image can be far above its size.
+    text_bytes = pc.min_element_wise(index["size"], pc.subtract(index["max_input_tokens"], unseen))
+    return pc.sum(pc.divide(pc.add(text_bytes, BYTES_PER_TOKEN - 1), BYTES_PER_TOKEN)).as_py()
+
+
+def _take(table: pa.Table, places: Sequence[int]) -> pa.Table:
+    if isinstance(places, range):
+        return table.slice(places.start, len(places))
+    return table.take(pa.array(places, pa.int64()))
+
+
+def _windows(pending: Pending, lengths: Sequence[int]) -> Iterator[pa.Table]:
+    blocks = StoredTable(Location.local(pending.file), "").blocks()
+    held = INDEX.empty_table()
+    for length in lengths:
+        while len(held) < length:
+            held = pa.concat_tables([held, next(blocks)])
+        yield held.slice(0, length)
+        held = held.slice(length)
+
+
+class Split(NamedTuple):
+    jobs: list[Sequence[int]]  # places in `sizes`, ascending
+    leftover: Sequence[int]  # too few, or too large, to make a job
+
+
+def split(sizes: Sequence[int], limits: Limits) -> Split:
+    max_bytes = min(limits.max_bytes, (limits.max_tokens or limits.max_bytes) * BYTES_PER_TOKEN)
+    ends = list(accumulate(sizes, initial=0))
+
+    def reach(start: int) -> int:
+        by_bytes = bisect_right(ends, ends[start] + max_bytes) - 1
+        return max(start + 1, min(start + limits.max_records, by_bytes))
+
+    def fits(job: Sequence[int]) -> bool:
+        size = ends[job.stop] - ends[job.start] if isinstance(job, range) else sum(sizes[p] for p in job)
+        return limits.min_records <= len(job) <= limits.max_records and size <= max_bytes
+
+    # Filling jobs from the end gives their least number, and the earliest place where each may start.
+    earliest = [len(sizes)]
+    while end := earliest[-1]:
+        by_bytes = bisect_left(ends, ends[end] - max_bytes)
+        earliest.append(min(end - 1, max(end - limits.max_records, by_bytes)))
+    earliest.reverse()
+    count = len(earliest) - 1
+
+    cuts = [0]
+    for job in range(1, count + 1):
+        even = cuts[-1] + -(-(len(sizes) - cuts[-1]) // (count - job + 1))
+        cuts.append(min(max(even, earliest[job]), reach(cuts[-1])))
+    jobs: list[Sequence[int]] = [range(*cut) for cut in pairwise(cuts)]
+    if all(map(fits, jobs)):
+        return Split(jobs, [])
+
+    # Large requests that lie together starve a job of records; dealing by size spreads them.
+    by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
+    for hands in range(count, min(2 * count, len(sizes) // limits.min_records) + 1):
+        dealt: list[Sequence[int]] = [sorted(by_size[hand::hands]) for hand in range(hands)]
+        if all(map(fits, dealt)):
+            return Split(dealt, [])
+
+    full: list[Sequence[int]] = [range(*cut) for cut in pairwise(earliest)]
+    return Split([job for job in full if fits(job)], [place for job in full if not fits(job) for place in job])

@@ -1,0 +1,211 @@
+"""A run buys a request only while it holds the earliest reservation on it, so overlapping runs pay once."""
+
+from __future__ import annotations
+
+import logging
+from base64 import b64decode, b64encode
+from collections.abc import Iterator, Sequence
+from itertools import count, takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_llm._core.cache.catalog import Catalog, Kind, OrphanedFiles, Reservation
+from airflow_provider_llm._core.cache.files import Segment
+from airflow_provider_llm._core.cache.lookup import KEYS, Pending, PendingWriter
+from airflow_provider_llm._core.cache.store import USES, Batch
+from airflow_provider_llm._core.contract.backend import Submission
+from airflow_provider_llm._core.contract.errors import LLMError, RecordError
+from airflow_provider_llm._core.ledger.events import Committed, Planned
+from airflow_provider_llm._core.ledger.state import Pass, Turn
+from airflow_provider_llm._core.planning.plan import INDEX
+from airflow_provider_llm._core.run.workspace import Workspace
+from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.names import new_id
+from airflow_provider_llm._core.storage.spool import Spool, partitions_for
+from airflow_provider_llm._core.storage.tables import KEY, MissingFile, StoredTable, TableWriter
+
+_HELD = pa.schema([*KEYS, ("holder", pa.int64())])
+_TAG, _MOST_TAGS = 4, 1_000
+
+log = logging.getLogger(__name__)
+
+_MOST_UNMERGED = 64
+_LITTER_SECONDS = 30 * 86_400  # by then every service has let its files expire
+
+
+class Share(NamedTuple):
+    ours: Pending
+    awaited: int  # requests that are left to other runs
+    holders: tuple[tuple[str, int], ...]
+    awaited_keys: Path | None = None
+
+
+def store_keys(space: Workspace, reservation: Reservation, keys: Iterator[pa.Table], scratch: Path) -> None:
+    with TableWriter(scratch / "reserved.parquet", KEYS) as writer:
+        for table in keys:
+            writer.write(table.select(["key"]))
+    reservation.keys_file(space.work_dir).upload(writer.file)
+
+
+def reserve(
+    space: Workspace, owner: Pass, turn: int, pending: Pending, seen: Catalog, scratch: Path
+) -> tuple[Catalog, list[Reservation]]:
+    """Join the queue. Returns the catalog as of then, and the reservations that come first."""
+    tags = (
+        b64encode(b"".join(_tags(pa.table({"key": pending.keys()})).to_pylist())).decode()
+        if pending.count <= _MOST_TAGS
+        else None
+    )
+    ours = Reservation(id=new_id(), task=space.task, pass_id=owner.id, turn=turn, at=space.clock.now(), tags=tags)
+    store_keys(space, ours, pending.blocks(["key"]), scratch)
+    catalog = space.cache(owner.planned).catalog.update(
+        lambda catalog: (
+            catalog if ours in catalog.reservations else catalog.but(reservations=(*catalog.reservations, ours))
+        ),
+        seen,
+    )
+    earlier = takewhile(lambda other: other != ours, catalog.reservations)
+    # Another try at this very turn is no rival: the ledger lets only one of us open it.
+    return catalog, [other for other in earlier if other.holder != ours.holder]
+
+
+def share_out(
+    space: Workspace, pending: Pending, reserved: Pending, earlier: Sequence[Reservation], scratch: Path
+) -> Share:
+    """Of what is pending, we may buy what we reserved and nobody had reserved before us."""
+    if any(other.tags for other in earlier):
+        own = pa.concat_arrays([_tags(block) for block in pending.blocks(["key"])] or [pa.array([], pa.binary())])
+        earlier = [other for other in earlier if other.tags is None or _may_share(own, b64decode(other.tags))]
+    if pending is reserved and not earlier:
+        return Share(pending, 0, ())
+    partitions = partitions_for(4 * pending.count)
+    held, holders = Spool(_HELD, scratch), set()
+    for place, other in enumerate(earlier):
+        try:
+            keys = StoredTable(other.keys_file(space.work_dir), "").blocks()
+            held.add_by_key((table.append_column("holder", pa.repeat(place, len(table))) for table in keys), partitions)
+        except RecordError:  # it may hold any of them
+            holders.add(place)
+    unknown, ours = bool(holders), PendingWriter(scratch)
+    allowed = Spool(KEYS, scratch).add_by_key(reserved.blocks(["key"]), partitions)
+    with TableWriter(scratch / "awaited.parquet", KEYS) as awaited:
+        for partition, requests in Spool(INDEX, scratch).add_by_key(pending.blocks(), partitions):
+            keys, others = requests["key"].combine_chunks(), held.take(partition)
+            holders.update(others["holder"].filter(pc.is_in(others["key"], keys)).unique().to_pylist())
+            is_ours = pc.and_(pc.is_in(keys, allowed.take(partition)["key"].combine_chunks()), not unknown)
+            is_ours = pc.and_not(is_ours, pc.is_in(keys, others["key"].combine_chunks()))
+            ours.add(requests.filter(is_ours))
+            awaited.write(requests.select(["key"]).filter(pc.invert(is_ours)))
+    named = tuple(sorted({earlier[place].holder for place in holders}))
+    return Share(ours.close(), awaited.rows, named, awaited.file if named else None)
+
+
+def _tags(keys: pa.Table) -> pa.Array:
+    return pc.binary_slice(keys["key"].combine_chunks().cast(pa.binary()), 0, _TAG)
+
+
+def _may_share(tags: pa.Array, others: bytes) -> bool:
+    listed = pa.array([others[at : at + _TAG] for at in range(0, len(others), _TAG)], pa.binary())
+    return pc.any(pc.is_in(tags, listed), min_count=0).as_py()
+
+
+def saved_by(reservation: Reservation, work_dir: Location) -> list[Location]:
+    """The answers that its holder has saved so far. They reach the cache only when its turn ends."""
+    files = (reservation.task.folder(work_dir) / "bought").files()
+    return [file for file in files if file.name.endswith(".parquet") and ".predicted." not in file.name]
+
+
+def awaited_reservations(owner: Pass, catalog: Catalog) -> list[Reservation]:
+    """Those that the pass's last turn left requests to, and that still stand."""
+    holders = owner.turns[-1].rounds[0].holders if owner.turns else ()
+    return list({held.holder: held for held in catalog.reservations if held.holder in holders}.values())
+
+
+def commit(space: Workspace, turn: Turn) -> None:
+    """Safe for several runs to do at once, for their own turn or another's."""
+    cache, holder = space.cache(turn.owner.planned), (turn.owner.id, turn.number)
+    for attempt in count():
+        base = cache.catalog.read()
+        space.ledger.refresh()
+        held = base.is_held_by(holder)
+        if turn.committed and held:  # a try reserved too late to open this turn
+            cache.catalog.update(lambda catalog: catalog.released_by(holder), base)
+        if turn.committed or (turn.rounds[0].reserved and not held):
+            break
+        if turn.number > 1 and not turn.rounds[0].reserved and not turn.rounds[0].predicted_file:
+            break  # it bought nothing, and the first turn has recorded what the pass uses
+        # Of many runs that end together, the last merges, so that they all get through.
+        is_crowded = len(base.released_by(holder).reservations) > 1 and len(base.answers) < _MOST_UNMERGED
+        try:
+            if _add(space, turn, base, merge=not attempt and not is_crowded):
+                break
+        except MissingFile as error:
+            if error.file.is_within(cache.folder):
+                cache.drop_if_deleted(error.file)
+            elif not space.ledger.refresh() or not turn.committed:
+                raise
+    space.ledger.append(Committed(pass_id=turn.owner.id, turn=turn.number))
+
+
+def _add(space: Workspace, turn: Turn, base: Catalog, *, merge: bool) -> bool:
+    owner, holder = turn.owner, (turn.owner.id, turn.number)
+    # What format version 1 collected is among the stored answers already.
+    bought = [part.collected for part in turn.parts if part.collected and part.collected.segment.startswith("runs/")]
+    litter = tuple(
+        OrphanedFiles(
+            target=owner.planned.settings.target,
+            token=part.part.id,
+            label=part.submission.label,
+            staged=part.staged,
+            job_id=part.job_id,
+            since=space.clock.now(),
+        )
+        for part in turn.parts
+        if part.staged and not part.tidied
+    )
+
+    def answers() -> Iterator[pa.Table]:
+        for collected in bought:
+            for block in Segment(space.work_dir / collected.segment).blocks():
+                yield block.filter(pc.or_(block["final"], pc.not_equal(block["status"], "error")))
+        if predicted := turn.rounds[0].predicted_file:
+            yield from Segment(space.folder / predicted).blocks()
+
+    def release(catalog: Catalog) -> Catalog | None:
+        if base.is_held_by(holder) and not catalog.is_held_by(holder):
+            return None
+        kind = Kind.of(owner.planned.settings.generation)
+        return catalog.released_by(holder).but(litter=catalog.litter + litter, kind=kind)
+
+    rows = sum(sum(collected.totals.counts.values()) for collected in bought)
+    rows += report.predicted_requests if (report := turn.rounds[0].prediction) else 0
+    cache = space.cache(owner.planned)
+    return cache.add(
+        base, Batch(answers(), rows), Batch(uses_of(space, owner), owner.planned.plan.rows), release, merge=merge
+    )
+
+
+def uses_of(space: Workspace, owner: Pass) -> Iterator[pa.Table]:
+    files = space.plan_files(owner.planned)
+    for keys in files.keyed(files.marks):
+        subjects = keys["subject"] if files.plan.has_subjects else pa.nulls(len(keys), KEY)
+        yield pa.table([keys["key"], subjects, pa.repeat(owner.started_at, len(keys))], schema=USES)
+
+
+def clear_litter(space: Workspace, planned: Planned, catalog: Catalog) -> None:
+    """Try again to delete what earlier runs left at the service."""
+    gone = []
+    for litter in catalog.litter:
+        try:
+            backend = space.backends.batch(litter.target, planned.settings.generation)
+            backend.tidy(Submission(litter.token, litter.label, 0), litter.staged, litter.job_id)
+        except LLMError as error:
+            log.warning(f"The files of {litter.job_id or litter.staged} still cannot be deleted: {error}")
+            if space.clock.now() < litter.since + _LITTER_SECONDS:
+                continue
+        gone.append(litter)
+    if gone:
+        space.cache(planned).catalog.update(lambda now: now.but(litter=tuple(x for x in now.litter if x not in gone)))

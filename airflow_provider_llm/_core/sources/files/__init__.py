@@ -1,0 +1,1 @@
+"""Sources that are files, with a reader for each format."""

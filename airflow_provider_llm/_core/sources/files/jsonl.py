@@ -1,0 +1,143 @@
+"""JSONL files. They are read twice: for the types of all their values, then for the rows."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+
+from airflow_provider_llm._core.contract.errors import InputError
+from airflow_provider_llm._core.sources import limits
+from airflow_provider_llm._core.sources.batches import Batch, Readable, changed
+from airflow_provider_llm._core.sources.files.text import line_error, open_lines
+from airflow_provider_llm._core.sources.inference import Shape, ShapeError
+from airflow_provider_llm._core.sources.objects import settled_schema, to_batches
+from airflow_provider_llm._core.storage.locations import Location
+
+# Parsed JSON is many times the size of its text.
+_BLOCK_LENGTH = 2 * 2**20
+_decode = msgspec.json.Decoder(dict).decode
+
+
+class _Block(NamedTuple):
+    numbers: list[int]
+    lines: list[str]
+
+    def fingerprint(self) -> int:
+        return hash(tuple(self.lines))
+
+
+def open_jsonl(files: Sequence[Location], encoding: str) -> list[Readable | None]:
+    """One part per file, all with the same schema. None stands for a file with no lines."""
+    shape = Shape()
+    seen = [[_observe(block, file, shape) for block in _blocks(file, encoding)] for file in files]
+    if not any(seen):
+        return [None] * len(files)
+    try:
+        schema = settled_schema(shape)
+    except ShapeError as error:
+        raise InputError(f"{files[0]}: {error}.") from None
+    return [
+        Readable(schema, partial(_read, file, encoding, shape, fingerprints)) if fingerprints else None
+        for file, fingerprints in zip(files, seen, strict=True)
+    ]
+
+
+def _observe(block: _Block, file: Location, shape: Shape) -> int:
+    rows = _parse(block, file)
+    try:
+        shape.observe(rows)
+    except ShapeError as error:
+        raise line_error(file, _first_misfit(block, rows), str(error)) from None
+    return block.fingerprint()
+
+
+def _first_misfit(block: _Block, rows: list[dict[str, Any]]) -> int:
+    shape = Shape()
+    for number, row in zip(block.numbers, rows, strict=True):
+        try:
+            shape.observe([row])
+        except ShapeError:
+            return number
+    return block.numbers[-1]
+
+
+def _read(file: Location, encoding: str, shape: Shape, fingerprints: list[int]) -> Iterator[Batch]:
+    expected = iter(fingerprints)
+    for block in _blocks(file, encoding):
+        # A value that the first reading did not see could be dropped or rounded.
+        if block.fingerprint() != next(expected, None):
+            raise changed(file)
+        try:
+            yield from to_batches(_parse(block, file), shape)
+        except ShapeError as error:
+            raise InputError(f"{file}, lines {block.numbers[0]} to {block.numbers[-1]}: {error}.") from None
+    if next(expected, None) is not None:
+        raise changed(file)
+
+
+def _blocks(file: Location, encoding: str) -> Iterator[_Block]:
+    numbers: list[int] = []
+    held: list[str] = []
+    length = empty_run = 0
+    with open_lines(file, encoding, newline="\n") as lines:
+        for number, line in enumerate(lines, 1):
+            if line.isspace():
+                empty_run += 1 + len(line) // 100
+                if empty_run > limits.EMPTY_RUN:
+                    raise line_error(file, number, limits.TOO_MANY_EMPTY)
+                continue
+            empty_run = 0
+            numbers.append(number)
+            held.append(line)
+            length += len(line)
+            if length >= _BLOCK_LENGTH or len(held) == limits.BATCH_ROWS:
+                if sum(map(line.count, ",[{")) > limits.ROW_SEPARATORS:
+                    raise line_error(file, number, limits.TOO_MANY_SEPARATORS)
+                yield _Block(numbers, held)
+                numbers, held, length = [], [], 0
+    if held:
+        yield _Block(numbers, held)
+
+
+def _parse(block: _Block, file: Location) -> list[dict[str, Any]]:
+    try:
+        return list(map(_decode, block.lines))
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        pass
+    return [_parse_leniently(line, file, number) for number, line in zip(*block, strict=True)]
+
+
+def _parse_leniently(line: str, file: Location, number: int) -> dict[str, Any]:
+    """Also takes what Python writes and strict JSON forbids: NaN, Infinity and lone surrogates."""
+    try:
+        # Files joined with `cat` keep their byte-order marks.
+        row = _lenient.decode(line.removeprefix("\ufeff"))
+    except json.JSONDecodeError as error:
+        problem = f"this is not valid JSON at character {error.pos + 1}. Each line must hold one whole object"
+    except RecursionError:
+        problem = limits.TOO_DEEP
+    except ValueError:
+        problem = "a number is too large"
+    else:
+        if isinstance(row, dict):
+            return row
+        problem = 'this is not a JSON object. Each line must hold one, such as {"text": "..."}'
+    if line.lstrip().startswith("["):
+        problem += ". If the file is one JSON array, convert it first, as with `jq -c '.[]'`"
+    elif "\r" in line.rstrip():
+        problem += ", and end in LF or CRLF rather than CR"
+    raise line_error(file, number, problem)
+
+
+def _finite(literal: str) -> float:
+    if math.isinf(number := float(literal)):
+        raise ValueError
+    return number
+
+
+_lenient = json.JSONDecoder(parse_float=_finite)

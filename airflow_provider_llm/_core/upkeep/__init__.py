@@ -1,1 +1,0 @@
-"""Work on a whole work_dir: purging, erasing and adding up."""

@@ -1,0 +1,159 @@
+"""OpenAI's bodies and result lines for each task, which most other servers also speak."""
+
+from __future__ import annotations
+
+import base64
+import re
+from array import array
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from airflow_provider_llm._core.contract.errors import RowError
+from airflow_provider_llm._core.contract.requests import Request
+from airflow_provider_llm._core.contract.results import SERVER_CONTEXT, Result, failure
+from airflow_provider_llm._core.contract.settings import Generation
+from airflow_provider_llm._formats import openai_chat, schemas
+from airflow_provider_llm._formats import openai_chat as openai_usage
+from airflow_provider_llm._formats.replies import answer, embedding, mark_as_cut, was_cut
+
+_PATHS = {"chat": "/chat/completions", "completion": "/completions", "embedding": "/embeddings"}
+
+# A prompt that a filter blocks comes back as an error, but is a refusal.
+_FILTER_CODES = ("content_filter", "content_policy_violation", "ResponsibleAIPolicyViolation")
+# So does a cut-off, when a model has spent its tokens before it could write anything.
+_CUT_OFF = re.compile(r"Could not finish the \w+ because max_tokens|try again with higher max_(completion_)?tokens")
+_PASSING_CODES = ("batch_expired", "batch_cancelled", "request_timeout", "server_error", "rate_limit_exceeded")
+
+
+class OpenAIBodies:
+    def __init__(self, generation: Generation, max_tokens_name: str) -> None:
+        self._generation, self._max_tokens_name = generation, max_tokens_name
+        self._embedding = generation.task == "embedding"
+        self.cuts_on_request = any(map(generation.request_params.get, ("truncate_prompt_tokens", "truncate")))
+        self.path = _PATHS[generation.task]
+        self.rows_per_call = 32 if self._embedding and not generation.prepared else 1
+
+    def build(self, requests: Sequence[Request], model: str) -> dict[str, Any]:
+        first = requests[0]
+        if isinstance(first.content, dict) and (self._generation.prepared or not self._embedding):
+            return self._generation.request_params | first.content | {"model": model}
+        if self._embedding:
+            texts = [request.text for request in requests]
+            return self._generation.request_params | {"model": model, "input": texts if texts[1:] else texts[0]}
+        prompt = openai_chat.prompt(first) if self._generation.task == "chat" else {"prompt": first.text}
+        return self._settings | prompt | {"model": model}
+
+    def parse(self, body: Any, requests: Sequence[Request]) -> list[Result]:
+        if body.get("error"):
+            return [error_result(body, None) for _ in requests]
+        cut = not self.cuts_on_request and was_cut(requests, body, embedding=self._embedding)
+        if len(requests) > 1:
+            if cut:  # they are then sent apart, which shows whose it was
+                raise RowError("The server cut an input to fit its context.", SERVER_CONTEXT)
+            return embeddings(body, [len(request.text) for request in requests])
+        result = parse_body(body)
+        if cut:
+            mark_as_cut(result, body)
+        return [result]
+
+    def schema_settings(self, schema: dict[str, Any]) -> dict[str, Any]:
+        return schemas.response_format(schema)
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        settings, schema = openai_chat.settings(self._generation, self._max_tokens_name), self._generation.output_schema
+        return settings | self.schema_settings(schema) if schema else settings
+
+
+class _Response(msgspec.Struct, gc=False):
+    status_code: int | None = None
+    body: dict[str, Any] | None = None
+
+
+class _Line(msgspec.Struct, gc=False):
+    custom_id: str | None = None
+    response: _Response | None = None
+    error: dict[str, Any] | str | None = None
+
+
+_decode_line = msgspec.json.Decoder(_Line).decode
+
+
+def parse_line(line: bytes) -> Result:
+    record = _decode_line(line)
+    response = record.response or _Response()
+    status, body = response.status_code, response.body or {}
+    if record.error or body.get("error") or (status or 200) >= 400:
+        result = error_result(record.error or body, None if status == 200 else status)
+    else:
+        result = parse_body(body)
+    result.id = record.custom_id
+    return result
+
+
+def error_result(error: Any, status: int | None) -> Result:
+    # vLLM wraps the error once more, and Azure wraps it inside the message.
+    while isinstance(error, dict) and isinstance(inner := error.get("error") or error.get("message"), dict):
+        error = inner
+    details = error if isinstance(error, dict) else {"message": error}
+    code = details.get("code") or details.get("type")
+    if not status and code not in _PASSING_CODES:
+        status = code if isinstance(code, int) else 400 if "invalid" in str(code) else None
+    result = failure(details.get("message") or details.get("error"), code, status)
+    if code in _FILTER_CODES:
+        result.status, result.input_tokens, result.output_tokens = "refused", 0, 0
+    elif _CUT_OFF.search(result.error or ""):
+        result.status, result.error_code, result.input_tokens, result.output_tokens = "truncated", "max_tokens", 0, 0
+    return result
+
+
+def parse_body(body: dict[str, Any]) -> Result:
+    if "choices" in body:
+        return openai_chat.parse(body)
+    if isinstance(body.get("output", {}), list | None):
+        return _parse_response(body)
+    return embeddings(body, [1] * len(body["data"]))[0] if len(body["data"]) == 1 else _several_vectors(body)
+
+
+def embeddings(body: dict[str, Any], weights: list[int]) -> list[Result]:
+    """A result for each input. The call has one count of tokens, which is shared out by `weights`."""
+    items = sorted(body["data"], key=lambda item: item.get("index", 0))
+    tokens, weight = (body.get("usage") or {}).get("prompt_tokens"), sum(weights)
+    tokens = tokens if (tokens or 0) >= len(weights) else None
+    results: list[Result] = []
+    for item, share in zip(items, weights, strict=True):
+        vector = item["embedding"]
+        # Each gets at least one, since a count of nothing is an unknown one.
+        later = len(weights) - len(results) - 1
+        own = None if tokens is None else min(max(1, tokens * share // weight), tokens - later)
+        vector = array("f", base64.b64decode(vector)).tolist() if isinstance(vector, str) else vector
+        results.append(embedding(body, vector, own, body.get("model")))
+        tokens, weight = tokens and tokens - (own or 0), weight - share
+    return results
+
+
+def _several_vectors(body: dict[str, Any]) -> Result:
+    """A request made elsewhere may hold many inputs. Their vectors are in `body`."""
+    tokens = (body.get("usage") or {}).get("prompt_tokens")
+    return embedding(body, body["data"][0]["embedding"], tokens, body.get("model"))
+
+
+def _parse_response(body: dict[str, Any]) -> Result:
+    """The Responses API."""
+    items, usage = body["output"] or [], body.get("usage") or {}
+    said = [item for item in items if item.get("type") != "reasoning" and item.get("phase") != "commentary"]
+    parts = [part for item in said if item.get("type") == "message" for part in item["content"]]
+    refusal = "".join([part["refusal"] for part in parts if part.get("type") == "refusal"])
+    text = "".join([part["text"] for part in parts if part.get("type") == "output_text"])
+    text = text or next((item["arguments"] for item in items if item.get("type") == "function_call"), "")
+    return answer(
+        body,
+        refusal or text,
+        "refusal" if refusal else (body.get("incomplete_details") or {}).get("reason") or body.get("status"),
+        model=body.get("model"),
+        reasoned=len(said) < len(items),
+        **openai_usage.counts(usage, "input_tokens", "output_tokens"),
+    )

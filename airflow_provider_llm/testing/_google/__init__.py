@@ -1,0 +1,1 @@
+"""Stand-ins for the Gemini API, Vertex AI and Cloud Storage."""

@@ -1,0 +1,1 @@
+"""Stand-ins for OpenAI and Azure OpenAI."""

@@ -1,0 +1,14 @@
+"""What several test modules share with test_serialized_dags."""
+
+import json
+
+from airflow.serialization.serialized_objects import DagSerialization
+
+
+def stored(dag):
+    text = json.dumps(DagSerialization.to_dict(dag))
+    read_back = DagSerialization.from_dict(json.loads(text))
+    assert {each.task_id: each.downstream_task_ids for each in read_back.tasks} == {
+        each.task_id: each.downstream_task_ids for each in dag.tasks
+    }
+    return text

@@ -1,0 +1,61 @@
+"""Each shortcut gives exactly what the general path gives."""
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from airflow_provider_llm._backends import backends
+from airflow_provider_llm._backends.environment import EnvironmentAccess
+from airflow_provider_llm._core.contract.requests import Request
+from airflow_provider_llm._core.contract.settings import Generation, Target
+from airflow_provider_llm._core.planning.prompts import Prompter
+from airflow_provider_llm._core.planning.requests import _RequestBuilder
+from airflow_provider_llm._core.sources import Batch
+from tests.harness import Triage
+
+TEXTS = st.text(max_size=6) | st.sampled_from(["", " ", "\x1c", "\u2003", "\0", '"\\', "{{ ds }}", "x" * 3_000])
+PIECES = ["a", " ", "\n", "\r\n", "é", "{# c #}", "{{ row.text }}", "{{- row['Note'] -}}", "{{ row.n }}", "{{ ds }}"]
+PIECES += ["{{ params.k }}", "{{ 1 }}", "{{ params.none }}", "{{ row.text | upper }}", "{{ row.score }}"]
+TEMPLATES = st.lists(st.sampled_from(PIECES), min_size=1, max_size=4).map("".join).filter(str.strip)
+ROWS = st.fixed_dictionaries(
+    {"text": st.none() | TEXTS, "note ": TEXTS, "n": st.none() | st.integers(-9, 9), "score": st.floats()}
+)
+SCHEMA = pa.schema([("text", pa.string()), ("note ", pa.large_string()), ("n", pa.int8()), ("score", pa.float64())])
+CONTEXT = {"ds": "2026-01-01", "params": {"k": [1], "none": None}}
+
+
+def backend_for(model, options=None, **generation):
+    return backends(EnvironmentAccess()).get(Target.parse(model, None, options), Generation(**generation))
+
+
+@settings(max_examples=400)
+@given(prompt=TEMPLATES, system=st.none() | TEMPLATES, rows=st.lists(ROWS, min_size=1, max_size=5))
+def test_rendering_by_column_plans_the_same_requests(prompt, system, rows):
+    def planned(in_bulk):
+        prompter = Prompter(prompt, system, CONTEXT)
+        if not in_bulk:
+            prompter.in_bulk = lambda table: None
+        builder = _RequestBuilder(prompter, backend_for("bedrock:m", {"limits": {"max_bytes": 2_000}}), "settings", 100)
+        [(_, requests)] = builder.chunks(Batch(pa.Table.from_pylist(rows, SCHEMA), {}))
+        return requests.to_pylist(), builder.skipped, builder.errors
+
+    assert planned(in_bulk=True) == planned(in_bulk=False)
+
+
+def test_a_plain_template_takes_the_shortcut():
+    table = pa.table({"text": ["a", None], "n": [1, 2]})
+    prompter = Prompter("{{ ds }}: {{ row.text }}{{ row.n }}", "Be {{ params.k }}.", CONTEXT)
+    assert prompter.in_bulk(table) == ("Be [1].", ["2026-01-01: a1", None])
+
+
+@pytest.mark.parametrize("model", ["bedrock:m", "openai:m", "azure:m", "anthropic:m", "gemini:m"])
+@given(system=st.none() | TEXTS.filter(bool), text=TEXTS)
+def test_a_splice_encodes_the_same_bytes(model, system, text):
+    backend = backend_for(model, output_schema=Triage.model_json_schema(), request_params={"temperature": 0})
+    splice, expected = backend.splice(system), backend.encode(Request("abcdef00001", system, text))
+    assert splice.fill("abcdef00001", text) == expected
+
+
+def test_a_format_that_checks_the_text_has_no_splice():
+    assert backend_for("bedrock:meta.llama3-8b-instruct-v1:0", {"invocation_type": "InvokeModel"}).splice(None) is None
