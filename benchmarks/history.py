@@ -76,9 +76,9 @@ def _add_answers(work_dir: Path, count: int) -> None:
             pq.write_table(answers, first.with_name(f"{number}{first.name}"), row_group_size=10_000)
         return
 
-    from airflow_provider_llm._core.cache.store import Batch, Cache
+    from airflow_provider_llm._core.cache.store import Cache, NewRows
     from airflow_provider_llm._core.storage.locations import Location
 
     cache = Cache(Location.local(first.parent))
-    if not cache.rewrite(cache.catalog.read(), [], copies(10_000), Batch()):
+    if not cache.rewrite(cache.catalog.read(), [], copies(10_000), NewRows()):
         raise RuntimeError("The answers were not stored")

@@ -70,7 +70,7 @@ def _describe(task: LLMEvaluateOperator) -> EvaluationJob:
     return replace(job, variants={name: within_timeout(variant, task) for name, variant in job.variants.items()})
 
 
-def _publish(context: Context, outcome: program.Outcome) -> dict[str, Any]:
+def _publish(context: Context, outcome: program.Findings) -> dict[str, Any]:
     ti, summary = context["ti"], for_xcom(outcome.summary)
     ti.xcom_push(SUMMARY_XCOM, summary)  # a task that goes on to fail returns nothing, but its report exists
     log.info(program.in_words(summary))

@@ -21,7 +21,7 @@ from airflow_provider_llm._oci.client import DataScience, Json
 from airflow_provider_llm._oci.deployment import Deploying
 from airflow_provider_llm._oci.lifecycle import shape_and_price, state_of
 from airflow_provider_llm._oci.settings import Pace, Removal, Spec
-from airflow_provider_llm._oci.tags import Owner
+from airflow_provider_llm._oci.tags import TagOwner
 from airflow_provider_llm._oci.teardown import Search, TearingDown
 from airflow_provider_llm._oci.waiting import Poller, Progress, Sensing, SensorTimedOut, Steps, Wait
 from airflow_provider_llm.operators.gpu import GPUShapeSelectOperator
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 def deploy(task: OCIModelDeployOperator, context: Context, event: Json | None) -> Json:
     spec, pace = checked(Spec, task._spec()), Pace.of(task.timeout, task.poll_interval)
     api = _api(task.conn_id)
-    owner = Owner(task_run(context), api.compartment(task.compartment_id), api.project(task.project_id))
+    owner = TagOwner(task_run(context), api.compartment(task.compartment_id), api.project(task.project_id))
     steps = Deploying(api, _progress(event, pace.timeout.total_seconds()), owner, spec, partial(note_shapes, context))
     return _finish(task, context, steps, pace.poll_interval, why=how_chosen(spec), selector=_selector_of(task))
 

@@ -14,7 +14,7 @@ from airflow_provider_llm._core.contract.arguments import EvaluationCallArgument
 from airflow_provider_llm._core.contract.declarations import with_defaults
 from airflow_provider_llm._core.contract.evaluation import EvaluationJob
 from airflow_provider_llm._core.evaluation import program
-from airflow_provider_llm._core.evaluation.program import Outcome, in_words
+from airflow_provider_llm._core.evaluation.program import Findings, in_words
 from airflow_provider_llm._core.evaluation.report import fragment
 from airflow_provider_llm._core.job.execute import Overtaken
 
@@ -47,7 +47,7 @@ def evaluate(source: Any, **arguments: Any) -> Evaluation:
 class Evaluation:
     """`summary` is the dict that a task would return. A notebook shows the report, and `print` a table."""
 
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: Findings) -> None:
         self.summary: dict[str, Any] = outcome.summary
         self._wrong_rows = outcome.wrong_rows
 

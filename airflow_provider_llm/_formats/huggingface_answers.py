@@ -71,7 +71,7 @@ class Track(TypedDict):
     audio: bytes
 
 
-class Segment(TypedDict):
+class ImageSegment(TypedDict):
     label: str
     start: float
     end: float
@@ -96,7 +96,7 @@ def _arrow_type(shape: inspect.Type) -> pa.DataType:
     return _SCALARS[type(shape)]
 
 
-class Records(AnswerType):
+class RecordsAnswer(AnswerType):
     """The reply is stored as it came. `read` brings it into `shape`."""
 
     def __init__(self, shape: Any, read: Callable[[Any], Any] = lambda reply: reply) -> None:
@@ -112,7 +112,7 @@ class Records(AnswerType):
             raise Invalid("The reply is not this task's answer.") from None
 
 
-class RecordsWithFiles(Records):
+class RecordsWithFiles(RecordsAnswer):
     """A list of records with files in base64. It is stored as data, to keep them out of the raw column."""
 
     payload = "data"

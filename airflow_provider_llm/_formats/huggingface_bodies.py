@@ -15,7 +15,7 @@ from airflow_provider_llm._core.contract.settings import Generation
 from airflow_provider_llm._core.output.folder import FileAnswer
 from airflow_provider_llm._core.parsing.types import AnswerType
 from airflow_provider_llm._formats import huggingface_answers, huggingface_checks, replies
-from airflow_provider_llm._formats.huggingface_tasks import TASKS, Body, Cap
+from airflow_provider_llm._formats.huggingface_tasks import TASKS, Cap, HubBody
 
 Server = Literal["endpoint", "router", "tgi", "community"]
 JSON = "application/json"
@@ -85,7 +85,7 @@ class HubBodies:
         return f"{kind}/{name}"
 
     def _check_parameters_can_travel(self, parameters: dict[str, Any]) -> None:
-        if parameters and self._community and self.task.body is Body.AUDIO:
+        if parameters and self._community and self.task.body is HubBody.AUDIO:
             raise InputError(f"api-inference-community takes no parameters with audio: {', '.join(parameters)}.")
 
     @property
@@ -95,7 +95,7 @@ class HubBodies:
 
     def answer_type(self) -> AnswerType:
         return (
-            huggingface_answers.Records(list[str], huggingface_answers.texts)
+            huggingface_answers.RecordsAnswer(list[str], huggingface_answers.texts)
             if self._several_texts
             else self.task.answer()
         )
@@ -108,7 +108,7 @@ class HubBodies:
                 # The engine answers this by halving the call.
                 raise RowError("Rows with different parameters cannot share a call.")
             inputs = [text for text, _ in rows]
-        if self.task.body is Body.TENSOR:
+        if self.task.body is HubBody.TENSOR:
             huggingface_checks.tensor_size(inputs, parameters["shape"], parameters["dtype"])
         if isinstance(inputs, bytes) and not parameters:
             return Payload(inputs, filetype.guess_mime(inputs) or "application/octet-stream")

@@ -14,7 +14,7 @@ from airflow_provider_llm._formats import huggingface_answers as answers
 from airflow_provider_llm._formats import huggingface_checks as checks
 
 
-class Body(Enum):
+class HubBody(Enum):
     JSON = auto()
     # The file's own bytes or, to carry parameters, JSON with the file in base64.
     IMAGE = auto()
@@ -31,10 +31,10 @@ class Cap(Enum):
 
 
 @dataclass(frozen=True)
-class Task:
+class HubTask:
     inputs: Mapping[str, Callable[[str, Any], Any]]  # each with its check
     answer: Callable[[], AnswerType]
-    body: Body = Body.JSON
+    body: HubBody = HubBody.JSON
     needs: tuple[str, ...] = ()  # parameters
     defaults: Mapping[str, Any] = field(default_factory=dict)
     cap: Cap = Cap.NEVER
@@ -43,7 +43,7 @@ class Task:
 
 
 def _records(shape: Any, read: Callable[[Any], Any] = answers.many) -> Callable[[], AnswerType]:
-    return partial(answers.Records, shape, read)
+    return partial(answers.RecordsAnswer, shape, read)
 
 
 _TEXT = {"inputs": checks.text}
@@ -55,36 +55,40 @@ _TRACKS = partial(answers.RecordsWithFiles, list[answers.Track], answers.tracks)
 _NUMBERS = _records(list[float], answers.numbers)
 
 TASKS = {
-    "text-generation": Task(_TEXT, AnswerType, cap=Cap.ALWAYS, defaults={"return_full_text": False, "details": True}),
-    "text2text-generation": Task(_TEXT, AnswerType, cap=Cap.ALWAYS),
-    "summarization": Task(_TEXT, AnswerType, cap=Cap.IF_CHANGED),
-    "translation": Task(_TEXT, AnswerType, cap=Cap.IF_CHANGED),
-    "text-classification": Task(_TEXT, _LABELS),
-    "token-classification": Task(_TEXT, _records(list[answers.Entity], answers.entities)),
-    "fill-mask": Task(_TEXT, _records(list[answers.Filling])),
-    "feature-extraction": Task(_TEXT, VectorAnswer, batches=True),
-    "text-to-image": Task(_TEXT, FileAnswer, accept="image/png"),
-    "text-to-speech": Task(_TEXT, FileAnswer, accept="audio/flac"),
-    "zero-shot-classification": Task(_TEXT, _LABELS, needs=("candidate_labels",)),
-    "question-answering": Task({"question": checks.text, "context": checks.text}, _records(answers.Span, answers.one)),
-    "sentence-similarity": Task({"source_sentence": checks.text, "sentences": checks.sentences}, _NUMBERS),
-    "conversational": Task(_DIALOGUE, AnswerType, cap=Cap.IF_CHANGED),
-    "table-question-answering": Task(
+    "text-generation": HubTask(
+        _TEXT, AnswerType, cap=Cap.ALWAYS, defaults={"return_full_text": False, "details": True}
+    ),
+    "text2text-generation": HubTask(_TEXT, AnswerType, cap=Cap.ALWAYS),
+    "summarization": HubTask(_TEXT, AnswerType, cap=Cap.IF_CHANGED),
+    "translation": HubTask(_TEXT, AnswerType, cap=Cap.IF_CHANGED),
+    "text-classification": HubTask(_TEXT, _LABELS),
+    "token-classification": HubTask(_TEXT, _records(list[answers.Entity], answers.entities)),
+    "fill-mask": HubTask(_TEXT, _records(list[answers.Filling])),
+    "feature-extraction": HubTask(_TEXT, VectorAnswer, batches=True),
+    "text-to-image": HubTask(_TEXT, FileAnswer, accept="image/png"),
+    "text-to-speech": HubTask(_TEXT, FileAnswer, accept="audio/flac"),
+    "zero-shot-classification": HubTask(_TEXT, _LABELS, needs=("candidate_labels",)),
+    "question-answering": HubTask(
+        {"question": checks.text, "context": checks.text}, _records(answers.Span, answers.one)
+    ),
+    "sentence-similarity": HubTask({"source_sentence": checks.text, "sentences": checks.sentences}, _NUMBERS),
+    "conversational": HubTask(_DIALOGUE, AnswerType, cap=Cap.IF_CHANGED),
+    "table-question-answering": HubTask(
         {"query": checks.text, "table": checks.table}, _records(answers.Cells, answers.one)
     ),
-    "tabular-classification": Task({"data": checks.table}, _records(list[str], answers.classes)),
-    "tabular-regression": Task({"data": checks.table}, _NUMBERS),
-    "automatic-speech-recognition": Task(_FILE, AnswerType, Body.AUDIO),
-    "audio-classification": Task(_FILE, _LABELS, Body.AUDIO),
-    "audio-to-audio": Task(_FILE, _TRACKS, Body.AUDIO, accept="audio/flac"),
-    "speech-segmentation": Task(_FILE, _records(list[answers.Segment], answers.segments), Body.AUDIO),
-    "image-classification": Task(_FILE, _LABELS, Body.IMAGE),
-    "image-segmentation": Task(_FILE, _MASKS, Body.IMAGE),
-    "image-to-text": Task(_FILE, AnswerType, Body.IMAGE, cap=Cap.IF_CHANGED),
-    "image-to-image": Task(_FILE, FileAnswer, Body.IMAGE, accept="image/png"),
-    "object-detection": Task(_FILE, _records(list[answers.Detection]), Body.IMAGE),
-    "zero-shot-image-classification": Task(_FILE, _LABELS, Body.IMAGE, needs=("candidate_labels",)),
-    "latent-to-image": Task(
-        {"inputs": checks.tensor}, FileAnswer, Body.TENSOR, needs=("shape", "dtype"), accept="image/png"
+    "tabular-classification": HubTask({"data": checks.table}, _records(list[str], answers.classes)),
+    "tabular-regression": HubTask({"data": checks.table}, _NUMBERS),
+    "automatic-speech-recognition": HubTask(_FILE, AnswerType, HubBody.AUDIO),
+    "audio-classification": HubTask(_FILE, _LABELS, HubBody.AUDIO),
+    "audio-to-audio": HubTask(_FILE, _TRACKS, HubBody.AUDIO, accept="audio/flac"),
+    "speech-segmentation": HubTask(_FILE, _records(list[answers.ImageSegment], answers.segments), HubBody.AUDIO),
+    "image-classification": HubTask(_FILE, _LABELS, HubBody.IMAGE),
+    "image-segmentation": HubTask(_FILE, _MASKS, HubBody.IMAGE),
+    "image-to-text": HubTask(_FILE, AnswerType, HubBody.IMAGE, cap=Cap.IF_CHANGED),
+    "image-to-image": HubTask(_FILE, FileAnswer, HubBody.IMAGE, accept="image/png"),
+    "object-detection": HubTask(_FILE, _records(list[answers.Detection]), HubBody.IMAGE),
+    "zero-shot-image-classification": HubTask(_FILE, _LABELS, HubBody.IMAGE, needs=("candidate_labels",)),
+    "latent-to-image": HubTask(
+        {"inputs": checks.tensor}, FileAnswer, HubBody.TENSOR, needs=("shape", "dtype"), accept="image/png"
     ),
 }

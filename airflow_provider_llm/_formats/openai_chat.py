@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_provider_llm._core.contract.errors import InputError
-from airflow_provider_llm._core.contract.requests import File, Request, Turn
+from airflow_provider_llm._core.contract.requests import File, Message, Request
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Generation
 from airflow_provider_llm._formats.replies import answer, token_count
@@ -26,7 +26,7 @@ def prompt(request: Request) -> dict[str, Any]:
     return {"messages": [*system, *map(_message, request.turns)]}
 
 
-def _message(turn: Turn) -> dict[str, Any]:
+def _message(turn: Message) -> dict[str, Any]:
     match turn["parts"]:
         case [str(text)]:
             return {"role": turn["role"], "content": text}
@@ -45,7 +45,7 @@ def _part(part: str | File) -> dict[str, Any]:
 def text_only(request: Request, model: str) -> dict[str, Any]:
     if request.files:
         raise InputError(f"{model} takes no attachments.")
-    turns: list[Turn] = [{"role": t["role"], "parts": ["\n\n".join(map(str, t["parts"]))]} for t in request.turns]
+    turns: list[Message] = [{"role": t["role"], "parts": ["\n\n".join(map(str, t["parts"]))]} for t in request.turns]
     return prompt(Request(request.id, request.system, turns))
 
 

@@ -33,7 +33,7 @@ def settings(generation: Generation, *, for_job: bool) -> dict[str, Any]:
     config = body["generationConfig"]
     if for_job and generation.output_schema and "responseSchema" in config:
         try:
-            Columns().add({"generationConfig": {"responseSchema": config["responseSchema"]}})
+            ImportColumns().add({"generationConfig": {"responseSchema": config["responseSchema"]}})
         except InputError:
             del config["responseSchema"]  # the system text states it too
     return body | {"labels": labels} if labels else body
@@ -95,7 +95,7 @@ def _error(status: Any) -> Any:
     return error if isinstance(error, dict) and "code" in error else status
 
 
-class Columns:
+class ImportColumns:
     """The types that the requests of one file give to each of their fields."""
 
     def __init__(self) -> None:
@@ -137,7 +137,7 @@ class _Line(msgspec.Struct, gc=False):
 
 
 def check_lines(lines: Iterable[bytes]) -> None:
-    columns, decode = Columns(), msgspec.json.Decoder(_Line).decode
+    columns, decode = ImportColumns(), msgspec.json.Decoder(_Line).decode
     last: dict[str, msgspec.Raw] = {}
     for line in lines:
         request = decode(line).request

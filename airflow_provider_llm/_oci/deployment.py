@@ -21,7 +21,7 @@ from airflow_provider_llm._oci.lifecycle import (
     work_requests,
 )
 from airflow_provider_llm._oci.settings import BucketPath, Candidate, Spec, digest
-from airflow_provider_llm._oci.tags import SERVING, SETTINGS, SHAPE, Owner, is_deleted, tag
+from airflow_provider_llm._oci.tags import SERVING, SETTINGS, SHAPE, TagOwner, is_deleted, tag
 from airflow_provider_llm._oci.waiting import Progress, Steps, Wait, wait_for
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ _REGISTRATION_FAILURES = ("FAILED", "PARTIALLY_SUCCEEDED", "CANCELING", "CANCELE
 
 class Deploying(Steps):
     def __init__(
-        self, api: DataScience, progress: Progress, owner: Owner, spec: Spec, explain: Explain | None = None
+        self, api: DataScience, progress: Progress, owner: TagOwner, spec: Spec, explain: Explain | None = None
     ) -> None:
         super().__init__(api, progress)
         self._owner = owner
@@ -179,7 +179,7 @@ class Entries(NamedTuple):
     group_id: str | None
 
 
-def register(api: DataScience, owner: Owner, spec: Spec, candidate: Candidate) -> Entries | Wait:
+def register(api: DataScience, owner: TagOwner, spec: Spec, candidate: Candidate) -> Entries | Wait:
     """Safe to repeat. Each run registers anew, because a reference pins the versions of the objects that it saw."""
     model_ids, pending = {}, []
     for source, bucket in {weights.source: weights.bucket for weights in spec.weights}.items():
@@ -201,7 +201,7 @@ def register(api: DataScience, owner: Owner, spec: Spec, candidate: Candidate) -
     return Entries(model_ids, group["id"]) if phase_of(group) is Phase.READY else wait_for("model_group", group)
 
 
-def _entry(api: DataScience, owner: Owner, kind: str, body: Json, settings: str) -> Json:
+def _entry(api: DataScience, owner: TagOwner, kind: str, body: Json, settings: str) -> Json:
     found = owner.find(api, kind, settings)
     living = [entry for entry in found if not is_deleted(entry)]
     if living:

@@ -41,7 +41,7 @@ def short_task_id(task_id: str) -> str:
 
 
 @dataclass(frozen=True)
-class Owner:
+class TagOwner:
     """One deploy task in one run, over all of its tries."""
 
     task: TaskRun

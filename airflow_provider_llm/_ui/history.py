@@ -56,7 +56,7 @@ class RunTotals:
 
 
 @dataclass(frozen=True)
-class Bar:
+class RunBar:
     run: RunTotals
     text: str
     height: float | None  # in percent of the scale
@@ -67,7 +67,7 @@ class Chart:
     title: str
     kind: str
     top: str
-    bars: list[Bar]
+    bars: list[RunBar]
 
 
 def totals_by_run(newest_first: Sequence[Group], readings: Readings) -> list[RunTotals]:
@@ -88,7 +88,7 @@ def charts(runs: list[RunTotals]) -> list[Chart]:
         values = [getattr(run, kind) for run in runs]
         top = top or max((value for value in values if value is not None), default=None)
         heights = [None if value is None else 100 * value / (top or 1) for value in values]
-        return Chart(title, kind, show(top), list(map(Bar, runs, map(show, values), heights)))
+        return Chart(title, kind, show(top), list(map(RunBar, runs, map(show, values), heights)))
 
     return [
         chart("Cost", "cost_usd", dollars),

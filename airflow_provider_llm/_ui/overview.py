@@ -58,7 +58,7 @@ class Bar:
 
 
 @dataclass(frozen=True)
-class Overview:
+class AllDags:
     total: Row
     by_dag: list[Row]
     by_model: list[Row]
@@ -67,7 +67,7 @@ class Overview:
     bars: list[Bar]
 
 
-def figures(lines: Sequence[Line], period: str, today: date) -> Overview:
+def figures(lines: Sequence[Line], period: str, today: date) -> AllDags:
     first = min([today, *(line.day for line in lines)])
     since = first if period == "all" else today - timedelta(days=int(period) - 1)
     shown = [line for line in lines if line.day >= since]
@@ -82,7 +82,7 @@ def figures(lines: Sequence[Line], period: str, today: date) -> Overview:
     top = max((sum(row[name] or 0 for name in _STACKED) for row in rows.values()), default=0.0)
     bars = [_bar(f"{day:%Y-%m}" if monthly else str(day), rows.get(str(day)), top) for day in days]
     unit = "month" if monthly else "day"
-    return Overview(by_dag["total"], _dearest_first(by_dag["rows"]), _dearest_first(by_model["rows"]), unit, top, bars)
+    return AllDags(by_dag["total"], _dearest_first(by_dag["rows"]), _dearest_first(by_model["rows"]), unit, top, bars)
 
 
 def _dearest_first(rows: list[Row]) -> list[Row]:
@@ -99,7 +99,7 @@ def _bar(name: str, row: Row | None, top_usd: float) -> Bar:
     return Bar(name, row, pieces)
 
 
-class Source(NamedTuple):
+class SpendSource(NamedTuple):
     dag_id: str
     work_dir: str
     conn_id: str | None = None
@@ -113,13 +113,13 @@ class Gap(NamedTuple):
     slow: bool = False
 
 
-class Spend(NamedTuple):
+class DagSpend(NamedTuple):
     lines: list[Line]
     gaps: list[Gap]
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _RunReading:
     began: float = 0.0
     due: float = 0.0
     lines: list[Line] = field(default_factory=list)
@@ -127,12 +127,12 @@ class _Reading:
     runs: dict[int, list[Line]] = field(default_factory=dict)  # by a hash of the names of a run's files
 
 
-_NEVER = _Reading()
-_READINGS: LRUCache[Source, _Reading] = LRUCache(maxsize=10_000)
+_NEVER = _RunReading()
+_READINGS: LRUCache[SpendSource, _RunReading] = LRUCache(maxsize=10_000)
 _LOCK = threading.Lock()
 
 
-def read_spend(sources: Sequence[Source]) -> Spend:
+def read_spend(sources: Sequence[SpendSource]) -> DagSpend:
     """A reading that outlasts the wait goes on, and a later call has it. Until then the one before stands."""
     due = sorted((source for source in sources if _last(source).due <= time.time()), key=lambda each: _last(each).due)
     places = {name: f"overview {n % _PLACES}" for n, name in enumerate(sorted({each.work_dir for each in sources}))}
@@ -140,10 +140,10 @@ def read_spend(sources: Sequence[Source]) -> Spend:
     outcomes = read_all([Read(places[source.work_dir], source, partial(_read, source)) for source in due], wait)
     unread = {source: outcome for source, outcome in zip(due, outcomes, strict=True) if isinstance(outcome, Unread)}
     gaps = {gap for source in sources if (gap := _gap(source.dag_id, _last(source), unread.get(source)))}
-    return Spend(latest(_last(source).lines for source in sources), sorted(gaps))
+    return DagSpend(latest(_last(source).lines for source in sources), sorted(gaps))
 
 
-def _gap(dag_id: str, last: _Reading, unread: Unread | None) -> Gap | None:
+def _gap(dag_id: str, last: _RunReading, unread: Unread | None) -> Gap | None:
     age = time.time() - last.began
     if unread and last is _NEVER:
         return Gap(dag_id, f"{_NOT_YET if unread.slow else unread.note} The figures leave them out.", unread.slow)
@@ -153,12 +153,12 @@ def _gap(dag_id: str, last: _Reading, unread: Unread | None) -> Gap | None:
     return Gap(dag_id, last.note) if last.note else None
 
 
-def _last(source: Source) -> _Reading:
+def _last(source: SpendSource) -> _RunReading:
     with _LOCK:
         return _READINGS.get(source, _NEVER)
 
 
-def _read(source: Source) -> None:
+def _read(source: SpendSource) -> None:
     began, known = time.time(), _last(source).runs
     work_dir = AirflowAccess(source.conn_id).location(source.work_dir)
     work_dir.fs.invalidate_cache()  # s3fs would take an earlier listing as proof that nothing is new
@@ -176,7 +176,7 @@ def _read(source: Source) -> None:
     if damaged:
         note = "Some of its records are damaged, and the figures leave them out. `airflow-llm spend` names them."
     with _LOCK:
-        _READINGS[source] = _Reading(began, listed + _REST_FACTOR * (listed - began), lines, note, runs)
+        _READINGS[source] = _RunReading(began, listed + _REST_FACTOR * (listed - began), lines, note, runs)
 
 
 def _fingerprint(run: RunFolder) -> int:
@@ -200,7 +200,7 @@ def dags_with_our_tasks() -> list[str]:
         return sorted(session.scalars(query.distinct()))
 
 
-def work_dirs(dag_ids: Collection[str]) -> list[Source]:
+def work_dirs(dag_ids: Collection[str]) -> list[SpendSource]:
     query = select(XComModel.dag_id, XComModel.value).where(_NAMES_A_RUN, XComModel.dag_id.in_(dag_ids))
     with create_session() as session:
         rows = session.execute(query.order_by(XComModel.timestamp)).all()
@@ -209,7 +209,7 @@ def work_dirs(dag_ids: Collection[str]) -> list[Source]:
     return list({(source.dag_id, source.work_dir): source for source in found}.values())
 
 
-def sources_in(dag_id: str, xcom: Any) -> Iterator[Source]:
+def sources_in(dag_id: str, xcom: Any) -> Iterator[SpendSource]:
     """An XCom can be given any shape. One that names another DAG's run adds nothing to this DAG."""
     match xcom:
         case {"variants": dict(variants)}:
@@ -220,7 +220,7 @@ def sources_in(dag_id: str, xcom: Any) -> Iterator[Source]:
         match handle:
             case {"work_dir": str(work_dir), "task": {"dag_id": named}} if named == dag_id:
                 conn_id = handle.get("conn_id")
-                yield Source(dag_id, work_dir, conn_id if isinstance(conn_id, str) else None)
+                yield SpendSource(dag_id, work_dir, conn_id if isinstance(conn_id, str) else None)
 
 
 def running_tasks(dag_ids: Collection[str]) -> list[RunningTask]:

@@ -12,7 +12,7 @@ from airflow_provider_llm.gpu._config import MOST_LAYERS, CannotKnow, Fields, is
 from airflow_provider_llm.gpu._mixers import Attention, Recurrence
 
 
-class Kind(Enum):
+class LayerKind(Enum):
     FULL = auto()
     SLIDING = auto()
     CHUNKED = auto()
@@ -25,33 +25,33 @@ class Kind(Enum):
 
 
 _KINDS = {
-    "full_attention": Kind.FULL,
-    "attention": Kind.FULL,
-    "deepseek_sparse_attention": Kind.FULL,
-    "indexed_attention": Kind.FULL,
-    "sliding_attention": Kind.SLIDING,
-    "chunked_attention": Kind.CHUNKED,
-    "linear_attention": Kind.LINEAR,
-    "mamba": Kind.STATE_SPACE,
-    "conv": Kind.CONVOLUTION,
-    "mlp": Kind.MLP_ONLY,
-    "moe": Kind.EXPERTS_ONLY,
+    "full_attention": LayerKind.FULL,
+    "attention": LayerKind.FULL,
+    "deepseek_sparse_attention": LayerKind.FULL,
+    "indexed_attention": LayerKind.FULL,
+    "sliding_attention": LayerKind.SLIDING,
+    "chunked_attention": LayerKind.CHUNKED,
+    "linear_attention": LayerKind.LINEAR,
+    "mamba": LayerKind.STATE_SPACE,
+    "conv": LayerKind.CONVOLUTION,
+    "mlp": LayerKind.MLP_ONLY,
+    "moe": LayerKind.EXPERTS_ONLY,
 }
-_BLOCK_LETTERS = {"*": Kind.FULL, "M": Kind.STATE_SPACE, "-": Kind.MLP_ONLY, "E": Kind.EXPERTS_ONLY}
-_WINDOW_LETTERS = {"G": Kind.FULL, "L": Kind.SLIDING}
+_BLOCK_LETTERS = {"*": LayerKind.FULL, "M": LayerKind.STATE_SPACE, "-": LayerKind.MLP_ONLY, "E": LayerKind.EXPERTS_ONLY}
+_WINDOW_LETTERS = {"G": LayerKind.FULL, "L": LayerKind.SLIDING}
 _LAYER_SIZES = ("num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size", "moe_intermediate_size")
 _RECURRENCES = {
-    Kind.LINEAR: _mixers.linear_attention,
-    Kind.STATE_SPACE: _mixers.state_space,
-    Kind.FULL_AND_STATE_SPACE: _mixers.state_space,
-    Kind.CONVOLUTION: _mixers.short_convolution,
+    LayerKind.LINEAR: _mixers.linear_attention,
+    LayerKind.STATE_SPACE: _mixers.state_space,
+    LayerKind.FULL_AND_STATE_SPACE: _mixers.state_space,
+    LayerKind.CONVOLUTION: _mixers.short_convolution,
 }
 
 
 @dataclass(frozen=True)
 class Layer:
     index: int
-    kind: Kind
+    kind: LayerKind
     fields: Fields  # with this layer's own sizes, where layers differ
     attention: Attention | None
     recurrence: Recurrence | None
@@ -81,90 +81,90 @@ def _layer_count(fields: Fields) -> int:
     return count
 
 
-def _attention(fields: Fields, kind: Kind) -> Attention | None:
-    if kind is Kind.SLIDING:
+def _attention(fields: Fields, kind: LayerKind) -> Attention | None:
+    if kind is LayerKind.SLIDING:
         return _mixers.attention(fields, fields.size("sliding_window"))
-    if kind is Kind.CHUNKED:
+    if kind is LayerKind.CHUNKED:
         return _mixers.attention(fields, fields.size("attention_chunk_size"))
-    if kind in (Kind.FULL, Kind.FULL_AND_STATE_SPACE) and not fields.flag("skips_attention"):
+    if kind in (LayerKind.FULL, LayerKind.FULL_AND_STATE_SPACE) and not fields.flag("skips_attention"):
         return _mixers.attention(fields, None)
     return None
 
 
-def _kinds(fields: Fields, count: int) -> list[Kind]:
+def _kinds(fields: Fields, count: int) -> list[LayerKind]:
     # Every description is read, so that a field which another one overrides is not taken for an unknown one.
     hybrid, windowed = _hybrid_kinds(fields, count), _windowed_kinds(fields, count)
     names = fields.per_layer("layer_types", str, count)
     if fields.flag("parallel_state_space"):
-        return [Kind.FULL_AND_STATE_SPACE] * count
+        return [LayerKind.FULL_AND_STATE_SPACE] * count
     if not names:
         if not hybrid and fields.flag("needs_layer_types") and not fields.get("hybrid_layer_pattern"):
             raise CannotKnow("the config has no layer_types")
         return hybrid or windowed
     kinds = _looked_up(names, _KINDS)
     if fields.count("mamba_d_state"):
-        kinds = [Kind.STATE_SPACE if kind is Kind.LINEAR else kind for kind in kinds]
+        kinds = [LayerKind.STATE_SPACE if kind is LayerKind.LINEAR else kind for kind in kinds]
     if fields.flag("use_sliding_window") is False and not fields.count("sliding_window"):
-        kinds = [Kind.FULL if kind is Kind.SLIDING else kind for kind in kinds]
+        kinds = [LayerKind.FULL if kind is LayerKind.SLIDING else kind for kind in kinds]
     return kinds
 
 
-def _looked_up(names: Iterable[str], kinds: Mapping[str, Kind]) -> list[Kind]:
+def _looked_up(names: Iterable[str], kinds: Mapping[str, LayerKind]) -> list[LayerKind]:
     try:
         return [kinds[name] for name in names]
     except KeyError as error:
         raise CannotKnow(f"layers of type {error} are not modelled") from None
 
 
-def _full_at(indexes: Iterable[int], count: int, others: Kind) -> list[Kind]:
+def _full_at(indexes: Iterable[int], count: int, others: LayerKind) -> list[LayerKind]:
     full = set(indexes)
-    return [Kind.FULL if index in full else others for index in range(count)]
+    return [LayerKind.FULL if index in full else others for index in range(count)]
 
 
-def _hybrid_kinds(fields: Fields, count: int) -> list[Kind] | None:
+def _hybrid_kinds(fields: Fields, count: int) -> list[LayerKind] | None:
     if pattern := fields.text("hybrid_override_pattern"):
         if len(pattern) != count:
             raise fields.unusable("hybrid_override_pattern", f"one letter for each of {count} layers")
         return _looked_up(pattern, _BLOCK_LETTERS)
     if period := fields.count("attn_layer_period"):
-        return _full_at(range(fields.count("attn_layer_offset"), count, period), count, Kind.STATE_SPACE)
+        return _full_at(range(fields.count("attn_layer_offset"), count, period), count, LayerKind.STATE_SPACE)
     if interval := fields.count("full_attention_interval"):
-        return _full_at(range(interval - 1, count, interval), count, Kind.LINEAR)
+        return _full_at(range(interval - 1, count, interval), count, LayerKind.LINEAR)
     if indexes := fields.items("full_attn_idxs", int):
-        return _full_at(indexes, count, Kind.CONVOLUTION)
+        return _full_at(indexes, count, LayerKind.CONVOLUTION)
     if softmax := fields.per_layer("attn_type_list", int, count):
-        return [Kind.FULL if is_softmax else Kind.LINEAR for is_softmax in softmax]
+        return [LayerKind.FULL if is_softmax else LayerKind.LINEAR for is_softmax in softmax]
     if (nested := fields.section("linear_attn_config")) and (numbers := nested.items("full_attn_layers", int)):
-        return _full_at((number - 1 for number in numbers), count, Kind.LINEAR)
+        return _full_at((number - 1 for number in numbers), count, LayerKind.LINEAR)
     indexes = fields.items("attn_layer_indices", int)
     if fields.flag("state_space_by_default") or indexes:
-        return _full_at(indexes or [], count, Kind.STATE_SPACE)
+        return _full_at(indexes or [], count, LayerKind.STATE_SPACE)
     return None
 
 
-def _windowed_kinds(fields: Fields, count: int) -> list[Kind]:
+def _windowed_kinds(fields: Fields, count: int) -> list[LayerKind]:
     chunk = fields.count("attention_chunk_size")
     if sliding := fields.per_layer("hybrid_layer_pattern", int, count):
-        return [Kind.SLIDING if slides else Kind.FULL for slides in sliding]
+        return [LayerKind.SLIDING if slides else LayerKind.FULL for slides in sliding]
     if chunk:
         interval = fields.count("no_rope_layer_interval") or 4
         rotary = fields.per_layer("no_rope_layers", int, count) or [(i + 1) % interval for i in range(count)]
-        return [Kind.CHUNKED if is_rotary else Kind.FULL for is_rotary in rotary]
+        return [LayerKind.CHUNKED if is_rotary else LayerKind.FULL for is_rotary in rotary]
     window, pattern = fields.get("sliding_window"), fields.get("sliding_window_pattern")
     switch, first_sliding = fields.flag("use_sliding_window"), fields.count("max_window_layers")
     if switch is False or window in (None, 0, -1):
-        return [Kind.FULL] * count
+        return [LayerKind.FULL] * count
     if pattern and isinstance(pattern, str):
         return _looked_up((pattern[index % len(pattern)] for index in range(count)), _WINDOW_LETTERS)
     if pattern:
         period = fields.size("sliding_window_pattern")
-        return _full_at(range(period - 1, count, period), count, Kind.SLIDING)
+        return _full_at(range(period - 1, count, period), count, LayerKind.SLIDING)
     if fields.get("cache_implementation") == "hybrid" and not fields.get("layer_types"):
         raise CannotKnow("the config does not say which layers have the sliding window (layer_types)")
-    return _full_at(range(min(first_sliding, count)), count, Kind.SLIDING)
+    return _full_at(range(min(first_sliding, count)), count, LayerKind.SLIDING)
 
 
-def _own_sizes(fields: Fields, index: int, kind: Kind, count: int) -> dict[str, object]:
+def _own_sizes(fields: Fields, index: int, kind: LayerKind, count: int) -> dict[str, object]:
     sizes: dict[str, object] = {}
     for name in _LAYER_SIZES:
         if isinstance(fields.get(name), list) and (each := fields.per_layer(name, int, count)):
@@ -174,11 +174,11 @@ def _own_sizes(fields: Fields, index: int, kind: Kind, count: int) -> dict[str, 
     if sizes.get("num_key_value_heads") == 0:
         sizes["skips_attention"] = True
     for name in ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim"):
-        if (size := fields.count(f"swa_{name}")) and kind is Kind.SLIDING:
+        if (size := fields.count(f"swa_{name}")) and kind is LayerKind.SLIDING:
             sizes[name] = size
     global_width, global_heads = fields.count("global_head_dim"), fields.count("num_global_key_value_heads")
     keys_are_values = fields.flag("attention_k_eq_v")
-    if kind is Kind.FULL:
+    if kind is LayerKind.FULL:
         if global_width:
             sizes["head_dim"] = global_width
         if keys_are_values:

@@ -47,7 +47,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Parallelism:
     """One way to put the model on a shape. Bytes are totals over the GPUs in use."""
 
     tensor_parallel: int
@@ -61,18 +61,18 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class FitVerdict:
     shape: Shape
     fits: bool
     reason: str
-    layout: Layout | None = None  # None where the shape is ruled out before memory is counted
+    layout: Parallelism | None = None  # None where the shape is ruled out before memory is counted
     over_limit: bool = False
     split_problem: str | None = None  # why the model is not spread over more of the GPUs
 
 
-def judge(workload: Workload, shape: Shape) -> Verdict:
+def judge(workload: Workload, shape: Shape) -> FitVerdict:
     if obstacle := _obstacle(workload, shape):
-        return Verdict(shape, False, obstacle)
+        return FitVerdict(shape, False, obstacle)
     return _on_cpu(workload, shape) if shape.is_cpu else _on_gpus(workload, shape)
 
 
@@ -90,7 +90,7 @@ def _obstacle(workload: Workload, shape: Shape) -> str | None:
     return None
 
 
-def _on_gpus(workload: Workload, shape: Shape) -> Verdict:
+def _on_gpus(workload: Workload, shape: Shape) -> FitVerdict:
     assert shape.gpu_count
     assert shape.memory_gb
     sizes = [2**power for power in reversed(range(shape.gpu_count.bit_length()))]
@@ -102,7 +102,7 @@ def _on_gpus(workload: Workload, shape: Shape) -> Verdict:
     reason = "fits" if fits else "too small"
     if layout.tensor_parallel < shape.gpu_count:
         reason += f" on {layout.tensor_parallel} of {shape.gpu_count} GPUs"
-    return Verdict(shape, fits, reason, layout, split_problem=problems.get(2 * layout.tensor_parallel))
+    return FitVerdict(shape, fits, reason, layout, split_problem=problems.get(2 * layout.tensor_parallel))
 
 
 def _split_problem(workload: Workload, size: int) -> str | None:
@@ -123,7 +123,7 @@ def _group_split_problem(workload: Workload, size: int) -> str | None:
     return None
 
 
-def _gpu_layout(workload: Workload, gb_per_gpu: float, size: int) -> Layout:
+def _gpu_layout(workload: Workload, gb_per_gpu: float, size: int) -> Parallelism:
     working = max(_MIN_WORKING_BYTES, _WORKING_SHARE_OF_WEIGHTS * workload.weight_bytes / size)
     if size > 1:
         working += _COMMUNICATION_BYTES
@@ -131,18 +131,18 @@ def _gpu_layout(workload: Workload, gb_per_gpu: float, size: int) -> Layout:
         working += _IMAGE_ENCODER_BYTES
     memory = workload.memory(size)
     usable = int(gb_per_gpu * _EXPOSED_BYTES_PER_GB * MEMORY_UTILIZATION * size)
-    return Layout(size, memory.kv_cache_bytes, memory.total_bytes + math.ceil(working * size), usable)
+    return Parallelism(size, memory.kv_cache_bytes, memory.total_bytes + math.ceil(working * size), usable)
 
 
-def _on_cpu(workload: Workload, shape: Shape) -> Verdict:
+def _on_cpu(workload: Workload, shape: Shape) -> FitVerdict:
     memory = workload.memory()
     needed = memory.total_bytes + _HOST_BYTES
     if shape.is_flexible:
         shape = _sized_for(shape, needed)
     assert shape.memory_gb
-    layout = Layout(1, memory.kv_cache_bytes, needed, int(shape.memory_gb * 1e9 * MEMORY_UTILIZATION))
+    layout = Parallelism(1, memory.kv_cache_bytes, needed, int(shape.memory_gb * 1e9 * MEMORY_UTILIZATION))
     fits = layout.spare_bytes >= 0
-    return Verdict(shape, fits, "fits, with llama.cpp" if fits else "too small", layout)
+    return FitVerdict(shape, fits, "fits, with llama.cpp" if fits else "too small", layout)
 
 
 def _sized_for(shape: Shape, needed_bytes: int) -> Shape:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from airflow_provider_llm.gpu._fit import GIB, Verdict, Workload, judge
+from airflow_provider_llm.gpu._fit import GIB, FitVerdict, Workload, judge
 from airflow_provider_llm.gpu._shapes import Shape
 
 COLUMNS = ("Shape", "Hardware", "$/hour", "Needs", "Has", "Verdict")
@@ -17,7 +17,7 @@ _SHORTEST_USEFUL_CONTEXT = 256
 _FALLBACKS_SHOWN = 3
 
 
-def heading(workload: Workload, verdicts: Sequence[Verdict], as_of: str) -> list[str]:
+def heading(workload: Workload, verdicts: Sequence[FitVerdict], as_of: str) -> list[str]:
     split_problems = sorted({verdict.split_problem for verdict in verdicts if verdict.split_problem})
     weights = f"{_gib(workload.weight_bytes)} of {workload.quantization or '16-bit'} weights"
     return [
@@ -27,7 +27,7 @@ def heading(workload: Workload, verdicts: Sequence[Verdict], as_of: str) -> list
     ]
 
 
-def cells(verdict: Verdict) -> tuple[str, ...]:
+def cells(verdict: FitVerdict) -> tuple[str, ...]:
     shape, layout = verdict.shape, verdict.layout
     price = "?" if shape.hourly_usd is None else f"{shape.hourly_usd:,.2f}"
     memory = (f"{layout.needed_bytes / GIB:,.1f}", f"{layout.usable_bytes / GIB:,.1f}") if layout else ("-", "-")
@@ -35,7 +35,7 @@ def cells(verdict: Verdict) -> tuple[str, ...]:
     return (shape.name, _hardware(shape), price, *memory, verdict.reason + note)
 
 
-def table_lines(verdicts: Sequence[Verdict]) -> list[str]:
+def table_lines(verdicts: Sequence[FitVerdict]) -> list[str]:
     rows = [COLUMNS, *map(cells, verdicts)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligners = [str.rjust if column in NUMBER_COLUMNS else str.ljust for column in COLUMNS]
@@ -57,7 +57,7 @@ def conclusion(choice: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def why_picked(workload: Workload, verdicts: Sequence[Verdict], optimize: str) -> str:
+def why_picked(workload: Workload, verdicts: Sequence[FitVerdict], optimize: str) -> str:
     """`verdicts` are in order, best first."""
     fitting = [verdict for verdict in verdicts if verdict.fits]
     if not fitting:
@@ -70,7 +70,7 @@ def why_picked(workload: Workload, verdicts: Sequence[Verdict], optimize: str) -
     return f"It is the {merit} of the {len(fitting)} shapes that fit {workload.name}."
 
 
-def why_nothing_fits(workload: Workload, verdicts: Sequence[Verdict]) -> str:
+def why_nothing_fits(workload: Workload, verdicts: Sequence[FitVerdict]) -> str:
     sentences = [
         f"No shape fits {workload.name}. It needs {_gib(workload.memory().total_bytes)} and working memory: "
         f"{_gib(workload.weight_bytes)} of weights and {_cache(workload)}.",
@@ -80,7 +80,7 @@ def why_nothing_fits(workload: Workload, verdicts: Sequence[Verdict]) -> str:
     return " ".join(sentences)
 
 
-def _about_the_largest(verdicts: Sequence[Verdict]) -> str:
+def _about_the_largest(verdicts: Sequence[FitVerdict]) -> str:
     if not verdicts:
         return "No shapes are on offer."
     counted = [verdict for verdict in verdicts if verdict.layout]
@@ -96,7 +96,7 @@ def _about_the_largest(verdicts: Sequence[Verdict]) -> str:
     )
 
 
-def _remedies(workload: Workload, verdicts: Sequence[Verdict]) -> list[str]:
+def _remedies(workload: Workload, verdicts: Sequence[FitVerdict]) -> list[str]:
     """Lengths and counts are tried before they are suggested."""
     too_small = [verdict.shape for verdict in verdicts if verdict.layout and not verdict.over_limit]
 

@@ -14,7 +14,7 @@ from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.settings import checked
 from airflow_provider_llm.gpu import _report
 from airflow_provider_llm.gpu._checkpoint import read_model
-from airflow_provider_llm.gpu._fit import MEMORY_UTILIZATION, Verdict, Workload, judge
+from airflow_provider_llm.gpu._fit import MEMORY_UTILIZATION, FitVerdict, Workload, judge
 from airflow_provider_llm.gpu._memory import estimate_memory, max_context, quantization_of
 from airflow_provider_llm.gpu._needs import Needs
 from airflow_provider_llm.gpu._shapes import IndexChanges, load_index
@@ -30,11 +30,11 @@ Explain = Callable[[dict[str, Any]], None]
 
 
 @dataclass(frozen=True)
-class Survey:
+class ShapeSurvey:
     """A verdict on every shape. Those that fit come first, best first."""
 
     workload: Workload
-    verdicts: list[Verdict]
+    verdicts: list[FitVerdict]
     instance_count: int
     as_of: str
     optimize: str
@@ -62,7 +62,7 @@ class Survey:
             log.warning(f"{best['shape']} {note}.")
         return {**best, "fallbacks": fallbacks}
 
-    def _choice(self, verdict: Verdict) -> dict[str, Any]:
+    def _choice(self, verdict: FitVerdict) -> dict[str, Any]:
         shape, layout = verdict.shape, verdict.layout
         assert layout
         flags = {
@@ -124,7 +124,7 @@ def survey(
     shape_index: IndexChanges | None = None,
     offered: list[dict[str, Any]] | None = None,
     remaining_limit: RemainingLimit | None = None,
-) -> Survey:
+) -> ShapeSurvey:
     index = load_index(shape_index)
     workload = _workload(model, needs, revision, token)
     verdicts = [judge(workload, shape) for shape in (index.shapes if offered is None else index.join(offered))]
@@ -132,7 +132,7 @@ def survey(
         ask_once = cache(remaining_limit)
         verdicts = [_within_limit(verdict, ask_once, needs.instance_count) for verdict in verdicts]
     verdicts.sort(key=lambda verdict: _order(verdict, needs.optimize))
-    return Survey(workload, verdicts, needs.instance_count, index.as_of, needs.optimize)
+    return ShapeSurvey(workload, verdicts, needs.instance_count, index.as_of, needs.optimize)
 
 
 def _workload(model: Model, needs: Needs, revision: str | None, token: str | None) -> Workload:
@@ -147,7 +147,7 @@ def _workload(model: Model, needs: Needs, revision: str | None, token: str | Non
     return Workload(facts.name, facts.config, weight_bytes, quantization, context_length, needs.concurrency)
 
 
-def _within_limit(verdict: Verdict, remaining_limit: RemainingLimit, instance_count: int) -> Verdict:
+def _within_limit(verdict: FitVerdict, remaining_limit: RemainingLimit, instance_count: int) -> FitVerdict:
     shape = verdict.shape
     if not verdict.fits:
         return verdict
@@ -163,7 +163,7 @@ def _within_limit(verdict: Verdict, remaining_limit: RemainingLimit, instance_co
     )
 
 
-def _order(verdict: Verdict, optimize: str) -> tuple[object, ...]:
+def _order(verdict: FitVerdict, optimize: str) -> tuple[object, ...]:
     """What is unknown sorts after everything that is known."""
     shape = verdict.shape
     price = math.inf if shape.hourly_usd is None else shape.hourly_usd

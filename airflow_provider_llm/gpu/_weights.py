@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import ceil
 
-from airflow_provider_llm.gpu._architecture import Kind, Layer
+from airflow_provider_llm.gpu._architecture import Layer, LayerKind
 from airflow_provider_llm.gpu._config import CannotKnow, Fields, check_weights_are_modelled
 from airflow_provider_llm.gpu._mixers import HALF_BYTES, Matrix
 from airflow_provider_llm.gpu._quantization import Quantization
@@ -67,13 +67,17 @@ def is_tied(whole: Fields, text: Fields) -> bool | None:
 def feed_forward(layer: Layer, layer_count: int) -> list[Matrix]:
     fields = layer.fields
     one_part_per_layer = fields.flag("one_part_per_layer") or fields.text("hybrid_override_pattern")
-    if fields.flag("skips_mlp") or (one_part_per_layer and layer.kind not in (Kind.MLP_ONLY, Kind.EXPERTS_ONLY)):
+    if fields.flag("skips_mlp") or (
+        one_part_per_layer and layer.kind not in (LayerKind.MLP_ONLY, LayerKind.EXPERTS_ONLY)
+    ):
         return []
     hidden = fields.size("hidden_size")
     # Read here too, since a model whose every layer has experts never uses them.
     fields.get("intermediate_size")
     fields.get("dense_intermediate_size")
-    if layer.kind is Kind.EXPERTS_ONLY or (layer.kind is not Kind.MLP_ONLY and _has_experts(layer, layer_count)):
+    if layer.kind is LayerKind.EXPERTS_ONLY or (
+        layer.kind is not LayerKind.MLP_ONLY and _has_experts(layer, layer_count)
+    ):
         return _mixture(fields, hidden)
     width = _dense_width(fields, hidden)
     if fields.flag("use_double_wide_mlp") and layer.index >= layer_count - fields.count("num_kv_shared_layers"):

@@ -16,7 +16,7 @@ from airflow.providers.common.compat.sdk import (
 from airflow.sdk import DAG, TriggerRule
 
 from airflow_provider_llm._oci.client import DataScience
-from airflow_provider_llm._oci.tags import Owner
+from airflow_provider_llm._oci.tags import TagOwner
 from airflow_provider_llm.testing import OCIStandIn
 from tests.harness import TaskInstance, execute, fire, run_task
 from tests.oci_deployments.deploying import BUCKET, IMAGE, SHAPES, SIZING, delete, deploy, sensor
@@ -82,19 +82,19 @@ def test_a_retry_reattaches_even_if_the_listing_lags(service, monkeypatch):
     service.hold()
     assert retryable(deploy(timeout=0.05), "is CREATING. Nothing was removed")
     service.release()
-    monkeypatch.setattr(Owner, "find", lambda *arguments: [])
+    monkeypatch.setattr(TagOwner, "find", lambda *arguments: [])
     assert run_task(deploy())["id"] == service.deployments[0].id
     assert (len(service.deployments), len(service.models)) == (1, 2)
 
 
 def test_overlapping_tries_share_one_deployment_though_they_pick_different_shapes(service, monkeypatch):
-    both_found_nothing, create_once = threading.Barrier(2), Owner.create_once
+    both_found_nothing, create_once = threading.Barrier(2), TagOwner.create_once
 
     def create_together(*arguments):
         both_found_nothing.wait(10)
         return create_once(*arguments)
 
-    monkeypatch.setattr(Owner, "create_once", create_together)
+    monkeypatch.setattr(TagOwner, "create_once", create_together)
     picks = [deploy(model=service.model_id, shape={"shape": name, "max_model_len": 4096}) for name in SHAPES[:2]]
     with ThreadPoolExecutor(2) as pool:
         made = list(pool.map(run_task, picks))
@@ -106,7 +106,7 @@ def test_a_clear_after_teardown_deploys_again(service, monkeypatch, forgotten):
     first = run_task(deploy())
     run_task(delete())
     if forgotten:
-        monkeypatch.setattr(Owner, "find", lambda *arguments: [])
+        monkeypatch.setattr(TagOwner, "find", lambda *arguments: [])
     assert run_task(deploy())["id"] != first["id"]
     assert [each.state for each in service.deployments] == ["DELETED", "ACTIVE"]
 

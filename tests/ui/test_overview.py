@@ -13,7 +13,7 @@ from airflow_provider_llm import purge, spend
 from airflow_provider_llm._core.maintenance.spend import Line
 from airflow_provider_llm._core.status.account import Figures
 from airflow_provider_llm._ui import overview
-from airflow_provider_llm._ui.overview import PERIODS, RunningTask, Source, figures, read_spend, sources_in
+from airflow_provider_llm._ui.overview import PERIODS, RunningTask, SpendSource, figures, read_spend, sources_in
 from airflow_provider_llm._ui.rendering import render
 from tests.harness import TaskInstance, tickets
 
@@ -86,7 +86,7 @@ def test_a_work_dir_under_two_names_counts_once(memory):
 
 def test_an_evaluation_names_its_work_dir_through_its_variants():
     handle = {"work_dir": "s3://lake/work", "conn_id": "aws", "task": {"dag_id": "a", "run_id": "first/small"}}
-    assert list(sources_in("a", {"variants": {"small": handle}})) == [Source("a", "s3://lake/work", "aws")]
+    assert list(sources_in("a", {"variants": {"small": handle}})) == [SpendSource("a", "s3://lake/work", "aws")]
 
 
 @pytest.mark.parametrize("xcom", [None, "text", [1], {"variants": 3}, {"variants": {"a": []}}, {"work_dir": {}}])
@@ -106,7 +106,9 @@ def test_only_runs_that_changed_are_read_again(memory, monkeypatch):
 def test_a_work_dir_that_is_unreadable_missing_or_damaged_costs_its_own_dag_only(memory, tmp_path):
     good, damaged = run(memory, "good", tickets(2)), run(memory, "damaged", tickets(3))
     next(memory.work_dir.glob("runs/damaged-*/**/000001.json")).write_text("{")
-    found = read_spend([good, damaged, Source("lost", "nowhere://bucket"), Source("unseen", str(tmp_path / "no"))])
+    found = read_spend(
+        [good, damaged, SpendSource("lost", "nowhere://bucket"), SpendSource("unseen", str(tmp_path / "no"))]
+    )
     assert {each.dag_id for each in found.lines} == {"good"}
     notes = {gap.dag_id: gap.note for gap in found.gaps}
     expected = {"damaged": "are damaged", "lost": "cannot be read", "unseen": "cannot see work_dir"}

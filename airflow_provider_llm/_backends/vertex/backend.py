@@ -154,7 +154,7 @@ class Vertex(VendorApi):
     def check_batch(self) -> None:
         if not self.options.staging_uri:
             raise InputError('Vertex AI batch jobs need options: staging_uri. mode="live" does not.')
-        vertex_import.Columns().add(self._job_settings)
+        vertex_import.ImportColumns().add(self._job_settings)
 
     def stage(self, submission: Submission, lines: Path) -> str:
         with lines.open("rb") as content:

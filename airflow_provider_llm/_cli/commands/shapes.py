@@ -12,7 +12,7 @@ from airflow_provider_llm._cli.text import printable
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from airflow_provider_llm.gpu._selection import Survey
+    from airflow_provider_llm.gpu._selection import ShapeSurvey
 
 
 def register(add_parser: Callable[..., ArgumentParser]) -> None:
@@ -58,7 +58,7 @@ def execute(arguments: Namespace) -> None:
             console.print(printable(line), style="bold" if line.startswith("Pick") else "", soft_wrap=True)
 
 
-def _print_table(console: Console, found: Survey) -> None:
+def _print_table(console: Console, found: ShapeSurvey) -> None:
     from rich.table import Table
 
     from airflow_provider_llm.gpu._report import COLUMNS, NUMBER_COLUMNS, cells, table_lines

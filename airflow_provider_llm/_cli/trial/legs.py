@@ -31,7 +31,7 @@ _MASKS = (
 )
 
 
-class Shape(BaseModel):
+class RequestShape(BaseModel):
     # No prompt hints at these names, so only the schema can lead a model to them.
     zx_reply: str
     zx_tone: Literal["q7", "v2"]
@@ -54,7 +54,7 @@ class Leg(NamedTuple):
         return {
             "source": [{"code": f"K{first + row}"} for row in range(self.size)],
             "prompt": "Repeat this code, and say nothing else: {{ row.code }}",
-            "output_type": Shape if self.typed else str,
+            "output_type": RequestShape if self.typed else str,
             "mode": "batch" if self.in_batch else "live",
             "max_rounds": 1,
             "max_requests": self.size,

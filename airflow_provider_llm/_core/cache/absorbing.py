@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from airflow_provider_llm._core.cache.files import SEGMENT, Segment
 from airflow_provider_llm._core.cache.kinds import Kinds
-from airflow_provider_llm._core.cache.store import Batch, Cache
+from airflow_provider_llm._core.cache.store import Cache, NewRows
 from airflow_provider_llm._core.cache.version_1 import OldFolder, part_of
 from airflow_provider_llm._core.storage.locations import Location, delete_all, remove_empty_folders
 from airflow_provider_llm._core.storage.tables import MissingFile, TableWriter
@@ -31,7 +31,7 @@ def absorb(work_dir: Location, old: OldFolder, cache: Cache) -> None:
     old.put_up_signpost()
     answers = (block for file in moving for block in Segment(file).blocks())
     with suppress(MissingFile):  # another run is doing the same
-        if cache.rewrite(base, [], answers, Batch(), lambda catalog: catalog.but(spared=spared)):
+        if cache.rewrite(base, [], answers, NewRows(), lambda catalog: catalog.but(spared=spared)):
             delete_all(moving)
             remove_empty_folders(old.scope / old.settings_digest)
 

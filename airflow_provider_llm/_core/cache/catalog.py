@@ -64,7 +64,7 @@ class OrphanedFiles(Strict):
     since: float
 
 
-class Kind(Strict):
+class AnswerKind(Strict):
     """Answers of one kind can stand in for each other."""
 
     task: str | None  # None where it cannot be told
@@ -72,7 +72,7 @@ class Kind(Strict):
     question: str | None = None  # what a typed answer's schema asks
 
     @classmethod
-    def of(cls, generation: Generation) -> Kind:
+    def of(cls, generation: Generation) -> AnswerKind:
         schema = generation.output_schema
         return cls(task=generation.task, typed=schema is not None, question=question_of(schema) if schema else None)
 
@@ -83,7 +83,7 @@ class Catalog(Strict):
     change_id: str = ""
     # Raised by whoever deletes the files that no catalog names. A file begun in an earlier epoch is never added.
     epoch: int = 0
-    kind: Kind | None = None
+    kind: AnswerKind | None = None
     answers: tuple[CacheFile, ...] = ()
     uses: tuple[CacheFile, ...] = ()
     examples: tuple[CacheFile, ...] = ()  # of the classifier

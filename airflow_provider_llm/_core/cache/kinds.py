@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 
-from airflow_provider_llm._core.cache.catalog import Catalog, Kind
+from airflow_provider_llm._core.cache.catalog import AnswerKind, Catalog
 from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.cache.version_1 import OldFolder, part_of
 from airflow_provider_llm._core.ledger.events import Planned, Record
@@ -15,7 +15,7 @@ from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.versions import parse_record
 
 _DIGEST = re.compile(r"[0-9a-f]{32}")
-UNKNOWN = Kind(task=None, typed=False)
+UNKNOWN = AnswerKind(task=None, typed=False)
 
 
 class Kinds:
@@ -24,7 +24,7 @@ class Kinds:
     def __init__(self, work_dir: Location) -> None:
         self._work_dir = work_dir
 
-    def of(self, old: OldFolder, catalog: Catalog) -> Kind | None:
+    def of(self, old: OldFolder, catalog: Catalog) -> AnswerKind | None:
         """None for a cache that has no answers yet."""
         if catalog.kind and catalog.kind.typed and not catalog.kind.question:
             return self._planned(old.settings_digest)
@@ -36,7 +36,7 @@ class Kinds:
             if not parts.isdisjoint(file.name.partition(".")[0] for file in run["parts"]):
                 for planned in _plans(run["ledger"]):
                     if planned.plan.settings_digest == old.settings_digest:
-                        return Kind.of(planned.settings.generation)
+                        return AnswerKind.of(planned.settings.generation)
         return UNKNOWN
 
     def remembered(self, old: OldFolder, cache: Cache, catalog: Catalog) -> Catalog:
@@ -45,11 +45,11 @@ class Kinds:
             return catalog
         return cache.catalog.update(lambda now: now.but(kind=kind) if now.kind == catalog.kind else now, catalog)
 
-    def _planned(self, settings_digest: str) -> Kind:
+    def _planned(self, settings_digest: str) -> AnswerKind:
         """Every run's first record is read before any other, since it is a plan."""
         records = sorted((file for run in self._runs.values() for file in run["ledger"]), key=lambda file: file.name)
         alike = (planned for planned in _plans(records) if planned.plan.settings_digest == settings_digest)
-        return next((Kind.of(planned.settings.generation) for planned in alike), UNKNOWN)
+        return next((AnswerKind.of(planned.settings.generation) for planned in alike), UNKNOWN)
 
     @cached_property
     def _runs(self) -> dict[tuple[str, ...], dict[str, list[Location]]]:

@@ -46,7 +46,7 @@ def worth_merging(files: Sequence[CacheFile], new_rows: int) -> list[CacheFile]:
 
 
 @dataclass(frozen=True)
-class Batch:
+class NewRows:
     """Rows for a cache, and about how many there are."""
 
     tables: Iterable[pa.Table] = ()
@@ -80,14 +80,20 @@ class Cache:
         return replace(segment, only=tuple(blocks), rows=min(file.rows, len(blocks) * 2 * BLOCK_ROWS))
 
     def add(
-        self, base: Catalog, answers: Batch, uses: Batch, change: Callable[[Catalog], Catalog | None], *, merge: bool
+        self,
+        base: Catalog,
+        answers: NewRows,
+        uses: NewRows,
+        change: Callable[[Catalog], Catalog | None],
+        *,
+        merge: bool,
     ) -> bool:
         """Add rows, merged with some of the files, and apply `change`: all of it or nothing."""
         not_full = [file for file in base.answers if 2 * file.rows < _FILE_ROWS and 8 * file.bytes < _FILE_BYTES]
         old_answers = worth_merging(not_full, answers.rows) if merge else []
         old_uses = worth_merging(base.uses, uses.rows) if merge else []
         all_answers = chain(*(self.segment(file).blocks() for file in old_answers), answers.tables)
-        all_uses = Batch(chain(*map(self.uses, old_uses), uses.tables), sum(f.rows for f in old_uses) + uses.rows)
+        all_uses = NewRows(chain(*map(self.uses, old_uses), uses.tables), sum(f.rows for f in old_uses) + uses.rows)
         return self.rewrite(base, [*old_answers, *old_uses], all_answers, all_uses, change)
 
     def rewrite(
@@ -95,7 +101,7 @@ class Cache:
         base: Catalog,
         old: Sequence[CacheFile],
         answers: Iterable[pa.Table],
-        uses: Batch,
+        uses: NewRows,
         change: Callable[[Catalog], Catalog | None] = lambda catalog: catalog,
     ) -> bool:
         """Put these rows in the place of the `old` files. False if another writer came in the way."""
@@ -161,7 +167,7 @@ class Cache:
                 (self.folder / stored.name).upload(writer.file)
                 yield stored
 
-    def _store_uses(self, uses: Batch, epoch: int, scratch: Path) -> list[CacheFile]:
+    def _store_uses(self, uses: NewRows, epoch: int, scratch: Path) -> list[CacheFile]:
         with TableWriter(scratch / "uses.parquet", USES) as writer:
             for _, partition in Spool(USES, scratch).add_by_key(uses.tables, partitions_for(uses.rows)):
                 latest = partition.group_by(["key", "subject"], use_threads=False).aggregate([("used_at", "max")])

@@ -89,12 +89,12 @@ class Price(Strict):
         )
 
 
-class Tariff(Strict):
+class PriceList(Strict):
     live: Price | None = None
     batch: Price | None = None
 
     @classmethod
-    def of(cls, listed: Price | None, batch_share: float, override: Prices | None) -> Tariff:
+    def of(cls, listed: Price | None, batch_share: float, override: Prices | None) -> PriceList:
         if override is None:
             return cls(live=listed, batch=listed and listed.scaled(batch_share))
         batch = Price.flat(

@@ -24,13 +24,13 @@ class File(TypedDict):
     data: str  # base64
 
 
-class Turn(TypedDict):
+class Message(TypedDict):
     role: str
     parts: list[str | File]
 
 
 # Plain text, a conversation, or a body in the service's own form.
-Content = str | list[Turn] | dict[str, Any]
+Content = str | list[Message] | dict[str, Any]
 
 
 class Request(NamedTuple):
@@ -39,7 +39,7 @@ class Request(NamedTuple):
     content: Content
 
     @property
-    def turns(self) -> list[Turn]:
+    def turns(self) -> list[Message]:
         if isinstance(self.content, dict):
             raise InputError("This model takes text or messages, but the prompt function returned a dict.")
         if isinstance(self.content, str):

@@ -36,14 +36,14 @@ from airflow_provider_llm._core.storage.tables import MissingFile
 log = logging.getLogger(__name__)
 
 
-class Outcome(NamedTuple):
+class Findings(NamedTuple):
     summary: dict[str, Any]
     wrong_rows: Sequence[WrongRow] = ()
     receipts: Sequence[Receipt] = ()
     error: LLMError | None = None  # there is no best variant; to be raised once the summary is published
 
 
-def execute(job: EvaluationJob, runtime: EvaluationRuntime) -> Outcome:
+def execute(job: EvaluationJob, runtime: EvaluationRuntime) -> Findings:
     sweep_scratch()
     try:
         begun = _begin(job, runtime)
@@ -52,10 +52,10 @@ def execute(job: EvaluationJob, runtime: EvaluationRuntime) -> Outcome:
             tasks = filter(None, (own.task_run(None) for own in runtime.of_variants(job).values()))
             name_leftovers(error, *(Workspace(runtime.work_dir, task, runtime.backends).state for task in tasks))
         raise
-    return begun if isinstance(begun, Outcome) else _go_on(job, runtime, *begun)
+    return begun if isinstance(begun, Findings) else _go_on(job, runtime, *begun)
 
 
-def _begin(job: EvaluationJob, runtime: EvaluationRuntime) -> Outcome | tuple[dict[str, Run], Survey]:
+def _begin(job: EvaluationJob, runtime: EvaluationRuntime) -> Findings | tuple[dict[str, Run], Survey]:
     """An estimate ends here."""
     if destination := ReportFolder.of(job, runtime):
         destination.check(job.shared.source, runtime)
@@ -68,7 +68,7 @@ def _begin(job: EvaluationJob, runtime: EvaluationRuntime) -> Outcome | tuple[di
         if job.shared.table.estimate_only:
             if refusal:
                 log.warning(f"A real evaluation would be refused. {refusal}")
-            return Outcome(estimate_of(job, entry, forecasts))
+            return Findings(estimate_of(job, entry, forecasts))
         if refusal:
             raise InputError(f"Nothing was sent. {refusal}")
         require_conditional_create(runtime.work_dir)
@@ -87,7 +87,7 @@ def _begin(job: EvaluationJob, runtime: EvaluationRuntime) -> Outcome | tuple[di
     return runs, survey
 
 
-def resume(job: EvaluationJob, runtime: EvaluationRuntime, passes: Mapping[str, str], survey: Survey) -> Outcome:
+def resume(job: EvaluationJob, runtime: EvaluationRuntime, passes: Mapping[str, str], survey: Survey) -> Findings:
     """On waking. `passes` has the id of each variant's pass."""
     if passes.keys() != job.variants.keys():
         raise LLMError("The variants have changed while the task waited. The next try plans them again.")
@@ -112,7 +112,7 @@ def in_words(summary: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _go_on(job: EvaluationJob, runtime: EvaluationRuntime, runs: Mapping[str, Run], survey: Survey) -> Outcome:
+def _go_on(job: EvaluationJob, runtime: EvaluationRuntime, runs: Mapping[str, Run], survey: Survey) -> Findings:
     allowance.share_limits(runs, allowance.spent_by_dropped(runtime, [run.space.task for run in runs.values()]))
     for run in runs.values():
         run.space.is_variant = True
@@ -159,7 +159,7 @@ def _conclude(
     sample: pa.Table,
     answers: Mapping[str, Answered],
     survey: Survey,
-) -> Outcome:
+) -> Findings:
     variants = {name: each.variant for name, each in answers.items()}
     counts = {"rows": survey.rows, "labelled_rows": survey.labelled_rows}
     verdict = judge(sample, survey.expected, variants, **counts, min_accuracy=job.options.min_accuracy)
@@ -181,7 +181,7 @@ def _conclude(
     error = verdict.failure and FinalError(
         f"{verdict.failure}" + (f" Report: {summary['report']}" if destination else "")
     )
-    return Outcome(summary, verdict.wrong_rows, [each.receipt for each in answers.values()], error)
+    return Findings(summary, verdict.wrong_rows, [each.receipt for each in answers.values()], error)
 
 
 def complete(runs: Mapping[str, Run], before_waiting: Callable[[Wait], None]) -> None:

@@ -13,7 +13,7 @@ from airflow_provider_llm._core.contract.prices import dollars
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.evaluation.fields import short
 from airflow_provider_llm._core.evaluation.metrics import FAILED, OTHER, WrongRow, in_natural_order
-from airflow_provider_llm._core.evaluation.statistics import Comparison
+from airflow_provider_llm._core.evaluation.statistics import PairedTest
 from airflow_provider_llm._core.sources.files.csv import AGREE_COLUMN
 
 _WIDTH, _LEFT, _TOP, _BOTTOM = 900, 56, 14, 264
@@ -33,7 +33,7 @@ def money(amount: float | None) -> str:
     return "unknown" if amount is None else dollars(amount)
 
 
-def comparison_in_words(compared: Comparison | None, leader: str, measure: str, variants: int) -> str:
+def comparison_in_words(compared: PairedTest | None, leader: str, measure: str, variants: int) -> str:
     if compared is None:
         if variants == 1:
             return "The only variant."
@@ -119,17 +119,17 @@ class CostChart(NamedTuple):
     bottom: int = _BOTTOM
 
 
-class Cell(NamedTuple):
+class MatrixCell(NamedTuple):
     row: int
     column: int
     rows: int
     share: float  # of its row
 
 
-class Matrix(NamedTuple):
+class ConfusionMatrix(NamedTuple):
     labels: list[str]
     columns: list[str]
-    cells: list[Cell]
+    cells: list[MatrixCell]
     size: int  # of a cell
     left: int
     top: int
@@ -167,7 +167,7 @@ def cost_chart(summary: Mapping[str, Any]) -> CostChart:
     return CostChart(points, x_ticks, y_ticks, None if bar is None else y_of(bar), logarithmic)
 
 
-def confusion_matrix(field: Mapping[str, Any]) -> Matrix:
+def confusion_matrix(field: Mapping[str, Any]) -> ConfusionMatrix:
     figures = field["labels"]
     counts = {(each["expected"], each["answer"]): each["rows"] for each in field["confusions"]}
     counts |= {(name, name): round(each["recall"] * each["support"]) for name, each in figures.items()}
@@ -175,7 +175,7 @@ def confusion_matrix(field: Mapping[str, Any]) -> Matrix:
     columns = labels + [name for name in (OTHER, FAILED) if name not in figures and any(a == name for _, a in counts)]
     place = {name: number for number, name in enumerate(columns)}
     cells = [
-        Cell(place[truth], place[answer], rows, round(rows / figures[truth]["support"], 2))
+        MatrixCell(place[truth], place[answer], rows, round(rows / figures[truth]["support"], 2))
         for (truth, answer), rows in counts.items()
         if rows
     ]
@@ -185,7 +185,7 @@ def confusion_matrix(field: Mapping[str, Any]) -> Matrix:
     def margin(names: Sequence[str]) -> int:
         return round(34 + char * min(_NAME_CHARS + 1, max(map(len, names), default=0)))
 
-    return Matrix(labels, columns, cells, size, margin(labels), margin(columns))
+    return ConfusionMatrix(labels, columns, cells, size, margin(labels), margin(columns))
 
 
 def _cost_axis(

@@ -51,7 +51,7 @@ def shared_tail(chances: int) -> float:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PairedTest:
     """Of one variant with the leader, on the same rows."""
 
     only_leader_right: int
@@ -64,10 +64,10 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Ranking:
     leader: str
     best: str | None
-    comparisons: dict[str, Comparison]  # of all but the leader
+    comparisons: dict[str, PairedTest]  # of all but the leader
     floors: dict[str, float]  # the lower ends of the intervals, as the gate sees them
 
 
@@ -76,7 +76,7 @@ def choose(
     costs: Mapping[str, float | None],
     min_accuracy: float | None = None,
     leader: str | None = None,
-) -> Choice:
+) -> Ranking:
     """`right` says for each variant which rows it got right. The leader is the most accurate, unless it is given."""
     totals = {name: sum(rows) for name, rows in right.items()}
     by_cost = sorted(right, key=lambda name: (math.inf if (cost := costs[name]) is None else cost, -totals[name]))
@@ -87,14 +87,14 @@ def choose(
         good = [name for name in by_cost if name == leader or comparisons[name].within_margin]
     else:
         good = [name for name in by_cost if floors[name] > min_accuracy]
-    return Choice(leader, next((name for name in good if totals[name]), None), comparisons, floors)
+    return Ranking(leader, next((name for name in good if totals[name]), None), comparisons, floors)
 
 
-def _compare(leader: Sequence[bool], other: Sequence[bool], variants: int) -> Comparison:
+def _compare(leader: Sequence[bool], other: Sequence[bool], variants: int) -> PairedTest:
     wins = sum(a and not b for a, b in zip(leader, other, strict=True))
     losses = sum(b and not a for a, b in zip(leader, other, strict=True))
     p_value = mcnemar(wins, losses)
     # The sample itself picked the leader, so any pair could have been this one.
     adjusted = min(1.0, p_value * math.comb(variants, 2))
     behind = largest_lead(wins, losses, len(leader), shared_tail(variants - 1))
-    return Comparison(wins, losses, p_value, adjusted, adjusted < RISK, behind, behind <= MARGIN)
+    return PairedTest(wins, losses, p_value, adjusted, adjusted < RISK, behind, behind <= MARGIN)

@@ -158,7 +158,7 @@ def _roster(runtime: Runtime) -> Location | None:
     return task.folder(runtime.work_dir) / "variants" if task else None
 
 
-class Entry(NamedTuple):
+class SamplePlans(NamedTuple):
     whole: Opened
     sample: Sample
     expected: str | dict[str, str] | None
@@ -166,7 +166,7 @@ class Entry(NamedTuple):
     warnings: list[str]
 
 
-def enter(job: EvaluationJob, runtime: EvaluationRuntime, scratch: Path) -> Entry:
+def enter(job: EvaluationJob, runtime: EvaluationRuntime, scratch: Path) -> SamplePlans:
     options, output_types = job.options, {name: variant.output_type for name, variant in job.variants.items()}
     check_fields(options.expected, output_types, options.min_accuracy)
     runtimes = runtime.of_variants(job)
@@ -197,10 +197,10 @@ def enter(job: EvaluationJob, runtime: EvaluationRuntime, scratch: Path) -> Entr
             warnings.append(f"The prompt of {name} reads the labels in {shown[0]!r}, which flatters its accuracy.")
     for warning in warnings:
         log.warning(warning)
-    return Entry(whole, sample, expected, variant_plans, warnings)
+    return SamplePlans(whole, sample, expected, variant_plans, warnings)
 
 
-def survey(job: EvaluationJob, runtime: EvaluationRuntime, entry: Entry) -> Survey:
+def survey(job: EvaluationJob, runtime: EvaluationRuntime, entry: SamplePlans) -> Survey:
     """Each variant is planned over the whole source, which is how its distinct requests are counted."""
     full_runs, sample = {}, entry.sample
     for name, own_runtime in runtime.of_variants(job).items():
@@ -225,7 +225,7 @@ def _require_judgeable(job: TableSpec, runtime: VariantRuntime) -> None:
         raise InputError(f"Only text and typed answers can be judged, not those of task={settings.generation.task!r}.")
 
 
-def estimate_of(job: EvaluationJob, entry: Entry, forecasts: Mapping[str, Forecast]) -> dict[str, Any]:
+def estimate_of(job: EvaluationJob, entry: SamplePlans, forecasts: Mapping[str, Forecast]) -> dict[str, Any]:
     variants: dict[str, dict[str, Any]] = {}
     for name, (planned, parts, _) in forecasts.items():
         variants[name] = {

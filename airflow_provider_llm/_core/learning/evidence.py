@@ -20,7 +20,7 @@ from airflow_provider_llm._core.contract.settings import Strict
 from airflow_provider_llm._core.contract.spec import field_values
 from airflow_provider_llm._core.learning.classifier import MOST_EXAMPLES, Examples
 from airflow_provider_llm._core.learning.features import Features
-from airflow_provider_llm._core.learning.study import Stage, Study
+from airflow_provider_llm._core.learning.study import Study, StudyStep
 from airflow_provider_llm._core.ledger.events import Prediction
 from airflow_provider_llm._core.parsing.types import TypedAnswer
 from airflow_provider_llm._core.storage.locations import Location
@@ -40,7 +40,7 @@ class _Round(Strict):
     arrays: str  # the name of a file
     min_agreement: float
     seed: int
-    stage: Stage
+    stage: StudyStep
     rounds: int
     chance: float
     texts: tuple[str | None, ...]

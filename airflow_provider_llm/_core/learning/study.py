@@ -35,7 +35,7 @@ _SPREAD = 2  # candidates for each request that is chosen
 CANDIDATES_FOR_A_TYPICAL = 12
 
 
-class Stage(IntEnum):
+class StudyStep(IntEnum):
     START = 0
     TYPICAL = 1
     DOUBTFUL = 2
@@ -44,7 +44,7 @@ class Stage(IntEnum):
 
 
 # Of the requests that the check would refuse today, the share to buy as training_examples.
-_TRAINING_EXAMPLE_SHARE = {Stage.DOUBTFUL: 0.2, Stage.SAMPLE: 0.5}
+_TRAINING_EXAMPLE_SHARE = {StudyStep.DOUBTFUL: 0.2, StudyStep.SAMPLE: 0.5}
 
 
 class Evidence(Protocol):
@@ -79,7 +79,7 @@ class Study:
     bought: np.ndarray  # in this round or an earlier one
     sampled: np.ndarray  # how many of its rows are in the sample
     guess: np.ndarray  # a place in `texts`, for those that end up predicted
-    stage: Stage = Stage.START
+    stage: StudyStep = StudyStep.START
     rounds: int = 0
     chance: float = 0.0
     texts: tuple[str | None, ...] = ()
@@ -106,7 +106,7 @@ class Study:
         rows = self.rows[places]
         return float((rows * (1 - self.chance_for(places)) ** rows).sum() / self.rows.sum())
 
-    def buying(self, places: np.ndarray, stage: Stage) -> Study:
+    def buying(self, places: np.ndarray, stage: StudyStep) -> Study:
         bought = self.bought.copy()
         bought[places] = True
         return replace(self, bought=bought, stage=stage, rounds=self.rounds + int(bought.sum() > self.bought.sum()))
@@ -114,27 +114,27 @@ class Study:
 
 def next_round(study: Study, evidence: Evidence) -> Study:
     """Call it once all that `study` buys has been answered."""
-    if study.stage is Stage.START:
+    if study.stage is StudyStep.START:
         return _first_round(study, evidence)
     if study.bought.all():
         return _all_to_the_model(study, _TOO_SMALL)
-    if study.stage is Stage.SAMPLE:
+    if study.stage is StudyStep.SAMPLE:
         return _check(study, evidence)
-    return _doubtful(study, evidence, Stage(study.stage + 1))
+    return _doubtful(study, evidence, StudyStep(study.stage + 1))
 
 
 def _first_round(study: Study, evidence: Evidence) -> Study:
     places, needed = np.arange(len(study.rows)), first_training_examples(len(study.rows), evidence.labels)
     if study.predictable(places) >= LEAST_SHARE:
         if len(evidence.earlier()) >= needed:
-            return _doubtful(study, evidence, Stage.SAMPLE)
+            return _doubtful(study, evidence, StudyStep.SAMPLE)
         if study.predictable(places[needed:]) >= LEAST_SHARE:
             pool = places[: CANDIDATES_FOR_A_TYPICAL * needed]
-            return study.buying(typical(evidence.vectors(pool), needed, study.seed), Stage.TYPICAL)
+            return study.buying(typical(evidence.vectors(pool), needed, study.seed), StudyStep.TYPICAL)
     return _all_to_the_model(study, _TOO_SMALL)
 
 
-def _doubtful(study: Study, evidence: Evidence, stage: Stage) -> Study:
+def _doubtful(study: Study, evidence: Evidence, stage: StudyStep) -> Study:
     undecided = np.flatnonzero(~study.bought)
     if not (guesser := _guesser(study, evidence)):
         return _all_to_the_model(study, _NO_TRAINING_EXAMPLES)
@@ -143,11 +143,11 @@ def _doubtful(study: Study, evidence: Evidence, stage: Stage) -> Study:
     risks = np.minimum(guesser.guess(vectors)[1], 1)
     refused = too_risky(risks, rows, study.tolerated, chance, share) / share
     # The estimate is rough, so only a clear miss ends the study before its check.
-    if stage is Stage.SAMPLE and 1 - refused / len(undecided) < LEAST_SHARE / 2:
+    if stage is StudyStep.SAMPLE and 1 - refused / len(undecided) < LEAST_SHARE / 2:
         return _all_to_the_model(study, "the classifier cannot tell the model's answers well enough")
     count = min(MOST_TRAINING_EXAMPLES, int(_TRAINING_EXAMPLE_SHARE[stage] * refused))
     training_examples = pool[doubtful(vectors, risks * rows, count, study.seed)]
-    if stage is Stage.DOUBTFUL and len(training_examples):
+    if stage is StudyStep.DOUBTFUL and len(training_examples):
         return study.buying(training_examples, stage)
     # The sample would most likely buy these anyway, and one mistake on them would use up the tolerance.
     training_examples = np.union1d(
@@ -156,7 +156,7 @@ def _doubtful(study: Study, evidence: Evidence, stage: Stage) -> Study:
     undecided, sampled = np.setdiff1d(undecided, training_examples), np.zeros_like(study.sampled)
     chance = study.chance_for(undecided)
     sampled[undecided] = promise.draw(study.rows[undecided], chance, np.random.default_rng([study.seed, 1]))
-    study = study.buying(np.union1d(training_examples, np.flatnonzero(sampled)), Stage.SAMPLE)
+    study = study.buying(np.union1d(training_examples, np.flatnonzero(sampled)), StudyStep.SAMPLE)
     return replace(study, sampled=sampled, chance=chance)
 
 
@@ -190,7 +190,7 @@ def _check(study: Study, evidence: Evidence) -> Study:
     if (predicted_rows := int(study.rows[predicted].sum())) < LEAST_SHARE * rows:
         why = f"the sample allows predicting only {predicted_rows / rows:.0%} of the rows"
         return _all_to_the_model(study, f"{why} without losing most of {', '.join(lost[:5])}" if lost else why)
-    study = study.buying(np.flatnonzero(~predicted), Stage.REST)
+    study = study.buying(np.flatnonzero(~predicted), StudyStep.REST)
     sample_rows, missed = int(study.sampled[taken].sum()), int(misses[taken].sum())
     # A cut for a label's sake depends on the sample, so the bound stays that of the check's own cut.
     most_wrong = promise.most_wrong(int(misses[order].sum()), study.tolerated, study.chance)
@@ -231,7 +231,7 @@ def _guesser(study: Study, evidence: Evidence) -> Guesser | None:
 
 
 def _all_to_the_model(study: Study, because: str) -> Study:
-    study = study.buying(np.arange(len(study.rows)), Stage.REST)
+    study = study.buying(np.arange(len(study.rows)), StudyStep.REST)
     return replace(study, report=Prediction(counted_rows=int(study.rows.sum()), rounds=study.rounds, unused=because))
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from airflow_provider_llm._core.contract.jobs import BatchStatus
-from airflow_provider_llm._core.contract.prices import Tariff
+from airflow_provider_llm._core.contract.prices import PriceList
 from airflow_provider_llm._core.contract.settings import Settings, Strict
 from airflow_provider_llm._core.planning.plan import Plan
 from airflow_provider_llm._core.storage.names import TaskRun
@@ -52,7 +52,7 @@ class Planned(Strict):
     by: Try
     plan: Plan
     settings: Settings
-    tariff: Tariff
+    tariff: PriceList
     wire: str
     deadline: float
     compacted_at: int = 0  # the last compaction before the plan was stored
@@ -127,7 +127,7 @@ class RoundOpened(Strict):
     refusal: str = ""  # why the turn may send nothing, as for max_cost_usd
 
 
-class Claimed(Strict):
+class Intended(Strict):
     """The intent to pay. Until more is recorded, the job may or may not exist."""
 
     kind: Literal["claimed"] = "claimed"
@@ -196,7 +196,7 @@ class Collected(Strict):
     message: str = ""
 
 
-class Tidied(Strict):
+class CleanedUp(Strict):
     kind: Literal["tidied"] = "tidied"
     part_id: str
 
@@ -238,7 +238,7 @@ class Purged(Strict):
     after: int
 
 
-PartEvent = Claimed | Submitted | Duplicated | Postponed | Replaced | Collected | Tidied
+PartEvent = Intended | Submitted | Duplicated | Postponed | Replaced | Collected | CleanedUp
 Event = Planned | Attached | Left | RoundOpened | Committed | Stopped | Finished | Compacted | Purged | PartEvent
 
 

@@ -17,7 +17,7 @@ from airflow_provider_llm._core.ledger import events
 from airflow_provider_llm._core.ledger.events import Event, Part, Record, StopCause, Try
 
 
-class Stage(Enum):
+class PartStatus(Enum):
     NEW = auto()
     CLAIMED = auto()  # a job that may exist, or on-demand work under way
     RUNNING = auto()
@@ -82,7 +82,7 @@ class Pass:
 
     @property
     def open_parts(self) -> list[PartState]:
-        return [part for turn in self.turns for part in turn.parts if part.stage is not Stage.CLOSED]
+        return [part for turn in self.turns for part in turn.parts if part.stage is not PartStatus.CLOSED]
 
     @property
     def answered(self) -> bool:
@@ -128,15 +128,15 @@ class PartState:
 
     @property
     def left_rows(self) -> bool:
-        return self.stage is Stage.CLOSED and not self.handed_on and self.outcomes < self.part.requests
+        return self.stage is PartStatus.CLOSED and not self.handed_on and self.outcomes < self.part.requests
 
     @property
-    def stage(self) -> Stage:
+    def stage(self) -> PartStatus:
         if self.collected or self.replaced:
-            return Stage.CLOSED
+            return PartStatus.CLOSED
         if self.job_id:
-            return Stage.RUNNING
-        return Stage.CLAIMED if self.claim else Stage.NEW
+            return PartStatus.RUNNING
+        return PartStatus.CLAIMED if self.claim else PartStatus.NEW
 
     @property
     def submission(self) -> Submission:
@@ -164,7 +164,7 @@ class State:
 
     @property
     def open_parts(self) -> list[PartState]:
-        return [part for part in self.parts.values() if part.stage is not Stage.CLOSED]
+        return [part for part in self.parts.values() if part.stage is not PartStatus.CLOSED]
 
     @property
     def running_jobs(self) -> list[str]:
@@ -237,8 +237,8 @@ class State:
 
     def _part_accepts(self, part: PartState, event: events.PartEvent) -> bool:
         match event:
-            case events.Claimed():
-                unclaimed = part.stage in (Stage.NEW, Stage.CLAIMED) and event.number == part.claims + 1
+            case events.Intended():
+                unclaimed = part.stage in (PartStatus.NEW, PartStatus.CLAIMED) and event.number == part.claims + 1
                 return (
                     unclaimed
                     and part.owner is self.current
@@ -250,12 +250,12 @@ class State:
             case events.Duplicated():
                 return event.job_id not in (part.job_id, *part.duplicates)
             case events.Collected():
-                return part.stage is not Stage.CLOSED and event.claims in (None, part.claims)
-            case events.Tidied():
+                return part.stage is not PartStatus.CLOSED and event.claims in (None, part.claims)
+            case events.CleanedUp():
                 return not part.tidied
             case events.Replaced():
-                return part.stage is not Stage.CLOSED and event.claims == part.claims
-        return part.stage is not Stage.CLOSED
+                return part.stage is not PartStatus.CLOSED and event.claims == part.claims
+        return part.stage is not PartStatus.CLOSED
 
     def apply(self, record: Record) -> None:
         self.records += 1
@@ -297,7 +297,7 @@ class State:
 
     def _apply_to_part(self, part: PartState, event: events.PartEvent, record: Record) -> None:
         match event:
-            case events.Claimed():
+            case events.Intended():
                 part.staged_at = part.staged_at if event.staged == part.staged else record.at
                 part.sent_in_doubt |= part.claim is not None
                 part.doubtful_usd += event.doubtful_usd
@@ -332,7 +332,7 @@ class State:
                 self.quota_until, self.quota_refusals, self.waiting_for = 0.0, 0, ""  # room was freed
                 if event.stop and part.owner.active:
                     part.owner.stop = event.stop, event.message
-            case events.Tidied():
+            case events.CleanedUp():
                 part.tidied = True
 
     def _start_afresh(self) -> None:

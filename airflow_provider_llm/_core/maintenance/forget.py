@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from airflow_provider_llm._core.cache.examples import drop_orphans
 from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.cache.lookup import KEYS
-from airflow_provider_llm._core.cache.store import Batch
+from airflow_provider_llm._core.cache.store import NewRows
 from airflow_provider_llm._core.cache.version_1 import part_of
 from airflow_provider_llm._core.contract.errors import LLMError, RecordError
 from airflow_provider_llm._core.maintenance.forget_runs import Obstacle, RunEraser, Traces, abandoned_drafts
@@ -226,7 +226,7 @@ def erase_answers(folders: CacheFolders, traces: Traces, needed_parts: Collectio
     if not dry_run:
         if moving:  # to the cache, where every change is ordered
             old.put_up_signpost()
-            if cache.rewrite(base, [], (block for file in moving for block in Segment(file).blocks()), Batch()):
+            if cache.rewrite(base, [], (block for file in moving for block in Segment(file).blocks()), NewRows()):
                 delete_all(moving)
         delete_all(abandoned_drafts((old.scope / old.settings_digest).files()))
         if cache.folder.files():
@@ -237,7 +237,7 @@ def erase_answers(folders: CacheFolders, traces: Traces, needed_parts: Collectio
     if (answers or uses) and not dry_run:
         kept_answers = (traces.without(block) for file in answers for block in cache.segment(file).blocks())
         kept_uses = (traces.without(block) for file in uses for block in cache.uses(file))
-        cache.rewrite(base, [*answers, *uses], kept_answers, Batch(kept_uses, sum(file.rows for file in uses)))
+        cache.rewrite(base, [*answers, *uses], kept_answers, NewRows(kept_uses, sum(file.rows for file in uses)))
     return (not dry_run and drop_orphans(cache)) or bool(moving or answers or uses)
 
 

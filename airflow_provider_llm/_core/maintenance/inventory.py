@@ -15,7 +15,7 @@ from airflow_provider_llm._core.contract.backend import Backends
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.ledger.events import Planned, Replaced
 from airflow_provider_llm._core.ledger.records import PURGE_MARKS, Ledger
-from airflow_provider_llm._core.ledger.state import Stage, State
+from airflow_provider_llm._core.ledger.state import PartStatus, State
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.run.live_worker import LiveParts
@@ -107,7 +107,7 @@ def is_under_way(state: State, now: float) -> bool:
 
 def may_have_a_job(state: State, now: float) -> bool:
     """Running, or with answers that a later try may still collect."""
-    jobs = any(not part.part.live and part.stage is not Stage.NEW for part in state.open_parts)
+    jobs = any(not part.part.live and part.stage is not PartStatus.NEW for part in state.open_parts)
     return jobs and now < state.current.deadline + RESULTS_KEPT_SECONDS
 
 
@@ -127,7 +127,7 @@ def settle(work_dir: Location, ledger: Ledger, now: Callable[[], float] = time.t
     for part in state.open_parts:
         if state.current is not current or current.by != by:
             return False
-        if part.part.live and part.stage is Stage.CLAIMED:
+        if part.part.live and part.stage is PartStatus.CLAIMED:
             LiveParts(space).close(part)
         else:
             ledger.append(Replaced(part_id=part.part.id, claims=part.claims))

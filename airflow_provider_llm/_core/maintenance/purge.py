@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from airflow_provider_llm._core.cache.kinds import Kinds
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.ledger.records import PURGE_MARKS, Ledger
-from airflow_provider_llm._core.ledger.state import Stage, State
+from airflow_provider_llm._core.ledger.state import PartStatus, State
 from airflow_provider_llm._core.maintenance import spend
 from airflow_provider_llm._core.maintenance.inventory import (
     RESULTS_KEPT_SECONDS,
@@ -42,7 +42,7 @@ class PurgeReport:
 
 def in_use(state: State, now: float) -> bool:
     """Under way, or holding a job whose answers a later try may still collect."""
-    uncollected = any(part.stage is not Stage.NEW for part in state.open_parts)
+    uncollected = any(part.stage is not PartStatus.NEW for part in state.open_parts)
     return is_under_way(state, now) or (uncollected and now < state.current.deadline + RESULTS_KEPT_SECONDS)
 
 

@@ -18,7 +18,7 @@ from airflow_provider_llm._core.cache.catalog import Catalog
 from airflow_provider_llm._core.cache.examples import drop_orphans
 from airflow_provider_llm._core.cache.files import SEGMENT, Segment
 from airflow_provider_llm._core.cache.lookup import KEYS
-from airflow_provider_llm._core.cache.store import USES, Batch
+from airflow_provider_llm._core.cache.store import USES, NewRows
 from airflow_provider_llm._core.cache.version_1 import SIGNPOST, part_of
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.ledger.events import Planned, Record
@@ -191,9 +191,9 @@ class Pruner:
         cache, needs = self.place.cache, self.kept.needs(self.place)
         horizon = self.kept.horizon(self.place)
 
-        def source(file: Location, rows: int, holds_answers: bool = True) -> Source:
+        def source(file: Location, rows: int, holds_answers: bool = True) -> AnswerFile:
             # No row is younger than its file, whatever the clock of its writer said.
-            return Source(
+            return AnswerFile(
                 file, rows, horizon if is_old(file, self.cutoff) else min(horizon, self.cutoff), holds_answers
             )
 
@@ -226,7 +226,7 @@ class Pruner:
         if any(sifted.lost[each] < sifted.rows[each] for each in answers):
             self.place.old.put_up_signpost()
         replaced = [stored[each] for each in losing if each in stored]
-        kept_uses = Batch(sifted.survivors(uses), sum(each.rows for each in uses))
+        kept_uses = NewRows(sifted.survivors(uses), sum(each.rows for each in uses))
         if not cache.rewrite(base, replaced, sifted.survivors(answers), kept_uses, unless_used_since):
             return None
         delete_all([each.file for each in losing if each not in stored])
@@ -259,7 +259,7 @@ class Pruner:
 
 
 @dataclass(frozen=True)
-class Source:
+class AnswerFile:
     file: Location
     rows: int
     since: float  # from this time on, a row is recent
@@ -290,10 +290,12 @@ def dropped(answers: pa.Table, uses: pa.Table, wanted: pa.Table) -> tuple[pa.Tab
 class Sifted:
     """`wanted` are keys, about `wanted_rows` of them, that are in use whatever the cache says."""
 
-    def __init__(self, sources: Sequence[Source], wanted: Iterable[pa.Table], wanted_rows: int, scratch: Path) -> None:
-        self.rows: Counter[Source] = Counter()
-        self.lost: Counter[Source] = Counter()
-        self._blocks: list[Source] = []
+    def __init__(
+        self, sources: Sequence[AnswerFile], wanted: Iterable[pa.Table], wanted_rows: int, scratch: Path
+    ) -> None:
+        self.rows: Counter[AnswerFile] = Counter()
+        self.lost: Counter[AnswerFile] = Counter()
+        self._blocks: list[AnswerFile] = []
         self._dropped = Spool(_WHERE, scratch)
         partitions = partitions_for(wanted_rows + sum(source.rows for source in sources))
         answers, uses = Spool(_ANSWERS, scratch), Spool(_USES, scratch)
@@ -306,7 +308,7 @@ class Sifted:
                 for line in rows["block"].value_counts().to_pylist():
                     self.lost[self._blocks[line["values"]]] += line["counts"]
 
-    def survivors(self, sources: Iterable[Source]) -> Iterator[pa.Table]:
+    def survivors(self, sources: Iterable[AnswerFile]) -> Iterator[pa.Table]:
         """A source can be read once."""
         for source in sources:
             if self.lost[source] < self.rows[source]:
@@ -314,7 +316,7 @@ class Sifted:
                     gone = self._dropped.take(block)["place"].combine_chunks()
                     yield table.filter(pc.invert(pc.is_in(numbers(0, len(table)), gone)))
 
-    def _scan(self, source: Source) -> Iterator[pa.Table]:
+    def _scan(self, source: AnswerFile) -> Iterator[pa.Table]:
         columns = [*_KIND, "answered_at"] if source.holds_answers else USES.names
         for table in source.blocks(columns):
             recent = pc.greater_equal(table[columns[-1]], source.since)

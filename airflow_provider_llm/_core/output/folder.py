@@ -21,7 +21,15 @@ from msgspec.structs import replace
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.spec import OutputFormat
 from airflow_provider_llm._core.contract.words import counted
-from airflow_provider_llm._core.output.folder_lock import CLAIMS_FOLDER, Claim, Claims, HasLeft, Owner, Turn, lease_for
+from airflow_provider_llm._core.output.folder_lock import (
+    CLAIMS_FOLDER,
+    FolderLock,
+    HasLeft,
+    HeldLock,
+    LockRecord,
+    Owner,
+    lease_for,
+)
 from airflow_provider_llm._core.output.sheets import (
     SHEET_EXTENSIONS,
     admit_cells,
@@ -130,7 +138,7 @@ class Destination(Sink):
         }
         lease = lease_for(max((file.stat().st_size for file in uploads.values()), default=0))
 
-        def amend(last: Claim) -> Claim:
+        def amend(last: LockRecord) -> LockRecord:
             return replace(last, lease=lease, parts=tuple(sorted({*last.parts, *checksums})))
 
         with self._claims.holding(clock, amend) as turn:
@@ -154,10 +162,10 @@ class Destination(Sink):
                 turn.keep()
 
     @property
-    def _claims(self) -> Claims:
-        return Claims(self.folder)
+    def _claims(self) -> FolderLock:
+        return FolderLock(self.folder)
 
-    def _earlier_files(self, turn: Turn, require_current: Callable[[], None]) -> set[str]:
+    def _earlier_files(self, turn: HeldLock, require_current: Callable[[], None]) -> set[str]:
         """The files of ours that are in the folder. Raises if the turn must not be used."""
         try:
             require_current()

@@ -70,11 +70,11 @@ def admitting(owners: tuple[Owner, ...], comer: Owner) -> tuple[Owner, ...]:
     return (*(owner for owner in owners if owner.run != comer.run), latest)[-_RUNS_REMEMBERED:]
 
 
-class _Versioned(msgspec.Struct):
+class _LockVersion(msgspec.Struct):
     format_version: int
 
 
-class Claim(msgspec.Struct, frozen=True, kw_only=True):
+class LockRecord(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = 1
     id: str = ""
     lease: Annotated[float, msgspec.Meta(ge=0, le=_LONGEST_LEASE)] = 0.0  # none once the folder is free
@@ -87,7 +87,7 @@ def lease_for(largest_file_bytes: int) -> float:
     return min(LEASE_SECONDS + largest_file_bytes / _BYTES_PER_SECOND, _LONGEST_LEASE)
 
 
-class Claims:
+class FolderLock:
     """One writer's view of a folder's claims."""
 
     def __init__(self, folder: Location) -> None:
@@ -99,13 +99,13 @@ class Claims:
     def file(self, number: int) -> Location:
         return self.folder / CLAIMS_FOLDER / f"_{number:06}.json"
 
-    def latest(self) -> tuple[int, Claim]:
+    def latest(self) -> tuple[int, LockRecord]:
         while number := max(_numbers(self.names(CLAIMS_FOLDER)), default=0):
             if (data := self.file(number).read()) is not None:
                 return number, self._decode(number, data)
-        return 0, Claim()
+        return 0, LockRecord()
 
-    def take(self, clock: Clock, amend: Callable[[Claim], Claim]) -> Turn:
+    def take(self, clock: Clock, amend: Callable[[LockRecord], LockRecord]) -> HeldLock:
         """Wait until the folder is free or its holder has been silent for a lease. `amend` makes the next claim."""
         watched, silent_for = None, 0.0
         while True:
@@ -114,7 +114,7 @@ class Claims:
             if watched != number:
                 watched, silent_for = number, 0.0
             if silent_for >= last.lease:
-                turn = Turn(self, clock, number, last, claim)
+                turn = HeldLock(self, clock, number, last, claim)
                 if turn.advance():
                     return turn
                 continue
@@ -134,7 +134,7 @@ class Claims:
         A refusal advises giving each instance its `own`, or deleting the `marks` of the one that holds it.
         """
 
-        def amend(last: Claim) -> Claim:
+        def amend(last: LockRecord) -> LockRecord:
             if holder := rival(last.owners, comer, has_left):
                 raise InputError(
                     f"Mapped instance {holder.map_index} of this task has the destination {place}, and instance "
@@ -146,25 +146,25 @@ class Claims:
         self.take(clock, amend)
 
     @contextmanager
-    def holding(self, clock: Clock, amend: Callable[[Claim], Claim]) -> Iterator[Turn]:
+    def holding(self, clock: Clock, amend: Callable[[LockRecord], LockRecord]) -> Iterator[HeldLock]:
         turn = self.take(clock, amend)
         try:
             yield turn
         finally:
             turn.release()
 
-    def _decode(self, number: int, data: bytes) -> Claim:
+    def _decode(self, number: int, data: bytes) -> LockRecord:
         try:
-            if (version := msgspec.json.decode(data, type=_Versioned).format_version) > 1:
+            if (version := msgspec.json.decode(data, type=_LockVersion).format_version) > 1:
                 raise newer_format(self.file(number), version)
-            return msgspec.json.decode(data, type=Claim)
+            return msgspec.json.decode(data, type=LockRecord)
         except (msgspec.DecodeError, UnicodeDecodeError):
             log.warning(f"{self.file(number)} is damaged. It counts as the claim of a writer that was killed.")
-            return Claim(lease=LEASE_SECONDS)
+            return LockRecord(lease=LEASE_SECONDS)
 
 
-class Turn:
-    def __init__(self, claims: Claims, clock: Clock, number: int, before: Claim, claim: Claim) -> None:
+class HeldLock:
+    def __init__(self, claims: FolderLock, clock: Clock, number: int, before: LockRecord, claim: LockRecord) -> None:
         self.before = before
         self.claim = claim
         self.found: list[str] = []  # the folder's files when the claim was last made or renewed

@@ -18,14 +18,14 @@ class Place(NamedTuple):
     name: str
 
 
-class _Note(Strict):
+class _PlaceNote(Strict):
     format_version: int = 2
     destination: str
 
 
 def note_destination(run_folder: Location, destination: str) -> None:
     """Before it is written, since a try may end with no receipt. The note lasts as long as the ledger."""
-    note = _Note(destination=destination).model_dump_json().encode()
+    note = _PlaceNote(destination=destination).model_dump_json().encode()
     (run_folder / "destinations" / f"{folder_name(destination)}.json").write(note)
 
 
@@ -33,7 +33,7 @@ def places_of(run_folder: Location, history: Iterable[State]) -> set[Place]:
     places = set()
     for file in (run_folder / "destinations").files():
         if file.name.endswith(".json") and (data := file.read()) is not None:
-            if (note := parse_record(_Note, data, file)) is None:
+            if (note := parse_record(_PlaceNote, data, file)) is None:
                 raise RecordError(f"{file} is damaged. It names a destination of its run. Restore it, or delete it.")
             places.add(Place("destinations", note.destination))
     for state in history:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.output.folder import FILES_FOLDER, require_outside_records, require_writable, usable
-from airflow_provider_llm._core.output.folder_lock import Claims, HasLeft, Owner
+from airflow_provider_llm._core.output.folder_lock import FolderLock, HasLeft, Owner
 from airflow_provider_llm._core.output.sheets import admit_cells, admit_sheet, cut_answers, write_sheet
 from airflow_provider_llm._core.output.sink import Sink, read_flattened, write_flattened
 from airflow_provider_llm._core.planning.plan import PlanFiles
@@ -52,7 +52,7 @@ class SingleFile(Sink):
         own = f'file, as in destination="{stem}-{{{{ ti.map_index }}}}{extension}"'
         with usable(self.file):
             require_exclusive(owners, f"The destination {self.file}")
-            Claims(owners).reserve(comer, clock, has_left, place=self.file, own=own, marks=owners)
+            FolderLock(owners).reserve(comer, clock, has_left, place=self.file, own=own, marks=owners)
 
     def build(self, number: int, table: pa.Table, column: str, scratch: Path) -> Path:
         return write_flattened(scratch / f"sheet-{number}", table, column)

@@ -268,22 +268,22 @@ class VectorAnswer(AnswerType):
         return pa.ListArray.from_arrays(offsets, values, mask=missing).cast(self.arrow_type)
 
 
-class Column(NamedTuple):
+class AnswerColumn(NamedTuple):
     type: pa.DataType
     convert: Callable[[Any], Any] | None = None  # from a JSON value, where Arrow cannot take it as it is
-    fields: dict[str, Column] | None = None  # of a struct
+    fields: dict[str, AnswerColumn] | None = None  # of a struct
 
 
 MISFIT = (OverflowError, TypeError, ValueError, AttributeError, pa.ArrowException)  # from a value of another type
-_JSON_TEXT = Column(pa.string(), lambda value: json.dumps(value, ensure_ascii=False))
+_JSON_TEXT = AnswerColumn(pa.string(), lambda value: json.dumps(value, ensure_ascii=False))
 _SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
 _TIMES = {
-    "date": Column(pa.date32(), date.fromisoformat),
-    "date-time": Column(pa.timestamp("us", "UTC"), datetime.fromisoformat),
+    "date": AnswerColumn(pa.date32(), date.fromisoformat),
+    "date-time": AnswerColumn(pa.timestamp("us", "UTC"), datetime.fromisoformat),
 }
 
 
-def column_for(schema: Mapping[str, Any]) -> Column:
+def column_for(schema: Mapping[str, Any]) -> AnswerColumn:
     """What has no fixed shape (a union of types, `Any`, recursion) becomes JSON text."""
     return _column(schema, schema.get("$defs", {}), ())
 
@@ -310,11 +310,11 @@ def question_of(schema: Mapping[str, Any]) -> str:
     return digest([numbered({k: v for k, v in one.items() if k not in ("title", "$defs")}) for one in classes])
 
 
-def apply(column: Column, value: Any) -> Any:
+def apply(column: AnswerColumn, value: Any) -> Any:
     return value if value is None or column.convert is None else column.convert(value)
 
 
-def fits(column: Column, value: Any) -> bool:
+def fits(column: AnswerColumn, value: Any) -> bool:
     """Whether the column would give the value back."""
     try:
         value = apply(column, value)
@@ -336,37 +336,41 @@ def _same_shape(given: Any, held: Any) -> bool:
     return True
 
 
-def _column(schema: Any, definitions: Mapping[str, Any], inside: tuple[str, ...]) -> Column:
+def _column(schema: Any, definitions: Mapping[str, Any], inside: tuple[str, ...]) -> AnswerColumn:
     if not isinstance(schema, Mapping):
         return _JSON_TEXT
     if "$ref" in schema:
         name = schema["$ref"].rpartition("/")[2]
         return _JSON_TEXT if name in inside else _column(definitions[name], definitions, (*inside, name))
 
-    def child(part: Any) -> Column:
+    def child(part: Any) -> AnswerColumn:
         return _column(part, definitions, inside)
 
     if "anyOf" in schema:
         choices = [child(choice) for choice in schema["anyOf"] if choice.get("type") != "null"]
         if choices and all(choice == choices[0] for choice in choices):
             return choices[0]
-        return Column(pa.float64()) if {c.type for c in choices} == {pa.int64(), pa.float64()} else _JSON_TEXT
+        return AnswerColumn(pa.float64()) if {c.type for c in choices} == {pa.int64(), pa.float64()} else _JSON_TEXT
     kind = schema.get("type")
     if kind == "array" and "items" in schema and "prefixItems" not in schema:
         item = child(schema["items"])
-        return Column(pa.list_(item.type), item.convert and (lambda items: [apply(item, i) for i in items]))
+        return AnswerColumn(pa.list_(item.type), item.convert and (lambda items: [apply(item, i) for i in items]))
     if kind == "object" and schema.get("properties") and not schema.get("additionalProperties"):
         return _struct({name: child(part) for name, part in schema["properties"].items()})
     if kind == "object" and not schema.get("properties") and isinstance(schema.get("additionalProperties"), Mapping):
         value = child(schema["additionalProperties"])
-        return Column(pa.map_(pa.string(), value.type), lambda items: [(k, apply(value, v)) for k, v in items.items()])
+        return AnswerColumn(
+            pa.map_(pa.string(), value.type), lambda items: [(k, apply(value, v)) for k, v in items.items()]
+        )
     if kind == "string" and schema.get("format") in _TIMES:
         return _TIMES[schema["format"]]
-    return Column(_SCALARS[kind]) if isinstance(kind, str) and kind in _SCALARS else _JSON_TEXT
+    return AnswerColumn(_SCALARS[kind]) if isinstance(kind, str) and kind in _SCALARS else _JSON_TEXT
 
 
-def _struct(fields: dict[str, Column]) -> Column:
+def _struct(fields: dict[str, AnswerColumn]) -> AnswerColumn:
     arrow_type = pa.struct([(name, field.type) for name, field in fields.items()])
     if not any(field.convert for field in fields.values()):
-        return Column(arrow_type, None, fields)
-    return Column(arrow_type, lambda value: {name: apply(f, value.get(name)) for name, f in fields.items()}, fields)
+        return AnswerColumn(arrow_type, None, fields)
+    return AnswerColumn(
+        arrow_type, lambda value: {name: apply(f, value.get(name)) for name, f in fields.items()}, fields
+    )

@@ -241,7 +241,7 @@ class _Use(NamedTuple):
 
 def _uses(function: FunctionType, code: CodeType, *, strict: bool) -> Iterator[_Use]:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    names = function.__builtins__ | function.__globals__
+    names = function.__builtins__ | function.__globals__  # type: ignore[attr-defined,unused-ignore]
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     # In `calls += 1` and `seen[key] = row`, the name is loaded at the place where the store begins.
     targets = {_start(step) for step in steps if step.opname in ("STORE_DEREF", "STORE_GLOBAL", "STORE_SUBSCR")} - {

@@ -18,8 +18,8 @@ from airflow_provider_llm._core.contract.errors import InputError, RowError
 from airflow_provider_llm._core.contract.requests import (
     Content,
     File,
+    Message,
     Request,
-    Turn,
     digest,
     encode_content,
     find_setting,
@@ -266,7 +266,7 @@ def _conversation(system: str | None, messages: list[Any] | tuple[Any, ...]) -> 
     if messages and not any(isinstance(message, Mapping) and "role" in message for message in messages):
         messages = [{"role": "user", "content": messages}]  # the parts of one message
     instructions = [system] if system else []
-    turns: list[Turn] = []
+    turns: list[Message] = []
     for message in messages:
         if not isinstance(message, Mapping) or set(message) != {"role", "content"}:
             raise InputError(f"The prompt function must return {_SHAPES}.")

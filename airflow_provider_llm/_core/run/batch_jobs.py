@@ -34,16 +34,16 @@ from airflow_provider_llm._core.contract.results import UNREADABLE_LINE
 from airflow_provider_llm._core.contract.settings import Policy
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.ledger.events import (
-    Claimed,
+    CleanedUp,
     Duplicated,
+    Intended,
     Planned,
     Postponed,
     Replaced,
     StopCause,
     Submitted,
-    Tidied,
 )
-from airflow_provider_llm._core.ledger.state import PartState, Stage
+from airflow_provider_llm._core.ledger.state import PartState, PartStatus
 from airflow_provider_llm._core.parsing.reasons import blank, blanking, without_requests
 from airflow_provider_llm._core.run.batch_results import MISSING, Tally, read_job, report
 from airflow_provider_llm._core.run.budget import bound_of
@@ -96,7 +96,7 @@ class BatchParts:
             with blanking(lambda: self._requests(part)):
                 staged = part.staged if part.staged and still_there else backend.stage(part.submission, lines())
             space.clock.check()
-            if not self._ledger.append(Claimed(part_id=part.part.id, number=claim, staged=staged)):
+            if not self._ledger.append(Intended(part_id=part.part.id, number=claim, staged=staged)):
                 if staged != part.staged or part.tidied:
                     backend.tidy(part.submission, staged, None)
                 return
@@ -159,7 +159,7 @@ class BatchParts:
                 self._poll(part)
         except AccessError as error:
             self._ledger.refresh()
-            if part.stage is not Stage.CLOSED:  # or else another try collected the job and deleted it
+            if part.stage is not PartStatus.CLOSED:  # or else another try collected the job and deleted it
                 raise LLMError(
                     f"Job {part.job_id} cannot be read: {error} It may still be running; the next try attaches "
                     f"to it. If it is gone for good, delete {self._space.folder} and clear the task."
@@ -183,7 +183,7 @@ class BatchParts:
 
     def cancel(self, part: PartState) -> bool:
         try:
-            if part.stage is Stage.CLAIMED:
+            if part.stage is PartStatus.CLAIMED:
                 self.resolve(part)
         except LLMError as error:
             log.warning(f"The job of part {part.part.id} could not be looked for, and may run on: {error}")
@@ -212,7 +212,7 @@ class BatchParts:
                 f"The files of {part.job_id or part.staged} could not be deleted. A later run tries again: {error}"
             )
         else:
-            self._ledger.append(Tidied(part_id=part.part.id))
+            self._ledger.append(CleanedUp(part_id=part.part.id))
 
     def _requests(self, part: PartState) -> Iterator[Request]:
         rows = self._space.part_index(part.part)["row"]

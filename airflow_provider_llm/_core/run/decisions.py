@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 from airflow_provider_llm._core.contract.settings import Settings
 from airflow_provider_llm._core.ledger.events import RoundOpened, StopCause, Try
-from airflow_provider_llm._core.ledger.state import PartState, Pass, Stage, State
+from airflow_provider_llm._core.ledger.state import PartState, PartStatus, Pass, State
 from airflow_provider_llm._core.run.waiting import Wait, Watched
 
 # Another try would only repeat these, or undo what a person did on purpose.
@@ -77,13 +77,13 @@ def pass_step(state: State, now: float) -> PassStep:
 
 def free_step(state: State, part: PartState, now: float, *, expired: bool = False) -> PartStep:
     """What brings a part up to date without paying for anything."""
-    if part.stage is Stage.CLOSED or now < part.not_before:
+    if part.stage is PartStatus.CLOSED or now < part.not_before:
         return PartStep.NOTHING
-    if part.stage is Stage.RUNNING:
+    if part.stage is PartStatus.RUNNING:
         return PartStep.POLL
     if part.owner is state.current and part.owner.active and not expired:
         return PartStep.NOTHING
-    if part.stage is Stage.NEW:
+    if part.stage is PartStatus.NEW:
         return PartStep.DROP
     return PartStep.CLOSE if part.part.live else PartStep.FIND_OR_DROP
 
@@ -94,22 +94,22 @@ def paid_step(state: State, part: PartState, now: float, *, leave_live: bool = F
         return PartStep.NOTHING
     if part.part.live:
         return PartStep.NOTHING if leave_live and not part.part.canary else PartStep.WORK
-    return PartStep.SUBMIT if part.stage is Stage.NEW else PartStep.FIND_OR_SUBMIT
+    return PartStep.SUBMIT if part.stage is PartStatus.NEW else PartStep.FIND_OR_SUBMIT
 
 
 def unsent(state: State) -> list[PartState]:
     """The current pass's parts that are still to be sent. A canary holds back all others."""
     parts = [part for part in state.open_parts if part.owner is state.current]
     parts = [part for part in parts if part.part.canary] or parts
-    return [part for part in parts if part.stage is not Stage.RUNNING]
+    return [part for part in parts if part.stage is not PartStatus.RUNNING]
 
 
 def earliest(state: State, part: PartState) -> float:
     """When the part may next be sent. Infinite while it waits for one of our own jobs to end."""
     cap = part.owner.policy.max_active_jobs
-    if part.part.live or part.stage is not Stage.NEW:
+    if part.part.live or part.stage is not PartStatus.NEW:
         return part.not_before
-    if cap and sum(not p.part.live and p.stage is not Stage.NEW for p in state.open_parts) >= cap:
+    if cap and sum(not p.part.live and p.stage is not PartStatus.NEW for p in state.open_parts) >= cap:
         return float("inf")
     return max(part.not_before, state.quota_until)
 
@@ -139,7 +139,7 @@ def expired_at(state: State, holder: Pass, last_sign: float) -> float:
     """When a silent holder's unsent parts may be closed. Too early costs it time, and nobody money."""
     if holder is not state.current or not holder.active:
         return 0.0
-    waiting = [part for part in holder.open_parts if part.stage is not Stage.RUNNING and not part.part.live]
+    waiting = [part for part in holder.open_parts if part.stage is not PartStatus.RUNNING and not part.part.live]
     due = max([state.updated_at, last_sign, min((earliest(state, part) for part in waiting), default=0.0)])
     polls = any(not part.part.live for turn in holder.turns[-1:] for part in turn.parts)
     upload = max((part.part.bytes for part in waiting), default=0) / _SLOW_UPLOAD_BYTES_A_SECOND

@@ -15,12 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_llm._core.cache.absorbing import absorb
-from airflow_provider_llm._core.cache.catalog import Catalog, Kind
+from airflow_provider_llm._core.cache.catalog import AnswerKind, Catalog
 from airflow_provider_llm._core.cache.earlier import LOANS, Reach, borrow, keys_elsewhere
 from airflow_provider_llm._core.cache.files import SEGMENT, Segment
 from airflow_provider_llm._core.cache.kinds import UNKNOWN, Kinds, digests_in
 from airflow_provider_llm._core.cache.lookup import KEYS, Lookup, Pending, PendingWriter, is_failure, oldest_reused
-from airflow_provider_llm._core.cache.store import USES, Batch, Cache
+from airflow_provider_llm._core.cache.store import USES, Cache, NewRows
 from airflow_provider_llm._core.cache.version_1 import OldFolder
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.ledger.events import Planned
@@ -174,13 +174,13 @@ def lenders_of(space: Workspace, planned: Planned, *, may_store: bool) -> tuple[
             catalog = lender.cache.catalog.read()
             kind = kinds.remembered(*lender, catalog).kind if may_store else kinds.of(lender.old, catalog)
             by_kind[kind].append(lender)
-    return by_kind[Kind.of(planned.settings.generation)], by_kind[UNKNOWN]
+    return by_kind[AnswerKind.of(planned.settings.generation)], by_kind[UNKNOWN]
 
 
 def record_kinds(space: Workspace) -> None:
     """Before a ledger starts afresh: its passes of format version 1 are never committed, which would record them."""
     for planned in (owner.planned for owner in space.state.passes if not all(turn.committed for turn in owner.turns)):
-        kind = Kind.of(planned.settings.generation)
+        kind = AnswerKind.of(planned.settings.generation)
         space.cache(planned).catalog.update(partial(Catalog.but, kind=kind))
 
 
@@ -203,7 +203,7 @@ def _add_uses(cache: Cache, used: pa.Table) -> None:
     merge = True
     while True:
         try:
-            if cache.add(cache.catalog.read(), Batch(), Batch([used], len(used)), lambda now: now, merge=merge):
+            if cache.add(cache.catalog.read(), NewRows(), NewRows([used], len(used)), lambda now: now, merge=merge):
                 return
         except MissingFile as error:
             cache.drop_if_deleted(error.file)

@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 from airflow_provider_llm._core.cache.files import BAD_REPLY, NO_REPLY, SEGMENT, Segment, SegmentWriter
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.contract.words import counted
-from airflow_provider_llm._core.ledger.events import Claimed, Replaced, StopCause, Totals
-from airflow_provider_llm._core.ledger.state import PartState, Stage
+from airflow_provider_llm._core.ledger.events import Intended, Replaced, StopCause, Totals
+from airflow_provider_llm._core.ledger.state import PartState, PartStatus
 from airflow_provider_llm._core.parsing.reasons import Reasons
 from airflow_provider_llm._core.planning.plan import place_of
 from airflow_provider_llm._core.run.budget import bound_of
@@ -85,7 +85,7 @@ class LiveParts:
         heartbeat = heartbeat_file(space.folder, part, self._ledger.writer, number)
         lease = Lease(space, part, number, unsaved, heartbeat, SAVE_SECONDS, self._window)
         lease.beat()
-        if not self._ledger.append(Claimed(part_id=part.part.id, number=number, doubtful_usd=lost_usd)):
+        if not self._ledger.append(Intended(part_id=part.part.id, number=number, doubtful_usd=lost_usd)):
             return heartbeat.delete()
         try:
             finished = lease.run()
@@ -274,7 +274,7 @@ class Lease:
             except Exception as error:  # raised here, it would end the heartbeats of the calls in flight
                 self._engine.error = self._engine.error or error
                 return None
-            ours = part.claims == self._claim and part.stage is Stage.CLAIMED and not lapsed
+            ours = part.claims == self._claim and part.stage is PartStatus.CLAIMED and not lapsed
             self._engine.closing |= not ours or state.current is not part.owner or not part.owner.active
             return self._allow(*outcome)
         if not isinstance(outcome, Exception):
@@ -352,5 +352,5 @@ class Lease:
 def round_progress(part: PartState, answered: int) -> tuple[int, int]:
     """The on-demand requests of the part's round, done and in all. Another worker may have closed the part itself."""
     others = [p for p in part.turn.parts if p is not part and p.part.live and p.part.round == part.part.round]
-    wanted = sum(p.outcomes if p.stage is Stage.CLOSED else p.part.requests for p in others)
+    wanted = sum(p.outcomes if p.stage is PartStatus.CLOSED else p.part.requests for p in others)
     return answered + sum(p.outcomes for p in others), part.part.requests + wanted

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from airflow_provider_llm._core.contract.backend import BatchBackend
 from airflow_provider_llm._core.contract.errors import FinalError, InputError, Interrupted, LLMError, RecordError
 from airflow_provider_llm._core.contract.jobs import Job
-from airflow_provider_llm._core.contract.prices import Tariff
+from airflow_provider_llm._core.contract.prices import PriceList
 from airflow_provider_llm._core.contract.settings import Settings
 from airflow_provider_llm._core.ledger.events import Attached, Compacted, Left, Planned, StopCause, Stopped, Try
 from airflow_provider_llm._core.ledger.records import Ledger
-from airflow_provider_llm._core.ledger.state import Pass, Stage, State
+from airflow_provider_llm._core.ledger.state import PartStatus, Pass, State
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.decisions import PartStep, PassStep, Start
@@ -71,7 +71,7 @@ class Run:
             by=by,
             plan=plan,
             settings=settings,
-            tariff=Tariff.of(backend.list_price(), backend.batch_share, settings.policy.prices),
+            tariff=PriceList.of(backend.list_price(), backend.batch_share, settings.policy.prices),
             wire=f"{backend.wire}/{'live' if settings.policy.mode == 'live' else 'batch'}"
             if isinstance(backend, BatchBackend)
             else backend.wire,
@@ -226,7 +226,7 @@ class Run:
         """Finish one on-demand part, waiting out any other worker that has it."""
         self.space.clock.set_by(self.space.folder)
         clock = self.space.clock
-        while (part := self.space.ledger.refresh().parts.get(part_id)) and part.stage is not Stage.CLOSED:
+        while (part := self.space.ledger.refresh().parts.get(part_id)) and part.stage is not PartStatus.CLOSED:
             clock.check()
             if part.owner is not self.current or part.owner.stop or clock.now() >= part.owner.deadline:
                 raise FinalError("The run was stopped or planned again, or its deadline passed. Clear the whole group.")
@@ -316,7 +316,7 @@ def left_running(*states: State) -> str:
     """A sentence, or nothing."""
     parts = [part for state in states for part in state.open_parts]
     running = [part.job_id for part in parts if part.job_id]
-    unsure = [part.part.id for part in parts if part.stage is Stage.CLAIMED and not part.part.live]
+    unsure = [part.part.id for part in parts if part.stage is PartStatus.CLAIMED and not part.part.live]
     sentences = [
         f"Still running or not yet collected, and kept for the next try: {', '.join(running)}." * bool(running),
         f"A create with no reply may have made a job, which the next try looks for: {', '.join(unsure)}."

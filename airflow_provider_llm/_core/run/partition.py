@@ -97,12 +97,12 @@ def _windows(pending: Pending, lengths: Sequence[int]) -> Iterator[pa.Table]:
         held = held.slice(length)
 
 
-class Split(NamedTuple):
+class JobSizes(NamedTuple):
     jobs: list[Sequence[int]]  # places in `sizes`, ascending
     leftover: Sequence[int]  # too few, or too large, to make a job
 
 
-def split(sizes: Sequence[int], limits: Limits) -> Split:
+def split(sizes: Sequence[int], limits: Limits) -> JobSizes:
     max_bytes = min(limits.max_bytes, (limits.max_tokens or limits.max_bytes) * BYTES_PER_TOKEN)
     ends = list(accumulate(sizes, initial=0))
 
@@ -128,14 +128,14 @@ def split(sizes: Sequence[int], limits: Limits) -> Split:
         cuts.append(min(max(even, earliest[job]), reach(cuts[-1])))
     jobs: list[Sequence[int]] = [range(*cut) for cut in pairwise(cuts)]
     if all(map(fits, jobs)):
-        return Split(jobs, [])
+        return JobSizes(jobs, [])
 
     # Large requests that lie together starve a job of records; dealing by size spreads them.
     by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
     for hands in range(count, min(2 * count, len(sizes) // limits.min_records) + 1):
         dealt: list[Sequence[int]] = [sorted(by_size[hand::hands]) for hand in range(hands)]
         if all(map(fits, dealt)):
-            return Split(dealt, [])
+            return JobSizes(dealt, [])
 
     full: list[Sequence[int]] = [range(*cut) for cut in pairwise(earliest)]
-    return Split([job for job in full if fits(job)], [place for job in full if not fits(job) for place in job])
+    return JobSizes([job for job in full if fits(job)], [place for job in full if not fits(job) for place in job])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from airflow_provider_llm._core.contract.settings import Policy
 from airflow_provider_llm._core.ledger.events import Replaced
-from airflow_provider_llm._core.ledger.state import PartState, Pass, Stage
+from airflow_provider_llm._core.ledger.state import PartState, PartStatus, Pass
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.batch_jobs import BatchParts
 from airflow_provider_llm._core.run.decisions import PartStep
@@ -38,6 +38,6 @@ class PartSteps:
     def tidy(self, owner: Pass) -> None:
         """Once a turn is committed, the catalog remembers what could not be deleted."""
         for part in [part for turn in owner.turns if not turn.committed for part in turn.parts]:
-            if part.stage is Stage.CLOSED and part.staged and not part.tidied and part.part.id not in self._tidied:
+            if part.stage is PartStatus.CLOSED and part.staged and not part.tidied and part.part.id not in self._tidied:
                 self._tidied.add(part.part.id)
                 self.batch.tidy(part)

@@ -22,7 +22,7 @@ from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.learning.evidence import StoredEvidence, StudyFiles
 from airflow_provider_llm._core.learning.features import ColumnFeatures, Features, TextFeatures
 from airflow_provider_llm._core.learning.promise import stored_findings, with_reused
-from airflow_provider_llm._core.learning.study import Stage, Study, next_round
+from airflow_provider_llm._core.learning.study import Study, StudyStep, next_round
 from airflow_provider_llm._core.ledger.events import Prediction
 from airflow_provider_llm._core.parsing.types import TypedAnswer
 from airflow_provider_llm._core.planning.plan import PlanFiles
@@ -36,10 +36,10 @@ log = logging.getLogger(__name__)
 MOST_ROWS = 10_000_000  # a few numbers for each are held in memory
 _LOG_SECONDS = 15.0
 _PURPOSE = {
-    Stage.TYPICAL: "typical ones, to train a classifier",
-    Stage.DOUBTFUL: "those that the classifier is least sure of",
-    Stage.SAMPLE: "more of which the classifier is unsure, and a random sample to check it on",
-    Stage.REST: "those that are not predicted",
+    StudyStep.TYPICAL: "typical ones, to train a classifier",
+    StudyStep.DOUBTFUL: "those that the classifier is least sure of",
+    StudyStep.SAMPLE: "more of which the classifier is unsure, and a random sample to check it on",
+    StudyStep.REST: "those that are not predicted",
 }
 
 
@@ -107,7 +107,7 @@ class Predictor:
                 log.info(f"For min_agreement, the next {requests} {_PURPOSE[study.stage]}.")
                 return Choice(withheld, is_last=False)
             evidence = self._evidence(keys, found)
-            if study.stage is Stage.REST:
+            if study.stage is StudyStep.REST:
                 return self._conclude(study, evidence, found.pending, withheld)
             decided = next_round(study, evidence)
             self._stored.add(study.stage, keys, decided)

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.cache.catalog import Catalog, Kind, OrphanedFiles, Reservation
+from airflow_provider_llm._core.cache.catalog import AnswerKind, Catalog, OrphanedFiles, Reservation
 from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.cache.lookup import KEYS, Pending, PendingWriter
-from airflow_provider_llm._core.cache.store import USES, Batch
+from airflow_provider_llm._core.cache.store import USES, NewRows
 from airflow_provider_llm._core.contract.backend import Submission
 from airflow_provider_llm._core.contract.errors import LLMError, RecordError
 from airflow_provider_llm._core.ledger.events import Committed, Planned
@@ -177,14 +177,14 @@ def _add(space: Workspace, turn: Turn, base: Catalog, *, merge: bool) -> bool:
     def release(catalog: Catalog) -> Catalog | None:
         if base.is_held_by(holder) and not catalog.is_held_by(holder):
             return None
-        kind = Kind.of(owner.planned.settings.generation)
+        kind = AnswerKind.of(owner.planned.settings.generation)
         return catalog.released_by(holder).but(litter=catalog.litter + litter, kind=kind)
 
     rows = sum(sum(collected.totals.counts.values()) for collected in bought)
     rows += report.predicted_requests if (report := turn.rounds[0].prediction) else 0
     cache = space.cache(owner.planned)
     return cache.add(
-        base, Batch(answers(), rows), Batch(uses_of(space, owner), owner.planned.plan.rows), release, merge=merge
+        base, NewRows(answers(), rows), NewRows(uses_of(space, owner), owner.planned.plan.rows), release, merge=merge
     )
 
 

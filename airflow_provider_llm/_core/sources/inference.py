@@ -39,7 +39,7 @@ def _kind(cls: type) -> type:
     return next((kind for kind in (*_PLAIN, *_INFERRED, UUID) if issubclass(cls, kind)), object)
 
 
-class Shape:
+class InferredType:
     """What has been seen in one column, or in one place inside it. Works on many values at a time."""
 
     def __init__(self, depth: int = 0) -> None:
@@ -51,8 +51,8 @@ class Shape:
         self.foreign: tuple[type, ...] = ()
         self.has_nan = False
         self.layouts: set[Any] = set()  # the orders of keys, or the zones, until there are two
-        self.items: Shape | None = None
-        self.fields: dict[str, Shape] = {}
+        self.items: InferredType | None = None
+        self.fields: dict[str, InferredType] = {}
         self.type: pa.DataType = None
         self.as_text = False
         self.holds_text = False
@@ -82,7 +82,7 @@ class Shape:
             if kind is int:
                 self.lowest, self.highest = min(self.lowest, min(alike)), max(self.highest, max(alike))
             elif kind is list:
-                self.items = self.items or Shape(self.depth + 1)
+                self.items = self.items or InferredType(self.depth + 1)
                 self.items.observe(list(chain.from_iterable(alike)))
             elif kind is dict:
                 self._observe_fields(alike)
@@ -105,7 +105,7 @@ class Shape:
             return
         for key in keys:
             if key not in self.fields:
-                self.fields[key] = Shape(self.depth + 1)
+                self.fields[key] = InferredType(self.depth + 1)
             self.fields[key].observe([each[key] for each in objects if key in each])
 
     def _infer(self, values: Sequence[Any]) -> None:
@@ -132,7 +132,7 @@ class Shape:
         self._settle_cleaning()
         return self._settle_type(name)
 
-    def _inner(self) -> list[Shape]:
+    def _inner(self) -> list[InferredType]:
         return [*self.fields.values(), *([self.items] if self.items else [])]
 
     def _settle_cleaning(self) -> None:

@@ -15,7 +15,7 @@ from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.arrow import open_stream, open_table, unfit_column
 from airflow_provider_llm._core.sources.batches import Batch, Readable
 from airflow_provider_llm._core.sources.cells import foreign_classes, is_nan, native
-from airflow_provider_llm._core.sources.inference import Shape, ShapeError
+from airflow_provider_llm._core.sources.inference import InferredType, ShapeError
 from airflow_provider_llm._core.sources.objects import settled_schema, to_batches
 from airflow_provider_llm._core.sources.pandas import open_pandas
 from airflow_provider_llm._core.sources.spools import ItemSpool
@@ -82,7 +82,7 @@ def open_iterable(items: Iterable[Any], origin: str, scratch: Path, limit: int |
 
 
 def _open(first_reading: _Blocks, read_again: Callable[[], _Blocks], origin: str) -> Readable | None:
-    shape, count = Shape(), 0
+    shape, count = InferredType(), 0
     kind: type | None = None
     try:
         for block in first_reading:

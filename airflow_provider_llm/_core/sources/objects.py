@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.batches import Batch
-from airflow_provider_llm._core.sources.inference import Shape, ShapeError
+from airflow_provider_llm._core.sources.inference import InferredType, ShapeError
 from airflow_provider_llm._core.sources.own_values import LAYOUT, layout_column, own_column, own_field
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -18,7 +18,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _BATCH_CELLS = 1_000_000
 
 
-def settled_schema(shape: Shape) -> pa.Schema:
+def settled_schema(shape: InferredType) -> pa.Schema:
     if not shape.fields:
         raise ShapeError("the rows have no columns")
     columns = list(shape.settle())
@@ -26,7 +26,7 @@ def settled_schema(shape: Shape) -> pa.Schema:
     return pa.schema(columns + own + [LAYOUT] * (len(shape.layouts) > 1))
 
 
-def to_batches(rows: Sequence[Mapping[str, Any]], shape: Shape) -> Iterator[Batch]:
+def to_batches(rows: Sequence[Mapping[str, Any]], shape: InferredType) -> Iterator[Batch]:
     step = min(limits.BATCH_ROWS, _BATCH_CELLS // _leaves(shape) or 1)
     for start in range(0, len(rows), step):
         faults: dict[int, str] = {}
@@ -43,11 +43,11 @@ def to_batches(rows: Sequence[Mapping[str, Any]], shape: Shape) -> Iterator[Batc
         yield Batch(pa.table(columns), faults)
 
 
-def _leaves(shape: Shape) -> int:
+def _leaves(shape: InferredType) -> int:
     return sum(map(_leaves, shape.fields.values())) or 1
 
 
-def to_column(name: str, values: list[Any], shape: Shape, faults: dict[int, str]) -> pa.Array:
+def to_column(name: str, values: list[Any], shape: InferredType, faults: dict[int, str]) -> pa.Array:
     if shape.needs_cleaning:
         values = [shape.clean(value) for value in values]
     if shape.holds_text:

@@ -17,7 +17,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from airflow_provider_llm._core.sources.columns import folded
-from airflow_provider_llm._core.sources.inference import Shape, ShapeError
+from airflow_provider_llm._core.sources.inference import InferredType, ShapeError
 from airflow_provider_llm._core.storage.values import python_values
 
 # These columns hold pickles, so no file may be able to name one.
@@ -116,7 +116,7 @@ def _alone(value: Any) -> Any:
         return {key: _alone(member) for key, member in value.items()}
     if value.__class__ is list and all(member.__class__ is str for member in value):
         return value
-    shape = Shape(depth=1)
+    shape = InferredType(depth=1)
     shape.observe([value])
     type_ = shape.settle(None)
     return pa.scalar(shape.fit(shape.clean(value)), type_).as_py()

@@ -14,7 +14,7 @@ from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.arrow import plain, require_distinct, storable_type, unfit_column
 from airflow_provider_llm._core.sources.batches import Batch, Readable
 from airflow_provider_llm._core.sources.cells import is_nan
-from airflow_provider_llm._core.sources.inference import Shape, ShapeError, is_encodable
+from airflow_provider_llm._core.sources.inference import InferredType, ShapeError, is_encodable
 from airflow_provider_llm._core.sources.objects import to_column
 from airflow_provider_llm._core.sources.own_values import own_column, own_field
 
@@ -23,7 +23,7 @@ class _Column(NamedTuple):
     type: pa.DataType
     convert: Callable[[Any, dict[int, str]], pa.Array]
     """Takes a slice of the pandas array, and notes the rows that cannot be used."""
-    uneven: Shape | None = None
+    uneven: InferredType | None = None
 
 
 def open_pandas(frame: Any, origin: str) -> Readable | None:
@@ -117,7 +117,7 @@ def _of_categories(name: str, array: Any, origin: str) -> _Column:
 
 
 def _of_objects(name: str, array: Any, origin: str) -> _Column:
-    shape = Shape(depth=1)
+    shape = InferredType(depth=1)
     try:
         for piece in _slices(array):
             shape.observe(_cells(piece))

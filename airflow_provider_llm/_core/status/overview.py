@@ -20,7 +20,7 @@ from airflow_provider_llm._core.contract.results import failed_rows
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.ledger.events import Collected, Found, Totals
 from airflow_provider_llm._core.ledger.records import Ledger
-from airflow_provider_llm._core.ledger.state import PartState, Pass, Stage, State, Turn
+from airflow_provider_llm._core.ledger.state import PartState, PartStatus, Pass, State, Turn
 from airflow_provider_llm._core.run.progress import JobProgress, read_progress
 from airflow_provider_llm._core.run.workspace import checkpoints_of
 from airflow_provider_llm._core.status.account import (
@@ -205,7 +205,7 @@ def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Mapping[
     jobs = [
         _job(part, polled, outcomes[name])
         for name, part in state.parts.items()
-        if part.job_id and (part.owner is current or part.stage is Stage.RUNNING)
+        if part.job_id and (part.owner is current or part.stage is PartStatus.RUNNING)
     ]
     waiting = bool(state.waiting_for and current.active)
     return Overview(
@@ -254,7 +254,7 @@ def _other_wait(state: State) -> str | None:
         return "The jobs of an earlier try are collected first."
     if current.active and current.turns and (awaited := current.turns[-1].rounds[0].awaited):
         return f"{counted(awaited, 'request is', 'requests are')} being bought by other runs."
-    held = any(part.stage is Stage.NEW and not part.part.live for part in state.open_parts)
+    held = any(part.stage is PartStatus.NEW and not part.part.live for part in state.open_parts)
     if current.active and held and cap and len(state.running_jobs) >= cap:
         return f"More jobs follow as these end (max_active_jobs={cap})."
     return None
@@ -275,7 +275,7 @@ def _outcomes(
 
 
 def _job(part: PartState, polled: Mapping[str, JobProgress], outcomes: Outcomes) -> JobLine:
-    seen = polled.get(part.job_id or "") if part.stage is Stage.RUNNING else None
+    seen = polled.get(part.job_id or "") if part.stage is PartStatus.RUNNING else None
     ended = part.collected.job_status if part.collected else BatchStatus.FAILED if part.replaced else None
     return JobLine(
         id=part.job_id or "",
@@ -295,7 +295,9 @@ def _money(state: State, entries: list[Entry], cancelled: set[str]) -> Money:
         TryCost(p.planned.by.number, p.by.number, of_pass(entries, p).whole_cost_usd if is_priced(p) else None)
         for p in state.passes
     ]
-    jobs = [p for p in state.open_parts if not p.part.live and p.stage is not Stage.NEW and p.job_id not in cancelled]
+    jobs = [
+        p for p in state.open_parts if not p.part.live and p.stage is not PartStatus.NEW and p.job_id not in cancelled
+    ]
     return Money(
         usd=whole.whole_cost_usd if is_priced(current) else None,
         tries=tries,

@@ -5,7 +5,7 @@ from genai_prices import Usage, calc_price
 
 from airflow_provider_llm import LLMError, run_table
 from airflow_provider_llm._cli.summary import summary
-from airflow_provider_llm._core.contract.prices import Tariff, list_price
+from airflow_provider_llm._core.contract.prices import PriceList, list_price
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Prices, checked
 from tests.harness import tickets
@@ -16,8 +16,8 @@ MILLION = 1_000_000
 
 def bill(service, listed=None, own=None, *, live=True, **cached):
     """Of a million input tokens."""
-    tariff = Tariff.of(listed and list_price(*listed), 0.5, own and Prices(**own))
-    tariff = Tariff.model_validate_json(tariff.model_dump_json())
+    tariff = PriceList.of(listed and list_price(*listed), 0.5, own and Prices(**own))
+    tariff = PriceList.model_validate_json(tariff.model_dump_json())
     counts = {f"cache_{name}_tokens": count for name, count in cached.items()}
     result = Result(status="ok", input_tokens=MILLION, output_tokens=0, **counts)
     return tariff.price(live=live).bill(result, tariff.caching(service, live=live))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.stats import binom
 
 from airflow_provider_llm._core.learning import promise, study
-from airflow_provider_llm._core.learning.study import Stage, Study, next_round
+from airflow_provider_llm._core.learning.study import Study, StudyStep, next_round
 
 RIGHT, WRONG = '{"a":true}', '{"a":false}'
 REQUESTS = 2_000
@@ -72,7 +72,7 @@ def test_the_promise_breaks_no_more_often_than_its_confidence_allows(monkeypatch
     for seed in range(trials):
         rows, wrong, risks = classifier(np.random.default_rng(seed))
         state, world = Study.of(rows, 0.95, seed), World(wrong, risks * 1e-6)
-        while state.stage is not Stage.REST:
+        while state.stage is not StudyStep.REST:
             state = next_round(state, world)
         agreement = 1 - rows[wrong & ~state.bought].sum() / rows.sum()
         broken += agreement < 0.95 - 1e-9

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from airflow_provider_llm._core.contract.errors import Interrupted, RecordError
-from airflow_provider_llm._core.output.folder_lock import LEASE_SECONDS, Claims
+from airflow_provider_llm._core.output.folder_lock import LEASE_SECONDS, FolderLock
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.storage.locations import Location
 
@@ -23,7 +23,7 @@ class HandClock(Clock):
 
 @pytest.fixture
 def claims(tmp_path):
-    return Claims(Location.local(tmp_path))
+    return FolderLock(Location.local(tmp_path))
 
 
 def leased(last):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_provider_llm._core.contract.prices import Tariff
+from airflow_provider_llm._core.contract.prices import PriceList
 from airflow_provider_llm._core.contract.settings import Policy, Settings, Target
 from airflow_provider_llm._core.ledger import events
 from airflow_provider_llm._core.ledger.state import State
@@ -39,7 +39,7 @@ def planned(id_="p", replaces=None, **policy):
         by=FIRST,
         plan=plan,
         settings=settings(**policy),
-        tariff=Tariff(),
+        tariff=PriceList(),
         wire="",
         deadline=DEADLINE,
     )
@@ -65,7 +65,7 @@ def state_of(*history):
     return state
 
 
-CLAIMED = events.Claimed(part_id="a", number=1)
+CLAIMED = events.Intended(part_id="a", number=1)
 SUBMITTED = events.Submitted(part_id="a", job_id="job")
 COLLECTED = events.Collected(part_id="a", segment="s", totals=events.Totals(counts={"ok": 3}), budget_usd=0.0)
 FINISHED = events.Finished(pass_id="p", receipt={"counts": COUNTS})

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from airflow_provider_llm._core.contract.results import ROW_STATUSES
 from airflow_provider_llm._core.output.sql import state as states
-from airflow_provider_llm._core.output.sql.state import NOTHING, Entry, State
+from airflow_provider_llm._core.output.sql.state import NOTHING, RowState, WriterEntry
 from airflow_provider_llm._core.planning.plan import Reading
 
 _OUT_OF_DATE = "This answer is out of date, and the request for a new one failed."
@@ -29,7 +29,7 @@ class Value(IntEnum):
     FILL = 2  # only those that are null
 
 
-class Found(NamedTuple):
+class StoredRow(NamedTuple):
     """A row of the table that has the key."""
 
     state: str | None
@@ -45,10 +45,10 @@ class Found(NamedTuple):
         return bool(self.status) and self.status.strip().lower() == states.REVIEWED  # type: ignore[union-attr]
 
 
-class Row(NamedTuple):
+class WorkedRow(NamedTuple):
     """A row that was worked on tonight."""
 
-    entry: Entry
+    entry: WriterEntry
     status: str
     error: str | None
     raw: str | None
@@ -68,19 +68,19 @@ class Change(NamedTuple):
     shows: bool = False  # whether a reader would see a difference
 
 
-class Left:
+class Untouched:
     """The row is not ours to write tonight."""
 
 
-def insertion(row: Row, reading: Reading, fields: str) -> Change | type[Left]:
+def insertion(row: WorkedRow, reading: Reading, fields: str) -> Change | type[Untouched]:
     if row.had or row.unasked:
-        return Left
+        return Untouched
     owner = states.DERIVED if reading.reads == "only" else states.OURS
-    state = State(owner, reading.at, reading.logical_date, fields, (row.entry,))
+    state = RowState(owner, reading.at, reading.logical_date, fields, (row.entry,))
     return Change(Action.INSERT, str(state), row.status, row.error, Value.SET, True, True)
 
 
-def update(row: Row, found: Found, state: State, reading: Reading, fields: str) -> Change | None:
+def update(row: WorkedRow, found: StoredRow, state: RowState, reading: Reading, fields: str) -> Change | None:
     """None if the row stays untouched."""
     last = own_entry(state, reading)
     # The answer in the table is the last that anyone wrote. Ours may lie below another task's repair.
@@ -126,29 +126,29 @@ def update(row: Row, found: Found, state: State, reading: Reading, fields: str) 
     if not shows and last in state.entries and not _is_news(entry, last, reading, carries):
         return None
     fields = state.fields if value is Value.KEEP else fields
-    written = State(state.owner, reading.at, reading.logical_date, fields, _with(state, entry, value is Value.SET))
+    written = RowState(state.owner, reading.at, reading.logical_date, fields, _with(state, entry, value is Value.SET))
     action = Action.UPDATE_ALL if writes_source else Action.UPDATE
     return Change(action, str(written), status, error, value, origin, shows)
 
 
-def restamp(version: str, chunks: str, found: Found, state: State, reading: Reading) -> Change | None:
+def restamp(version: str, chunks: str, found: StoredRow, state: RowState, reading: Reading) -> Change | None:
     """For a row whose values are as they were, under a new version."""
     if (last := own_entry(state, reading)) not in state.entries:
         return None
     assert last is not None
     entries = _with(state, last._replace(version=version, chunks=chunks), False)
-    written = State(state.owner, reading.at, reading.logical_date, state.fields, entries)
+    written = RowState(state.owner, reading.at, reading.logical_date, state.fields, entries)
     return Change(Action.UPDATE, str(written), found.status, found.error)
 
 
-def deletion(state: State, reading: Reading) -> Change | None:
+def deletion(state: RowState, reading: Reading) -> Change | None:
     """Tasks that share a table leave each other's rows alone."""
     tasks = {entry.writer for entry in state.entries if not entry.writer.startswith(_CALL)}
     is_anothers = bool(tasks) and reading.writer not in tasks and not reading.writer.startswith(_CALL)
     return None if state.owner == states.USERS or is_anothers else Change(Action.DELETE, None, shows=True)
 
 
-def own_entry(state: State, reading: Reading) -> Entry | None:
+def own_entry(state: RowState, reading: Reading) -> WriterEntry | None:
     """A writer that is new to the row, such as a renamed task, goes on from one that had its settings."""
     alike = None
     for entry in state.entries:
@@ -162,7 +162,9 @@ def writer_name(digest: str, *, is_task: bool) -> str:
     return ("t" if is_task else _CALL) + digest[:7]
 
 
-def _is_same_row(row: Row, found: Found, state: State, last: Entry | None, reading: Reading, carries: bool) -> bool:
+def _is_same_row(
+    row: WorkedRow, found: StoredRow, state: RowState, last: WriterEntry | None, reading: Reading, carries: bool
+) -> bool:
     """Whether the answer in the table is still about this row's values."""
     if row.unreadable:
         return True
@@ -177,7 +179,7 @@ def _is_same_row(row: Row, found: Found, state: State, last: Entry | None, readi
     )
 
 
-def _is_news(entry: Entry, last: Entry | None, reading: Reading, carries: bool) -> bool:
+def _is_news(entry: WriterEntry, last: WriterEntry | None, reading: Reading, carries: bool) -> bool:
     """Whether the state alone is worth a write. In a user's row, each write may set off a trigger."""
     names = ["standing", "request", "answer", "outcome", "chunks"]
     if reading.incremental:
@@ -189,7 +191,7 @@ def _is_news(entry: Entry, last: Entry | None, reading: Reading, carries: bool) 
     return any(getattr(entry, name) != getattr(last, name) for name in names)
 
 
-def _with(state: State, entry: Entry, replaces_answer: bool) -> tuple[Entry, ...]:
+def _with(state: RowState, entry: WriterEntry, replaces_answer: bool) -> tuple[WriterEntry, ...]:
     """A new answer ends the repairs that others made to our last one."""
     entries = state.entries
     place = next((at for at, other in enumerate(entries) if other.writer == entry.writer), len(entries))

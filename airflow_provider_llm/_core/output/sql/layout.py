@@ -47,7 +47,7 @@ _MAY_FIT = {Kind.TEXT: set(Kind) - {Kind.BYTES, Kind.ARRAY}, Kind.OTHER: {Kind.O
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetColumn:
     field: pa.Field
     column: Column
     role: Role
@@ -55,16 +55,16 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Layout:
-    targets: tuple[Target, ...]
+class TableLayout:
+    targets: tuple[TargetColumn, ...]
     answer: str
     existing: tuple[Column, ...]
     lacking: tuple[str, ...]  # required columns that the output does not have, so that no row can be added
 
-    def having(self, *roles: Role) -> list[Target]:
+    def having(self, *roles: Role) -> list[TargetColumn]:
         return [target for target in self.targets if target.role in roles]
 
-    def added(self, suffix: str) -> Target:
+    def added(self, suffix: str) -> TargetColumn:
         return next(target for target in self.targets if target.field.name == self.answer + suffix)
 
     def found(self, suffix: str) -> Column | None:
@@ -90,7 +90,7 @@ def layout_of(
     existing: Sequence[Column],
     dialect: Dialect,
     fold: Callable[[str], str],
-) -> Layout:
+) -> TableLayout:
     """`output` is flat, and `keys` are among its names. Raises InputError where it cannot go into the table."""
     [(name, count)] = Counter(name.lower() for name in output.names).most_common(1)
     if count > 1:
@@ -109,10 +109,10 @@ def layout_of(
         column = found or new_column(name, field.type, role, len(keys), dialect)
         if role is Role.KEY and dialect.max_key_bytes:
             column = replace(column, max_bytes=dialect.max_key_bytes // len(keys))
-        targets.append(Target(field, column, role, is_new=found is None))
+        targets.append(TargetColumn(field, column, role, is_new=found is None))
     written = {target.column.name for target in targets}
     lacking = (c.name for c in existing if c.required and not (c.has_default or c.generated or c.name in written))
-    return Layout(tuple(targets), answer, tuple(existing), tuple(lacking))
+    return TableLayout(tuple(targets), answer, tuple(existing), tuple(lacking))
 
 
 def key_names(keys: Sequence[str], output: pa.Schema, answer: str) -> list[str]:

@@ -16,13 +16,13 @@ from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.output.sql import changes
 from airflow_provider_llm._core.output.sql import state as states
-from airflow_provider_llm._core.output.sql.changes import Action, Change, Found, Left, Row, Value
+from airflow_provider_llm._core.output.sql.changes import Action, Change, StoredRow, Untouched, Value, WorkedRow
 from airflow_provider_llm._core.output.sql.columns import Column, Kind
 from airflow_provider_llm._core.output.sql.dialects import Dialect
 from airflow_provider_llm._core.output.sql.digests import cells, digests
-from airflow_provider_llm._core.output.sql.layout import Role, Target, key_names, layout_of
+from airflow_provider_llm._core.output.sql.layout import Role, TargetColumn, key_names, layout_of
 from airflow_provider_llm._core.output.sql.session import Connector, Contended, Session
-from airflow_provider_llm._core.output.sql.state import Entry, State
+from airflow_provider_llm._core.output.sql.state import RowState, WriterEntry
 from airflow_provider_llm._core.output.sql.statements import DECISION_TEXTS, DECISIONS, STAGE, STAGE_NUMBERS, Statements
 from airflow_provider_llm._core.output.sql.values import fitted, storable
 from airflow_provider_llm._core.planning.plan import Reading
@@ -36,12 +36,12 @@ _FACTS = pa.schema(
     [*((name, pa.string()) for name in _TEXTS), *((name, pa.bool_()) for name in _FLAGS), ("document", pa.int64())]
 )
 _TAG = 4
-_ABSENT: Sequence[Found | None] = [None]
+_ABSENT: Sequence[StoredRow | None] = [None]
 
 BLOCK = 1 << 24  # a staged row's number is its block's times this, plus its place there
 _FOUND_TEXTS = ("state", "status", "error", "raw")
 _FOUND = pa.schema(
-    [(name, pa.string() if name in _FOUND_TEXTS else pa.int64()) for name in ("number", "document", *Found._fields)]
+    [(name, pa.string() if name in _FOUND_TEXTS else pa.int64()) for name in ("number", "document", *StoredRow._fields)]
 )
 
 
@@ -50,7 +50,7 @@ class Merge:
         self.figures = Counter(dict.fromkeys(("unchanged", "added", "rewritten", "deleted", "left"), 0))
         self.lost: Counter[str] = Counter()  # by column, the values that it could not hold
         self._session, self._sql, self._reading, self._scratch = session, sql, reading, scratch
-        self._stage, self._facts = Stage(session, sql, sql.staged), Spool(_FACTS, scratch)
+        self._stage, self._facts = StagingTable(session, sql, sql.staged), Spool(_FACTS, scratch)
         self._blocks, self._decisions = count(), count()
         self._fields = "".join(sorted(_tag(target.column) for target in sql.layout.having(Role.VALUE)))
         self._decided: Counter[Action] = Counter()
@@ -146,21 +146,23 @@ class Merge:
                         self._later_documents.add(document)
             yield table
 
-    def _decide(self, block: int, facts: pa.Table, matches: dict[int, list[Found]]) -> pa.Table:
+    def _decide(self, block: int, facts: pa.Table, matches: dict[int, list[StoredRow]]) -> pa.Table:
         reading, layout, lines = self._reading, self._sql.layout, []
         retired, figures = layout.retired, self.figures
         for place, fact in enumerate(zip(*(column.to_pylist() for column in facts.columns), strict=True)):
             standing, *digested, status, error, raw, had, carries, unreadable, unasked, document = fact
             row = None
             if standing:
-                entry = Entry(reading.writer, standing, reading.run, reading.settings, *digested)
-                row = Row(entry, status, error, raw, had, carries, unreadable, unasked)
+                entry = WriterEntry(reading.writer, standing, reading.run, reading.settings, *digested)
+                row = WorkedRow(entry, status, error, raw, had, carries, unreadable, unasked)
             chunks, version = digested[-2:]
             outcome = "left" if row else None
             for found in matches.get(place, _ABSENT):
                 state = found and states.parsed(found.state, found.unstated, reading)
-                change = Left if document in self._later_documents else self._change(row, chunks, version, found, state)
-                if change is Left:
+                change = (
+                    Untouched if document in self._later_documents else self._change(row, chunks, version, found, state)
+                )
+                if change is Untouched:
                     continue
                 outcome = "unchanged" if row and outcome == "left" else outcome
                 if isinstance(change, Change):
@@ -172,12 +174,12 @@ class Merge:
         return self._decisions_of(lines)
 
     def _change(
-        self, row: Row | None, chunks: str, version: str | None, found: Found | None, state: State | None
-    ) -> Change | type[Left] | None:
+        self, row: WorkedRow | None, chunks: str, version: str | None, found: StoredRow | None, state: RowState | None
+    ) -> Change | type[Untouched] | None:
         if found is None or state is None:
             return changes.insertion(row, self._reading, self._fields) if row else None
         if state.is_later_than(self._reading):
-            return Left
+            return Untouched
         if row:
             return changes.update(row, found, state, self._reading, self._fields)
         if version is None:
@@ -189,8 +191,8 @@ class Merge:
         number: int,
         change: Change,
         version: str | None,
-        found: Found | None,
-        state: State | None,
+        found: StoredRow | None,
+        state: RowState | None,
         retired: Sequence[Column],
     ) -> tuple[Any, ...]:
         follows = found and found.version is not None and version == f"{self._reading.query}{found.version}"
@@ -232,7 +234,7 @@ def _tag(column: Column) -> str:
     return sha256(column.name.lower().encode()).hexdigest()[:_TAG]
 
 
-def _is_ours(column: Column, found: Found | None, state: State | None) -> bool:
+def _is_ours(column: Column, found: StoredRow | None, state: RowState | None) -> bool:
     """Whether we wrote this row's value of a column that the answer no longer has. A user's may be named alike."""
     if not found or not state:
         return False
@@ -250,12 +252,14 @@ def statements(connector: Connector, session: Session, schema: pa.Schema, answer
     return Statements(connector.quoted_name, layout, session.dialect, database.quote)
 
 
-class Stage:
-    def __init__(self, session: Session, sql: Statements, targets: Sequence[Target]) -> None:
+class StagingTable:
+    def __init__(self, session: Session, sql: Statements, targets: Sequence[TargetColumn]) -> None:
         self._session, self._sql, self._targets = session, sql, targets
         session.run(sql.create_stage(targets))
 
-    def load(self, block: int, values: Mapping[Target, pa.Array], documents: pa.ChunkedArray | None = None) -> None:
+    def load(
+        self, block: int, values: Mapping[TargetColumn, pa.Array], documents: pa.ChunkedArray | None = None
+    ) -> None:
         """A column without `values` is null."""
         count, dialect = len(next(iter(values.values()))), self._sql.dialect
         own = [numbers(block * BLOCK, count), pa.repeat(0, count) if documents is None else documents]
@@ -291,16 +295,16 @@ class Matches:
         for table in found:
             self._spool.add(table, pc.divide(table["number"], BLOCK))
 
-    def take(self, block: int) -> dict[int, list[Found]]:
+    def take(self, block: int) -> dict[int, list[StoredRow]]:
         places, _, *columns = (column.to_pylist() for column in self._spool.take(block).columns)
-        matches: dict[int, list[Found]] = defaultdict(list)
-        for number, found in zip(places, map(Found, *columns), strict=True):
+        matches: dict[int, list[StoredRow]] = defaultdict(list)
+        for number, found in zip(places, map(StoredRow, *columns), strict=True):
             if all(found[:2] != other[:2] for other in matches[number % BLOCK]):
                 matches[number % BLOCK].append(found)
         return matches
 
 
-def source_values(rows: pa.Table, targets: Iterable[Target], dialect: Dialect) -> dict[Target, pa.Array]:
+def source_values(rows: pa.Table, targets: Iterable[TargetColumn], dialect: Dialect) -> dict[TargetColumn, pa.Array]:
     """Raises if a column's own limits would lose a value."""
     columns = {}
     for target in targets:

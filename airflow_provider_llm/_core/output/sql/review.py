@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from airflow_provider_llm._core.contract.requests import digest
 from airflow_provider_llm._core.output.sql import state as states
-from airflow_provider_llm._core.output.sql.changes import Found, own_entry
+from airflow_provider_llm._core.output.sql.changes import StoredRow, own_entry
 from airflow_provider_llm._core.output.sql.comparison import Comparison
 from airflow_provider_llm._core.output.sql.layout import Role, key_names
-from airflow_provider_llm._core.output.sql.merge import BLOCK, Matches, Stage, source_values, statements
+from airflow_provider_llm._core.output.sql.merge import BLOCK, Matches, StagingTable, source_values, statements
 from airflow_provider_llm._core.output.sql.session import Connector, Session
 from airflow_provider_llm._core.planning.plan import PlanFiles, Reading, chunk_name, fingerprint
 from airflow_provider_llm._core.storage.spool import Spool, partitions_for
@@ -112,14 +112,14 @@ def _look_up(session: Session, connector: Connector, files: PlanFiles, answer: s
     whole = files.source_rows(0).schema
     names = key_names(connector.table._keys, whole, answer)
     sql = statements(connector, session, pa.schema(map(whole.field, names)), answer)
-    stage = Stage(session, sql, keys := sql.layout.having(Role.KEY))
+    stage = StagingTable(session, sql, keys := sql.layout.having(Role.KEY))
     for chunk in files.chunks:
         stage.load(chunk, source_values(files.source_rows(chunk, names), keys, session.dialect))
     stage.check_keys()
     return Matches(stage.found(scratch), scratch)
 
 
-def _judged(in_table: list[Found], request: str, reading: Reading) -> tuple[str | None, dict[str, bool | int]]:
+def _judged(in_table: list[StoredRow], request: str, reading: Reading) -> tuple[str | None, dict[str, bool | int]]:
     """Why the row needs no answer, if it needs none, and its marks."""
     reasons, facts = set(), {"had": True, "carries": False, "failed_before": False, "stamp": 0}
     for found in in_table:

@@ -23,7 +23,7 @@ from airflow_provider_llm._core.output.sql.changes import Action, writer_name
 from airflow_provider_llm._core.output.sql.columns import Column, Kind, kind_of
 from airflow_provider_llm._core.output.sql.digests import cells, digests
 from airflow_provider_llm._core.output.sql.layout import Role, column_named, new_column, role_of
-from airflow_provider_llm._core.output.sql.merge import Merge, Stage, require_room, source_values, statements
+from airflow_provider_llm._core.output.sql.merge import Merge, StagingTable, require_room, source_values, statements
 from airflow_provider_llm._core.output.sql.review import MARKS
 from airflow_provider_llm._core.output.sql.session import Connector, Session
 from airflow_provider_llm._core.output.sql.statements import STAGE, Statements
@@ -105,7 +105,7 @@ class TableSink(Sink):
             tried = keys + [target for target in sql.layout.having(Role.SOURCE) if not target.is_new]
             # Only the database can tell whether a text is one of its own special values.
             staged = keys + [target for target in tried[len(keys) :] if target.column.kind is Kind.OTHER]
-            stage, new_rows = Stage(session, sql, staged), 0
+            stage, new_rows = StagingTable(session, sql, staged), 0
             for chunk in files.chunks if files.plan.rows else ():
                 values = source_values(carried(chunk, [t.field.name for t in tried]), tried, session.dialect)
                 if not self._files or staged != keys:  # the keys of a plan with marks have been tried

@@ -32,7 +32,7 @@ OURS, DERIVED, USERS = "I", "D", "U"
 ANSWERED, PREDICTED, FAILED, AGAIN, UNDER_REVIEW = "A", "P", "F", "R", "V"
 
 
-class Entry(NamedTuple):
+class WriterEntry(NamedTuple):
     """Digests of what one writer last read and wrote."""
 
     writer: str
@@ -48,16 +48,16 @@ class Entry(NamedTuple):
     version: str
 
 
-_WIDTHS = {"standing": 1, "run": 6, **dict.fromkeys(Entry._fields[3:9], DIGEST), "chunks": 8}
+_WIDTHS = {"standing": 1, "run": 6, **dict.fromkeys(WriterEntry._fields[3:9], DIGEST), "chunks": 8}
 STARTS = {name: sum(list(_WIDTHS.values())[:at]) + at for at, name in enumerate([*_WIDTHS, "version"])}
 
 
-class State(NamedTuple):
+class RowState(NamedTuple):
     owner: str
     read_at: int = 0
     logical_date: int | None = None
     fields: str = ""  # a tag for each column that holds the answer
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[WriterEntry, ...] = ()
 
     def __str__(self) -> str:
         date = "" if self.logical_date is None else self.logical_date
@@ -70,16 +70,16 @@ class State(NamedTuple):
         return self.logical_date > reading.logical_date
 
 
-def parsed(text: str | None, unstated: bool, reading: Reading) -> State:
+def parsed(text: str | None, unstated: bool, reading: Reading) -> RowState:
     """`unstated` says that the row has an answer from before rows had a state."""
     if text and text.startswith(FORMAT):
         header, *entries, _ = text.split(";")
         _, owner, read_at, date, fields = header.split(",")
-        found = tuple(Entry(*entry.split(",", len(Entry._fields) - 1)) for entry in entries)
-        return State(owner, int(read_at), int(date) if date else None, fields, found)
+        found = tuple(WriterEntry(*entry.split(",", len(WriterEntry._fields) - 1)) for entry in entries)
+        return RowState(owner, int(read_at), int(date) if date else None, fields, found)
     if text and text[0].isdigit() and text[1:2] == ",":
         raise RecordError("The table was written by a newer airflow-provider-llm. Upgrade this worker.")
-    return State(OURS if text == ADOPTED or (unstated and reading.reads == "no") else USERS)
+    return RowState(OURS if text == ADOPTED or (unstated and reading.reads == "no") else USERS)
 
 
 def carrying_owners(reading: Reading) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from airflow_provider_llm._core.output.sql import state as states
 from airflow_provider_llm._core.output.sql.changes import Action, Value
 from airflow_provider_llm._core.output.sql.columns import Column, Kind
 from airflow_provider_llm._core.output.sql.dialects import SIGNATURE, Dialect
-from airflow_provider_llm._core.output.sql.layout import Layout, Role, Target, column_named
+from airflow_provider_llm._core.output.sql.layout import Role, TableLayout, TargetColumn, column_named
 from airflow_provider_llm._core.planning.plan import Reading
 
 STAGE, DECISIONS = "AIRFLOW_LLM_STAGE", "AIRFLOW_LLM_DECISIONS"
@@ -34,15 +34,15 @@ _BIG = 2**62  # a literal that every database takes for 64 bits
 @dataclass(frozen=True)
 class Statements:
     table: str  # quoted
-    layout: Layout
+    layout: TableLayout
     dialect: Dialect
     quote: Callable[[str], str]
 
     @property
-    def staged(self) -> list[Target]:
+    def staged(self) -> list[TargetColumn]:
         return self.layout.having(Role.KEY, Role.SOURCE, Role.VALUE, Role.ORIGIN)
 
-    def staged_name(self, target: Target) -> str:
+    def staged_name(self, target: TargetColumn) -> str:
         return f"C{self.layout.targets.index(target)}"
 
     def extend_table(self) -> list[str]:
@@ -55,7 +55,7 @@ class Statements:
     def sign(self) -> list[str]:
         return [self.dialect.comment.format(table=self.table, text=SIGNATURE)] if self.dialect.comment else []
 
-    def create_stage(self, targets: Sequence[Target]) -> str:
+    def create_stage(self, targets: Sequence[TargetColumn]) -> str:
         """With the table's own types and collations, so that the database compares like with like."""
         if not self.layout.existing:
             columns = (f"{self.staged_name(target)} {target.column.declared}" for target in targets)
@@ -228,14 +228,14 @@ class Statements:
         return f"CREATE TEMPORARY TABLE {stage} {options} AS SELECT {columns} FROM {tables} WHERE 1 = 0"
 
     @property
-    def _keys(self) -> list[Target]:
+    def _keys(self) -> list[TargetColumn]:
         return self.layout.having(Role.KEY)
 
     @property
     def _match(self) -> str:
         return " AND ".join(f"{self._old(key)} = {self._new(key)}" for key in self._keys)
 
-    def _differ(self, targets: Sequence[Target]) -> str:
+    def _differ(self, targets: Sequence[TargetColumn]) -> str:
         return " OR ".join(self._differs(self._old(t), self._new(t), t.column.kind in _TEXTUAL) for t in targets)
 
     def _differs(self, one: str, other: str, is_text: bool) -> str:
@@ -255,22 +255,22 @@ class Statements:
     def _text(self, suffix: str) -> str:
         return self.dialect.as_text.format(self._found(suffix))
 
-    def _name(self, target: Target) -> str:
+    def _name(self, target: TargetColumn) -> str:
         return self.quote(target.column.name)
 
-    def _old(self, target: Target) -> str:
+    def _old(self, target: TargetColumn) -> str:
         return f"t.{self._name(target)}"
 
-    def _new(self, target: Target) -> str:
+    def _new(self, target: TargetColumn) -> str:
         return (self._parsed(target) or "{}").format(f"s.{self.staged_name(target)}")
 
-    def _decided(self, target: Target) -> str:
+    def _decided(self, target: TargetColumn) -> str:
         return f"d.NEW{target.field.name.removeprefix(self.layout.answer).upper()}"
 
-    def _parsed(self, target: Target) -> str | None:
+    def _parsed(self, target: TargetColumn) -> str | None:
         return self.dialect.from_text.get(target.column.kind)
 
-    def _indexed(self, key: Target) -> str:
+    def _indexed(self, key: TargetColumn) -> str:
         """MySQL indexes only the start of a long text."""
         long = (key.column.length or key.column.max_bytes or 0) > 100
         return self.staged_name(key) + ("(100)" if long else "")

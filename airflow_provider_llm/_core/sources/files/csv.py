@@ -15,7 +15,13 @@ import pyarrow.compute as pc
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.settings import SourceOptions
 from airflow_provider_llm._core.sources.batches import Batch, Readable, changed
-from airflow_provider_llm._core.sources.files.csv_layout import HEAD_LINES, Layout, MalformedRow, find_layout, records
+from airflow_provider_llm._core.sources.files.csv_layout import (
+    HEAD_LINES,
+    CsvLayout,
+    MalformedRow,
+    find_layout,
+    records,
+)
 from airflow_provider_llm._core.sources.files.grid import text_batches, text_schema
 from airflow_provider_llm._core.sources.files.text import line_error, open_lines
 from airflow_provider_llm._core.storage.locations import Location
@@ -69,7 +75,7 @@ def _without_guards(part: Readable) -> Readable:
     return Readable(schema, read)
 
 
-def _read(file: Location, layout: Layout, schema: pa.Schema, options: SourceOptions) -> Iterator[Batch]:
+def _read(file: Location, layout: CsvLayout, schema: pa.Schema, options: SourceOptions) -> Iterator[Batch]:
     try:
         with open_lines(file, options.encoding, newline="") as lines:
             rows = records(islice(lines, layout.header_line - 1, None), file, layout.dialect, layout.header_line)
@@ -89,7 +95,7 @@ def _read(file: Location, layout: Layout, schema: pa.Schema, options: SourceOpti
         raise
 
 
-def _whole_rows(file: Location, layout: Layout, options: SourceOptions, line: int) -> int:
+def _whole_rows(file: Location, layout: CsvLayout, options: SourceOptions, line: int) -> int:
     """How many rows from that line on have the header's width. It is -1 if one near by is wider or broken."""
     count, width = 0, len(layout.header)
     try:

@@ -31,7 +31,7 @@ _NAME_LENGTH = 10_000
 _HINT = " If the file has no header, add one. If the header was not found, point to it, as in source_options=%s."
 
 
-class Dialect(NamedTuple):
+class CsvDialect(NamedTuple):
     delimiter: str
     quoted: bool
     spaced: bool = False
@@ -53,7 +53,7 @@ def malformed(file: object, line: int, problem: str, fix: str) -> MalformedRow:
     return error
 
 
-def records(lines: Iterable[str], file: Location, dialect: Dialect, first_line: int) -> Iterator[Record]:
+def records(lines: Iterable[str], file: Location, dialect: CsvDialect, first_line: int) -> Iterator[Record]:
     # The module has one limit for the whole process, so only ever raise it.
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
     delimiter, quoted, spaced, quote, escape = dialect
@@ -93,7 +93,7 @@ def records(lines: Iterable[str], file: Location, dialect: Dialect, first_line: 
         raise malformed(file, start, "a quote is never closed, or text follows the closing quote", fix) from None
 
 
-def _with_plain_backslashes_doubled(lines: Iterable[str], dialect: Dialect) -> Iterator[str]:
+def _with_plain_backslashes_doubled(lines: Iterable[str], dialect: CsvDialect) -> Iterator[str]:
     """The csv module drops every backslash, while writers such as Spark leave `C:\\new` outside quotes as it is."""
     quote, delimiter = dialect.quote, re.escape(dialect.delimiter)
     backslash = re.compile(rf"(\\[\\{quote}{delimiter}\r\n])|\\")
@@ -118,8 +118,8 @@ def _with_plain_backslashes_doubled(lines: Iterable[str], dialect: Dialect) -> I
             yield cell.sub(mended, line)
 
 
-class Layout(NamedTuple):
-    dialect: Dialect
+class CsvLayout(NamedTuple):
+    dialect: CsvDialect
     header_line: int
     header: list[str]
     dangling: bool
@@ -136,7 +136,7 @@ class _Row(NamedTuple):
 class _Reading(NamedTuple):
     """The non-empty rows at the top of a file under one delimiter, from a possible header on."""
 
-    dialect: Dialect
+    dialect: CsvDialect
     rows: list[_Row]
 
     @property
@@ -148,14 +148,16 @@ class _Reading(NamedTuple):
         return all(len(row.cells) == len(self.header.cells) for row in self.rows)
 
 
-def find_layout(lines: Iterator[str], file: Location, needed: Collection[str], options: SourceOptions) -> Layout | None:
+def find_layout(
+    lines: Iterator[str], file: Location, needed: Collection[str], options: SourceOptions
+) -> CsvLayout | None:
     """None for a file that holds nothing but empty rows."""
     first_line, stated, head = _head(lines, file, options)
     if not head:
         return None
     delimiters = options.delimiter or stated or _DELIMITERS
     dialects = [
-        Dialect(delimiter, options.quoted, quote=options.quote, escape=options.escape) for delimiter in delimiters
+        CsvDialect(delimiter, options.quoted, quote=options.quote, escape=options.escape) for delimiter in delimiters
     ]
     tops = [_top(head, file, dialect, first_line) for dialect in dialects]
     tops = [top for top in tops if top.rows and (top.header.line == first_line or not options.header_line)]
@@ -171,7 +173,7 @@ def find_layout(lines: Iterator[str], file: Location, needed: Collection[str], o
     if len(header.cells) == 1 and delimiters == _DELIMITERS:
         dialect = dialect._replace(delimiter=ONE_COLUMN, spaced=False)
     below = [row.cells[len(header.cells) :] for row in chosen.rows[1:] if len(row.cells) > 1]
-    return Layout(dialect, header.line, header.cells, len(below) > 1 and all(extra == [""] for extra in below))
+    return CsvLayout(dialect, header.line, header.cells, len(below) > 1 and all(extra == [""] for extra in below))
 
 
 def find_header(
@@ -180,7 +182,7 @@ def find_header(
     """The header's line and cells, among rows that are cells already. They start at `header_line` if it is given."""
     rows = _rows(head)
     found = rows and options.header_line in (None, rows[0].line)
-    tops = [_Reading(Dialect(ONE_COLUMN, quoted=False), rows)] if found else []
+    tops = [_Reading(CsvDialect(ONE_COLUMN, quoted=False), rows)] if found else []
     header = _header(tops, origin, needed, options, options.header_line or 1, _HINT % '{"header_line": 3}').header
     return header.line, header.cells
 
@@ -244,7 +246,7 @@ def _head(lines: Iterator[str], file: Location, options: SourceOptions) -> tuple
     return number, stated, head
 
 
-def _top(head: list[str], file: Location, dialect: Dialect, first_line: int) -> _Reading:
+def _top(head: list[str], file: Location, dialect: CsvDialect, first_line: int) -> _Reading:
     rows = _rows(records(head, file, dialect, first_line))
     spaced = [any(cell.startswith(" ") for cell in row.cells[1:]) for row in rows if row.filled > 1]
     if len(spaced) > 1 and all(spaced):

@@ -14,7 +14,7 @@ from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.batches import Batch, Readable, changed
 from airflow_provider_llm._core.sources.files.text import line_error, open_lines
-from airflow_provider_llm._core.sources.inference import Shape, ShapeError
+from airflow_provider_llm._core.sources.inference import InferredType, ShapeError
 from airflow_provider_llm._core.sources.objects import settled_schema, to_batches
 from airflow_provider_llm._core.storage.locations import Location
 
@@ -33,7 +33,7 @@ class _Block(NamedTuple):
 
 def open_jsonl(files: Sequence[Location], encoding: str) -> list[Readable | None]:
     """One part per file, all with the same schema. None stands for a file with no lines."""
-    shape = Shape()
+    shape = InferredType()
     seen = [[_observe(block, file, shape) for block in _blocks(file, encoding)] for file in files]
     if not any(seen):
         return [None] * len(files)
@@ -47,7 +47,7 @@ def open_jsonl(files: Sequence[Location], encoding: str) -> list[Readable | None
     ]
 
 
-def _observe(block: _Block, file: Location, shape: Shape) -> int:
+def _observe(block: _Block, file: Location, shape: InferredType) -> int:
     rows = _parse(block, file)
     try:
         shape.observe(rows)
@@ -57,7 +57,7 @@ def _observe(block: _Block, file: Location, shape: Shape) -> int:
 
 
 def _first_misfit(block: _Block, rows: list[dict[str, Any]]) -> int:
-    shape = Shape()
+    shape = InferredType()
     for number, row in zip(block.numbers, rows, strict=True):
         try:
             shape.observe([row])
@@ -66,7 +66,7 @@ def _first_misfit(block: _Block, rows: list[dict[str, Any]]) -> int:
     return block.numbers[-1]
 
 
-def _read(file: Location, encoding: str, shape: Shape, fingerprints: list[int]) -> Iterator[Batch]:
+def _read(file: Location, encoding: str, shape: InferredType, fingerprints: list[int]) -> Iterator[Batch]:
     expected = iter(fingerprints)
     for block in _blocks(file, encoding):
         # A value that the first reading did not see could be dropped or rounded.

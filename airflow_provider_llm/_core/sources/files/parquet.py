@@ -46,7 +46,7 @@ _REASONS = {
 }
 
 
-class Need(Flag):
+class Int96Unit(Flag):
     FAR_DATES = auto()
     NANOSECONDS = auto()
 
@@ -54,11 +54,11 @@ class Need(Flag):
 class Int96Column(NamedTuple):
     in_nanos: pa.DataType
     in_micros: pa.DataType
-    need: Need
+    need: Int96Unit
 
 
 Int96Columns = dict[str, Int96Column]
-Needs = dict[str, Need]
+Needs = dict[str, Int96Unit]
 
 
 def int96_names(parquet: pq.ParquetFile) -> list[str]:
@@ -69,7 +69,7 @@ def int96_names(parquet: pq.ParquetFile) -> list[str]:
 
 def survey(files: list[pq.ParquetFile], names: list[str], origin: str) -> Int96Columns:
     """From one file, opened in nanoseconds, microseconds and milliseconds."""
-    needs = dict.fromkeys(names, Need(0))
+    needs = dict.fromkeys(names, Int96Unit(0))
     pieces = (file.iter_batches(1_000, columns=names, use_threads=False) for file in files)
     for batches in zip(*pieces, strict=True):
         for name in names:
@@ -87,17 +87,17 @@ def survey(files: list[pq.ParquetFile], names: list[str], origin: str) -> Int96C
 
 
 def joint_needs(files: Iterable[Int96Columns]) -> Needs:
-    needs: Needs = defaultdict(lambda: Need(0))
+    needs: Needs = defaultdict(lambda: Int96Unit(0))
     for columns in files:
         for name, column in columns.items():
             needs[name] |= column.need
     return needs
 
 
-def holding_type(name: str, column: Int96Column, need: Need, origin: str) -> pa.DataType:
-    if Need.FAR_DATES not in need:
+def holding_type(name: str, column: Int96Column, need: Int96Unit, origin: str) -> pa.DataType:
+    if Int96Unit.FAR_DATES not in need:
         return column.in_nanos
-    if Need.NANOSECONDS not in need:
+    if Int96Unit.NANOSECONDS not in need:
         return column.in_micros
     if pa.types.is_timestamp(column.in_nanos):
         return pa.string()
@@ -134,10 +134,10 @@ def _is_fine(nanos: pa.Array, micros: pa.Array) -> pa.Array:
     return pc.not_equal(_rest(nanos, micros), 0)
 
 
-def _need(nanos: pa.Array, micros: pa.Array) -> Need:
+def _need(nanos: pa.Array, micros: pa.Array) -> Int96Unit:
     far = any(abs(end or 0) > _NEAR_MICROS for end in pc.min_max(micros.view(pa.int64())).as_py().values())
     fine = pc.any(_is_fine(nanos, micros)).as_py()
-    return (Need.FAR_DATES if far else Need(0)) | (Need.NANOSECONDS if fine else Need(0))
+    return (Int96Unit.FAR_DATES if far else Int96Unit(0)) | (Int96Unit.NANOSECONDS if fine else Int96Unit(0))
 
 
 def _rest(nanos: pa.Array, micros: pa.Array) -> pa.Array:

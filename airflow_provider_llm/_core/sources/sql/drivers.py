@@ -24,7 +24,7 @@ _NUMERIC = (int, float, Decimal, list)
 ZONED = pa.timestamp("us", "UTC")
 
 
-class Kind(NamedTuple):
+class DriverType(NamedTuple):
     """What the database says of a column."""
 
     type: pa.DataType
@@ -33,35 +33,35 @@ class Kind(NamedTuple):
     from_text: bool = False  # the values are text, of which Arrow reads all but the odd ones faster than `parse`
 
 
-UNKNOWN = Kind(pa.string(), binding=False)
-ANY_DECIMAL = Kind(pa.decimal128(38, 9), binding=False)
-JSON = Kind(pa.json_(), lambda value: value if isinstance(value, str) else as_text(value))
-UUIDS = Kind(pa.uuid(), lambda value: bytes.fromhex(str(value).replace("-", "")))
+UNKNOWN = DriverType(pa.string(), binding=False)
+ANY_DECIMAL = DriverType(pa.decimal128(38, 9), binding=False)
+JSON = DriverType(pa.json_(), lambda value: value if isinstance(value, str) else as_text(value))
+UUIDS = DriverType(pa.uuid(), lambda value: bytes.fromhex(str(value).replace("-", "")))
 
 
-def decimal_kind(precision: int | None, scale: int | None) -> Kind:
+def decimal_kind(precision: int | None, scale: int | None) -> DriverType:
     if precision is None or scale is None or not 0 <= scale <= precision <= 76 or not precision:
         return ANY_DECIMAL
-    return Kind((pa.decimal128 if precision <= 38 else pa.decimal256)(precision, scale))
+    return DriverType((pa.decimal128 if precision <= 38 else pa.decimal256)(precision, scale))
 
 
-def list_kind(item: Kind) -> Kind:
+def list_kind(item: DriverType) -> DriverType:
     def parse(value: Any) -> Any:
         if isinstance(value, list):
             return [parse(inner) for inner in value]
         return value if value is None or item.parse is None else item.parse(value)
 
-    return Kind(pa.list_(item.type), parse if item.parse else None, item.binding)
+    return DriverType(pa.list_(item.type), parse if item.parse else None, item.binding)
 
 
-def struct_kind(fields: Mapping[str, Kind]) -> Kind:
+def struct_kind(fields: Mapping[str, DriverType]) -> DriverType:
     def parse(value: Mapping[str, Any]) -> dict[str, Any]:
         return {name: _parsed([value[name]], kind)[0] for name, kind in fields.items()}
 
-    return Kind(pa.struct({name: _storage(kind.type) for name, kind in fields.items()}), parse)
+    return DriverType(pa.struct({name: _storage(kind.type) for name, kind in fields.items()}), parse)
 
 
-def as_array(values: Sequence[Any], kind: Kind) -> pa.Array:
+def as_array(values: Sequence[Any], kind: DriverType) -> pa.Array:
     if kind.from_text:
         with suppress(*_UNFIT):
             return pa.array(values, pa.string()).cast(kind.type)
@@ -83,7 +83,7 @@ def own_numbers(values: Sequence[Any], array: pa.Array) -> list[Any]:
     return [given if isinstance(given, _NUMERIC) and repr(given) != repr(kept) else None for given, kept in pairs]
 
 
-def common_type(types: Collection[pa.DataType], kind: Kind) -> pa.DataType:
+def common_type(types: Collection[pa.DataType], kind: DriverType) -> pa.DataType:
     """The type of a column whose batches, apart from those of nulls alone, had these."""
     if not types:
         return kind.type
@@ -115,7 +115,7 @@ def as_text(value: Any) -> str:
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
-def _parsed(values: Sequence[Any], kind: Kind) -> Sequence[Any]:
+def _parsed(values: Sequence[Any], kind: DriverType) -> Sequence[Any]:
     return [None if value is None else kind.parse(value) for value in values] if kind.parse else values
 
 
@@ -156,11 +156,11 @@ def _widest(type_: pa.DataType) -> pa.DataType:
 
 
 # The cursor, and the kind of a column from its entry in the cursor's description.
-Started = tuple[Any, Callable[[Sequence[Any]], Kind]]
+Started = tuple[Any, Callable[[Sequence[Any]], DriverType]]
 
-_BOOL, _INT, _FLOAT = Kind(pa.bool_()), Kind(pa.int64()), Kind(pa.float64())
-_TEXT, _BYTES = Kind(pa.string()), Kind(pa.binary())
-_DATE, _TIME, _LOCAL = Kind(pa.date32()), Kind(pa.time64("us")), Kind(pa.timestamp("us"))
+_BOOL, _INT, _FLOAT = DriverType(pa.bool_()), DriverType(pa.int64()), DriverType(pa.float64())
+_TEXT, _BYTES = DriverType(pa.string()), DriverType(pa.binary())
+_DATE, _TIME, _LOCAL = DriverType(pa.date32()), DriverType(pa.time64("us")), DriverType(pa.timestamp("us"))
 
 
 def start_query(dialect: str, connection: Any, sql: str, parameters: Any) -> Started | pa.RecordBatchReader:
@@ -183,18 +183,18 @@ def _driver(connection: Any) -> str:
 
 
 def _any_database(connection: Any, sql: str, parameters: Any) -> Started:
-    def kind_of(column: Sequence[Any]) -> Kind:
+    def kind_of(column: Sequence[Any]) -> DriverType:
         # ODBC drivers give a Python class as the type.
         known = {bool: _BOOL, int: _INT, float: _FLOAT, bytes: _BYTES, date: _DATE, datetime: _LOCAL}
-        return Kind(known[column[1]].type, binding=False) if column[1] in list(known) else UNKNOWN
+        return DriverType(known[column[1]].type, binding=False) if column[1] in list(known) else UNKNOWN
 
     return _executed(connection.cursor(), sql, parameters), kind_of
 
 
-def _moment(type_: pa.DataType, parse: Callable[[str], Any], first: date, last: date) -> Kind:
+def _moment(type_: pa.DataType, parse: Callable[[str], Any], first: date, last: date) -> DriverType:
     """From Postgres's text, since psycopg refuses infinity."""
     ends = {"-infinity": first, "infinity": last}
-    return Kind(
+    return DriverType(
         type_, lambda value: (ends.get(value) or parse(value)) if isinstance(value, str) else value, from_text=True
     )
 
@@ -205,13 +205,13 @@ _POSTGRES_LOADED = {
     (16, 1000): _BOOL,
     (17, 1001): _BYTES,
     (20, 1016): _INT,
-    (21, 1005): Kind(pa.int16()),
-    (23, 1007): Kind(pa.int32()),
+    (21, 1005): DriverType(pa.int16()),
+    (23, 1007): DriverType(pa.int32()),
     (26, 1028): _INT,
     (700, 1021): _FLOAT,  # as a float32, 0.1 would reach a prompt as 0.10000000149011612
     (701, 1022): _FLOAT,
     (1083, 1183): _TIME,
-    (1186, 1187): Kind(pa.duration("us")),
+    (1186, 1187): DriverType(pa.duration("us")),
     (1700, 1231): ANY_DECIMAL,
 }
 _POSTGRES_AS_TEXT = {
@@ -250,7 +250,7 @@ def _postgres(connection: Any, sql: str, parameters: Any) -> Started:
         driver.extensions.register_type(text, cursor)
         driver.extensions.register_type(driver.extensions.new_array_type(arrays, "TEXTS", text), cursor)
 
-    def kind_of(column: Sequence[Any]) -> Kind:
+    def kind_of(column: Sequence[Any]) -> DriverType:
         return decimal_kind(column[4], column[5]) if column[1] == _NUMERIC_OID else _POSTGRES.get(column[1], UNKNOWN)
 
     return _executed(cursor, sql, parameters), kind_of
@@ -260,11 +260,11 @@ _MYSQL = {
     **dict.fromkeys((1, 2, 3, 8, 9, 13), _INT),
     **dict.fromkeys((0, 246), ANY_DECIMAL),
     **dict.fromkeys((4, 5), _FLOAT),
-    7: Kind(ZONED),
+    7: DriverType(ZONED),
     10: _DATE,
-    11: Kind(pa.duration("us")),
+    11: DriverType(pa.duration("us")),
     12: _LOCAL,
-    16: Kind(pa.int64(), binding=False),
+    16: DriverType(pa.int64(), binding=False),
     245: JSON,
 }
 _BINARY_CHARSET, _FIRST_STRING_TYPE = 63, 249
@@ -279,19 +279,19 @@ def _mysql(connection: Any, sql: str, parameters: Any) -> Started:
     else:
         cursor = connection.cursor(sys.modules[f"{driver}.cursors"].SSCursor)
 
-    def kind_of(column: Sequence[Any]) -> Kind:
+    def kind_of(column: Sequence[Any]) -> DriverType:
         is_bytes = column[1] >= _FIRST_STRING_TYPE and tuple(column[8:9]) == (_BINARY_CHARSET,)
-        return Kind(pa.binary(), binding=False) if is_bytes else _MYSQL.get(column[1], UNKNOWN)
+        return DriverType(pa.binary(), binding=False) if is_bytes else _MYSQL.get(column[1], UNKNOWN)
 
     return _executed(cursor, sql, parameters), kind_of
 
 
 _SNOWFLAKE = {1: _FLOAT, 2: _TEXT, 3: _DATE, 4: _LOCAL, 8: _LOCAL, 11: _BYTES, 12: _TIME, 13: _BOOL}
-_SNOWFLAKE |= dict.fromkeys((6, 7), Kind(ZONED)) | dict.fromkeys((5, 9, 10), JSON)
+_SNOWFLAKE |= dict.fromkeys((6, 7), DriverType(ZONED)) | dict.fromkeys((5, 9, 10), JSON)
 
 
 def _snowflake(connection: Any, sql: str, parameters: Any) -> Started:
-    def kind_of(column: Sequence[Any]) -> Kind:
+    def kind_of(column: Sequence[Any]) -> DriverType:
         if column[1] == 0:
             return decimal_kind(column[4], column[5]) if column[5] else _INT
         return _SNOWFLAKE.get(column[1], UNKNOWN)
@@ -311,13 +311,13 @@ def _sqlite(connection: Any, sql: str, parameters: Any) -> Started:
     except connection.Error:  # running the query says what is wrong
         declared = {}
 
-    def kind_of(column: Sequence[Any]) -> Kind:
+    def kind_of(column: Sequence[Any]) -> DriverType:
         name = declared.get(column[0], "")
         if name.startswith("BOOL"):
-            return Kind(pa.bool_(), lambda value: {0: False, 1: True}.get(value, value))
+            return DriverType(pa.bool_(), lambda value: {0: False, 1: True}.get(value, value))
         # Any column may hold any value, so the declared type is only for a column without values.
         found = next((kind for words, kind in _AFFINITIES.items() if re.search(words, name)), UNKNOWN)
-        return Kind(found.type, binding=False)
+        return DriverType(found.type, binding=False)
 
     return _executed(connection.cursor(), sql, parameters), kind_of
 
@@ -331,18 +331,18 @@ _BIGQUERY = {
     "DATE": _DATE,
     "TIME": _TIME,
     "DATETIME": _LOCAL,
-    "TIMESTAMP": Kind(ZONED),
+    "TIMESTAMP": DriverType(ZONED),
     "NUMERIC": decimal_kind(38, 9),
     "BIGNUMERIC": decimal_kind(76, 38),
     # The client parses JSON, and then cannot make Arrow of it. So its rows are read, and not its batches.
-    "JSON": Kind(JSON.type, lambda value: json.dumps(value, ensure_ascii=False)),
+    "JSON": DriverType(JSON.type, lambda value: json.dumps(value, ensure_ascii=False)),
 }
 
 
 def _bigquery(connection: Any, sql: str, parameters: Any) -> Started:
     from google.cloud.bigquery import QueryJobConfig  # type: ignore[import-not-found,import-untyped,unused-ignore]
 
-    def field_kind(field: Any) -> Kind:
+    def field_kind(field: Any) -> DriverType:
         if field.field_type in ("RECORD", "STRUCT"):
             kind = struct_kind({inner.name: field_kind(inner) for inner in field.fields})
         elif field.field_type in _BIGQUERY:

@@ -22,7 +22,7 @@ from airflow_provider_llm._core.sources.own_values import own_column, own_field
 from airflow_provider_llm._core.sources.sql.drivers import (
     JSON,
     UUIDS,
-    Kind,
+    DriverType,
     as_array,
     as_type,
     common_type,
@@ -35,7 +35,7 @@ from airflow_provider_llm._core.sources.sql.statement import explained, has_orde
 _FIRST_ROWS = 8
 _MOST_ROWS = 2_000
 _MICROSECONDS_A_DAY = 86_400 * 10**6
-_INTERVAL = Kind(
+_INTERVAL = DriverType(
     pa.duration("us"), lambda span: (30 * span.months + span.days) * _MICROSECONDS_A_DAY + span.nanoseconds // 1000
 )
 # DuckDB hands these over as plain text, or in a type that Parquet lacks.
@@ -107,9 +107,9 @@ def read_duckdb(
 
 
 def _copied(
-    reader: pa.RecordBatchReader, declared: Sequence[Kind | None], origin: str, scratch: Path, limit: int | None
+    reader: pa.RecordBatchReader, declared: Sequence[DriverType | None], origin: str, scratch: Path, limit: int | None
 ) -> pa.RecordBatchReader:
-    kinds = [kind or Kind(field.type) for kind, field in zip(declared, reader.schema, strict=True)]
+    kinds = [kind or DriverType(field.type) for kind, field in zip(declared, reader.schema, strict=True)]
     result = _Result(reader.schema.names, kinds, origin, scratch)
     for batch in reader:
         result.add([as_array(c.to_pylist(), k) if k else c for c, k in zip(batch.columns, declared, strict=True)])
@@ -133,7 +133,7 @@ class _Result:
     """Batches on disk, each with the types that its own values needed."""
 
     def __init__(
-        self, names: Sequence[str], kinds: Sequence[Kind], origin: str, scratch: Path, own: bool = False
+        self, names: Sequence[str], kinds: Sequence[DriverType], origin: str, scratch: Path, own: bool = False
     ) -> None:
         require_distinct(names, origin)
         self._kinds = kinds

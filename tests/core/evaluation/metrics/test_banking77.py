@@ -11,7 +11,7 @@ import pytest
 from sklearn.metrics import precision_recall_fscore_support
 
 from airflow_provider_llm import evaluate
-from airflow_provider_llm._core.contract.prices import Price, Tariff
+from airflow_provider_llm._core.contract.prices import Price, PriceList
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.evaluation.projection import FullRun, Usage, projected_cost
 from airflow_provider_llm._core.evaluation.sample import draw
@@ -65,7 +65,7 @@ def test_intervals_hold_the_truth_and_projections_come_near(rows):
         return Usage(len(row["text"]), [Result(status="ok", **tokens)])
 
     target = SimpleNamespace(target=SimpleNamespace(service="memory"))
-    planned = SimpleNamespace(tariff=Tariff(live=Price.flat(2, 8), batch=Price.flat(1, 4)), settings=target)
+    planned = SimpleNamespace(tariff=PriceList(live=Price.flat(2, 8), batch=Price.flat(1, 4)), settings=target)
     whole = FullRun(requests=len(rows), mean_size=fmean(usage(row).size for row in rows), live=False)
     cost = sum(result.input_tokens + 4 * result.output_tokens for row in rows for result in usage(row).results) / 1e6
     truths = {model: fmean(row[model] == row["label"] for row in rows) for model in MODELS}
