@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from airflow_provider_llm._core.cache.absorbing import restored
 from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.evaluation import ANSWER_COLUMN, EvaluationJob, naming
@@ -308,7 +307,7 @@ def _results(run: Run) -> tuple[defaultdict[bytes, list[Result]], set[bytes]]:
     most, results = planned.settings.generation.max_tokens, defaultdict[bytes, list[Result]](list)
     faulty: set[bytes] = set()
     with scratch_folder() as scratch:
-        for file in restored(space.answer_files(run.current), space.old_folder(planned), space.cache(planned), scratch):
+        for file in space.answer_files(run.current):
             for stored in Segment(file).read(["key", "max_tokens", "status", "retry", *_TOKENS]).to_pylist():
                 key, room = stored.pop("key"), stored.pop("max_tokens") or 0
                 faulty.discard(key)

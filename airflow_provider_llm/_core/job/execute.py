@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from airflow_provider_llm._core.cache.absorbing import restored
 from airflow_provider_llm._core.contract.errors import InputError, Interrupted, LLMError
 from airflow_provider_llm._core.contract.settings import Policy
 from airflow_provider_llm._core.contract.spec import TableSpec
@@ -191,10 +190,7 @@ def finish(
     tolerated = current.policy.max_failed_fraction if max_failed_fraction is None else max_failed_fraction
     with run.attending(), scratch_folder() as scratch:
         answer_type.keep_file = partial(keep_in, scratch)
-        answers = restored(
-            space.answer_files(current), space.old_folder(current.planned), space.cache(current.planned), scratch
-        )
-        tables = assembly.tables(files, list(answers), priced, scratch)
+        tables = assembly.tables(files, space.answer_files(current), priced, scratch)
         spelling = destination.spelling if destination else None
         make_receipt = partial(receipt_of, space.state, assembly, spelling, space.clock.now)
         require_current = partial(_require_current, run, current.id)
