@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationError
 
-from airflow_provider_llm._core.contract.prices import total
+from airflow_provider_llm._core.contract.prices import dollars, total
 from airflow_provider_llm._core.status.overview import Rows, rows_in
 from airflow_provider_llm._ui.database import Task
 from airflow_provider_llm._ui.records import Group, Readings, Records, group_by_run, key_of
-from airflow_provider_llm._ui.rendering import count, dollars, percent
+from airflow_provider_llm._ui.rendering import count, percent
 
 _ENDED = ("success", "failed", "skipped")
 

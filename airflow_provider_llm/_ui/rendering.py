@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from airflow_provider_llm._core.contract.prices import dollars
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.status.account import vanishing_in_words
 
@@ -24,14 +25,6 @@ HEADERS = {
 
 def count(value: float | None) -> str:
     return _UNKNOWN if value is None else f"{value:,.0f}"
-
-
-def dollars(value: float | None) -> str:
-    if value is None:
-        return _UNKNOWN
-    if 0 < value < 0.0001:
-        return "<$0.0001"
-    return f"${value:.4f}" if 0 < value < 0.1 else f"${value:,.2f}"
 
 
 def percent(share: float | None) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from airflow_provider_llm._core.contract.results import Result
@@ -161,11 +160,11 @@ def total(amounts: list[float | None]) -> float | None:
 
 
 def dollars(amount: float | None) -> str:
+    """In cents, or to two significant digits if that takes more, so that no amount is rounded to nothing."""
     if amount is None:
-        return "an unknown amount"
-    if amount >= 0.1 or amount == 0:
-        return f"${amount:,.2f}"
-    return f"${amount:.{1 - math.floor(math.log10(amount))}f}"  # two significant digits
+        return "unknown"
+    exponent = int(f"{amount:.1e}".partition("e")[2])
+    return f"${amount:,.{max(2, 1 - exponent)}f}"
 
 
 def caching_in_words(saved: float) -> str:

@@ -110,9 +110,10 @@ def conclude(made: Receipt, assembly: Assembly, max_failed_fraction: float, dest
     where = f" Output: {made['destination']}" if made["destination"] else ""
     if is_withheld(destination, made, max_failed_fraction):
         where = f" {made['destination']} was not written."
+    cost = "an unknown amount" if made["cost_usd"] is None else dollars(made["cost_usd"])
     log.info(
         f"{counted(made['rows'], 'row')} ({counts or 'none'}): {made['sent']:,} sent, {made['reused']:,} reused, "
-        f"costing {dollars(made['cost_usd'])}.{where}"
+        f"costing {cost}.{where}"
     )
     if cached := cache_use(made):
         log.info(f"Prompt cache: {cached}.")
