@@ -1,4 +1,4 @@
-"""The environment of the demo's Airflow, in which every service's address leads to a stand-in."""
+"""The demo's processes, and their environment, in which every service's address leads to a stand-in."""
 
 from __future__ import annotations
 
@@ -18,8 +18,11 @@ from typing import Self, TypeVar
 import psutil  # type: ignore[import-untyped]
 
 from airflow_provider_llm._core.contract.errors import LLMError
-from airflow_provider_llm._demo.ports import CONNECTIONS_FILE, OFFSETS, VARIABLES_FILE
 
+# From the base port. Bedrock's also serves S3, and Hugging Face's also serves the Hub.
+OFFSETS = {"bedrock": 0, "openai": 1, "oci": 2, "huggingface": 3, "bentoml": 4}
+CONNECTIONS_FILE = "connections.json"
+VARIABLES_FILE = "variables.json"
 LOOPBACK = "127.0.0.1"
 USER = "admin"
 PASSWORDS_FILE = "passwords.json"

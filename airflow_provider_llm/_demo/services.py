@@ -17,14 +17,41 @@ from typing import Any
 from werkzeug import Request, Response
 
 from airflow_provider_llm import testing
-from airflow_provider_llm._demo import lake
-from airflow_provider_llm._demo.ports import CONNECTIONS_FILE, OFFSETS, VARIABLES_FILE
+from airflow_provider_llm._demo.sandbox import CONNECTIONS_FILE, OFFSETS, VARIABLES_FILE
 from airflow_provider_llm.testing import Call, Reply
 from airflow_provider_llm.testing._server import Server, json_response
 
 _JOB_SECONDS = 45.0
 _LIVE_SECONDS = 0.2
 _DAYS = range(-3, 2)  # around today: enough for a short backfill, and for any time zone
+
+_BUCKET = "my-lake"  # the default of the OCI example's `lake`
+_ROWS_PER_DAY = 300
+_NEW_PER_DAY = 200  # the rest were open the day before, so a later run has answers to reuse
+
+_PROBLEMS = {
+    "billing": (
+        "I was charged twice this month",
+        "My invoice shows the wrong VAT number",
+        "The refund you promised has not arrived",
+        "My card was declined, but the money is gone",
+    ),
+    "technical": (
+        "The app crashes when I open my settings",
+        "I cannot log in since the last update",
+        "The export stops with error 502",
+    ),
+    "shipping": (
+        "My parcel has not moved for a week",
+        "The box arrived crushed and wet",
+        "The courier left it at the wrong house",
+    ),
+}
+_URGENT = "Please fix this today."
+_GARBLED = "[attachment could not be decoded]"
+_ABUSIVE = "[abusive language removed]"
+_ALL_PROBLEMS = [problem for problems in _PROBLEMS.values() for problem in problems]
+_ENDINGS = ("Can you help?", "Thanks in advance.", _URGENT)
 
 _HUB_MODEL = "Qwen/Qwen2.5-7B-Instruct"  # the one that the OCI example finds a shape for
 _HUB_CONFIG = json.dumps(
@@ -86,7 +113,7 @@ def _serve(host: str, advertise: str | None, base_port: int, secrets_dir: Path) 
             settings |= {"host": host, "port": base_port + OFFSETS[service], "live_seconds": _LIVE_SECONDS}
             return running.enter_context(advertised(respond, keep_calls=False, **settings))
 
-        bedrock = start("bedrock", testing.BedrockStandIn, job_seconds=_JOB_SECONDS, bucket=lake.BUCKET)
+        bedrock = start("bedrock", testing.BedrockStandIn, job_seconds=_JOB_SECONDS, bucket=_BUCKET)
         openai = start("openai", testing.OpenAIStandIn, job_seconds=_JOB_SECONDS)
         for service, handle in (("huggingface", hugging_face), ("bentoml", bentoml)):
             running.callback(Server(host, base_port + OFFSETS[service], handle).stop)
@@ -101,8 +128,8 @@ def _serve(host: str, advertise: str | None, base_port: int, secrets_dir: Path) 
             oci = start("oci", testing.OCIStandIn, provision_seconds=20, teardown_seconds=5)
             connections["oci_data_science_default"] = oci.connection
         variables = {
-            "lake_uri": f"s3://{lake.BUCKET}",
-            "llm_lake": f"s3://aws_default@{lake.BUCKET}",
+            "lake_uri": f"s3://{_BUCKET}",
+            "llm_lake": f"s3://aws_default@{_BUCKET}",
             "bedrock_role_arn": bedrock.options["role_arn"],
         }
 
@@ -119,13 +146,34 @@ def _serve(host: str, advertise: str | None, base_port: int, secrets_dir: Path) 
 def _seed(bedrock: Any, seeded: set[date]) -> None:
     today = datetime.now(UTC).date()
     if not seeded:
-        key, content = lake.labelled_file()
-        bedrock._storage.write(f"s3://{lake.BUCKET}/{key}", content)
+        key, content = _labelled_file()
+        bedrock._storage.write(f"s3://{_BUCKET}/{key}", content)
     for day in {today + timedelta(days=days) for days in _DAYS} - seeded:
-        key, content = lake.tickets_file(day)
+        key, content = _tickets_file(day)
         # Not through its S3 client: the advertised name may not resolve on this machine.
-        bedrock._storage.write(f"s3://{lake.BUCKET}/{key}", content)
+        bedrock._storage.write(f"s3://{_BUCKET}/{key}", content)
         seeded.add(day)
+
+
+def _tickets_file(day: date) -> tuple[str, bytes]:
+    """A day's made-up support tickets: the file's key in the bucket, and its content."""
+    first = (day - date(2020, 1, 1)).days * _NEW_PER_DAY
+    rows = ({"id": number, "text": _text(number)} for number in range(first, first + _ROWS_PER_DAY))
+    return f"tickets/{day}/tickets.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+
+
+def _labelled_file() -> tuple[str, bytes]:
+    """Earlier tickets, each with the category that it was made up from."""
+    categories = [category for category, problems in _PROBLEMS.items() for _ in problems]
+    rows = ({"id": n, "text": _text(n), "category": categories[n % len(categories)]} for n in range(_ROWS_PER_DAY))
+    return "labelled/tickets.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+
+
+def _text(number: int) -> str:
+    # At most 2 of a day's 300 rows fail, which is under the 1% that fails a task.
+    if trouble := {41: _GARBLED, 172: _ABUSIVE}.get(number % _ROWS_PER_DAY):
+        return f"Order {number}: {trouble}"
+    return f"Order {number}: {_ALL_PROBLEMS[number % len(_ALL_PROBLEMS)]}. {_ENDINGS[number % len(_ENDINGS)]}"
 
 
 def _publish(file: Path, content: dict[str, Any]) -> None:
@@ -134,20 +182,16 @@ def _publish(file: Path, content: dict[str, Any]) -> None:
     draft.replace(file)
 
 
-if __name__ == "__main__":
-    main()
-
-
 def triage_of(text: str) -> dict[str, Any]:
-    known = ((category, problem) for category, problems in lake.PROBLEMS.items() for problem in problems)
+    known = ((category, problem) for category, problems in _PROBLEMS.items() for problem in problems)
     category, problem = next((each for each in known if each[1] in text), ("technical", "I need help"))
-    return {"category": category, "urgent": lake.URGENT in text, "summary": f'The customer writes: "{problem}."'}
+    return {"category": category, "urgent": _URGENT in text, "summary": f'The customer writes: "{problem}."'}
 
 
 def respond(call: Call) -> str | Reply:
-    if lake.GARBLED in call.prompt:
+    if _GARBLED in call.prompt:
         return Reply(error=400, message="The input holds content that cannot be decoded.")
-    if lake.ABUSIVE in call.prompt:
+    if _ABUSIVE in call.prompt:
         return Reply("I cannot help with that.", finish="refusal")
     triage = triage_of(call.prompt)
     if call.schema:
@@ -182,3 +226,7 @@ def bentoml(request: Request) -> Response:
     if request.path in _BENTOML_DOCUMENTS:
         return json_response(_BENTOML_DOCUMENTS[request.path])
     return json_response({"error": "The demo has no such route."}, 404)
+
+
+if __name__ == "__main__":
+    main()

@@ -49,7 +49,7 @@ class Card:
         if not self.run:
             return []
         number = _unrecorded_try(self.tasks, self.run)
-        return self.run.money.tries + ([TryCost(number, number, 0.0)] if number else [])
+        return self.run.tries + ([TryCost(number, number, 0.0)] if number else [])
 
 
 def card(tasks: Group, readings: Readings) -> Card:
@@ -106,7 +106,7 @@ def _told(tasks: Group) -> list[str]:
 
 def _unrecorded_try(tasks: Group, run: Overview) -> int | None:
     """The number of a try that has come since the last record: it is reading its input, or got no further."""
-    later = (task for task in tasks if task.is_owner and task.try_number > run.money.tries[-1].last)
+    later = (task for task in tasks if task.is_owner and task.try_number > run.tries[-1].last)
     return next((task.try_number for task in later if task.note or task.state == "running"), None)
 
 

@@ -1,4 +1,4 @@
-"""Cost, rows and reuse by DAG run, from the receipts or else from the records. No I/O."""
+"""Cost, rows, reuse and the shares of answers by DAG run, from the receipts or else from the records. No I/O."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _ENDED = ("success", "failed", "skipped")
 
 _MOST_CHARTS, _COLOURS = 12, 8
 
-Shares = dict[str, float]
+_Shares = dict[str, float]
 
 
 class _Receipt(BaseModel):
@@ -123,7 +123,8 @@ def _share(group: Group, readings: Readings) -> _Share | None:
     """A receipt outlasts a purge, but a try that fails leaves none."""
     key = key_of(group[0])
     if isinstance(found := readings.get(key), Records):
-        return _Share(found.run.rows, found.run.money.usd, any(job.ended_at is None for job in found.run.jobs))
+        run = found.run
+        return _Share(run.rows, run.figures["run_cost_usd"], any(job.ended_at is None for job in run.jobs))
     if share := _from_receipt(group):
         return share
     never_began = found is None and all(task.note for task in group)
@@ -185,7 +186,7 @@ def _drift(task_id: str, field: str, runs: dict[tuple[str, datetime], Counter[st
     values = sorted({v for run in shares for v in run}, key=lambda v: (-max(run.get(v, 0) for run in shares), v))
     shown, rest = sorted(values[:_COLOURS]), values[_COLOURS:]
 
-    def slices(run: Shares) -> list[Slice]:
+    def slices(run: _Shares) -> list[Slice]:
         parts: list[tuple[str, int | None, float]] = [(v, colour, run.get(v, 0)) for colour, v in enumerate(shown)]
         if rest:
             parts.append((f"{len(rest):,} more", None, sum(run.get(value, 0) for value in rest)))
@@ -195,7 +196,7 @@ def _drift(task_id: str, field: str, runs: dict[tuple[str, datetime], Counter[st
     return Drift(task_id, field, stacks, _largest_change(values, *shares[-2:]) if len(shares) > 1 else None)
 
 
-def _largest_change(values: list[str], before: Shares, after: Shares) -> tuple[str, float, float] | None:
+def _largest_change(values: list[str], before: _Shares, after: _Shares) -> tuple[str, float, float] | None:
     moves = [(value, before.get(value, 0), after.get(value, 0)) for value in values]
     largest = max(moves, key=lambda move: (round(abs(move[2] - move[1]), 9), move[2] > move[1]))
     return largest if abs(largest[2] - largest[1]) >= 0.01 else None

@@ -1,4 +1,4 @@
-"""The route of the page in Airflow's navigation, which is about every DAG that the user may read."""
+"""The page in Airflow's navigation: what every DAG that the user may read has spent, and what is running."""
 
 from __future__ import annotations
 
@@ -48,6 +48,10 @@ _NO_RECORDS = "It has no records. They were deleted, or the API server cannot se
 
 _NAMES_A_RUN = XComModel.key.in_((RUN_XCOM, EVALUATION_XCOM))
 _AT_WORK = ("running", "deferred", "up_for_reschedule", "up_for_retry", "scheduled", "queued")
+
+_Filter = Annotated[str, Query(pattern=r"^[^\x00]*$", max_length=2_000)]
+
+router = APIRouter()
 
 
 @dataclass(frozen=True)
@@ -194,13 +198,13 @@ class RunningTask:
     started: datetime | None
 
 
-def dags_with_our_tasks() -> list[str]:
+def _dags_with_our_tasks() -> list[str]:
     query = select(XComModel.dag_id).where(XComModel.key.in_((RUN_XCOM, EVALUATION_XCOM, DEPLOYMENT_XCOM)))
     with create_session() as session:
         return sorted(session.scalars(query.distinct()))
 
 
-def work_dirs(dag_ids: Collection[str]) -> list[SpendSource]:
+def _work_dirs(dag_ids: Collection[str]) -> list[SpendSource]:
     query = select(XComModel.dag_id, XComModel.value).where(_NAMES_A_RUN, XComModel.dag_id.in_(dag_ids))
     with create_session() as session:
         rows = session.execute(query.order_by(XComModel.timestamp)).all()
@@ -223,7 +227,7 @@ def sources_in(dag_id: str, xcom: Any) -> Iterator[SpendSource]:
                 yield SpendSource(dag_id, work_dir, conn_id if isinstance(conn_id, str) else None)
 
 
-def running_tasks(dag_ids: Collection[str]) -> list[RunningTask]:
+def _running_tasks(dag_ids: Collection[str]) -> list[RunningTask]:
     ti = TaskInstance
     ours = select(XComModel.key).where(same_task(ti), _NAMES_A_RUN).exists()
     query = (
@@ -242,24 +246,19 @@ def _decoded(stored: Any) -> Any:
 _fetched = lru_cache(maxsize=50_000)(xcom_value)  # a custom XCom backend reads a file for each
 
 
-router = APIRouter()
-
-Filter = Annotated[str, Query(pattern=r"^[^\x00]*$", max_length=2_000)]
-
-
 # As deep as the tabs' addresses, so that the same relative links hold.
 @router.get("/all/dags/overview")
 def overview_page(
     user: Annotated[Any, Depends(get_user)],
     days: Literal["7", "30", "90", "all"] = "30",
-    dag_id: Filter = "",
-    model: Filter = "",
+    dag_id: _Filter = "",
+    model: _Filter = "",
 ) -> HTMLResponse:
-    dag_ids = [each for each in ([dag_id] if dag_id else dags_with_our_tasks()) if _may(user, each)]
+    dag_ids = [each for each in ([dag_id] if dag_id else _dags_with_our_tasks()) if _may(user, each)]
     if dag_id and not dag_ids:
         raise HTTPException(403, "Forbidden")
-    spend = read_spend(work_dirs(dag_ids))
-    running = running_tasks(dag_ids)
+    spend = read_spend(_work_dirs(dag_ids))
+    running = _running_tasks(dag_ids)
     deployments = billed_now(latest_gpu_tasks(dag_ids))
     html = render(
         "overview.html",

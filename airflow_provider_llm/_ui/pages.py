@@ -48,7 +48,7 @@ def cards_page(
     readings = read_records(shown, lacking_receipts(summed))
     cards = [card(group, readings) for group in shown]
     whole = of_one_task and len(evaluations) == 1
-    reports = [report(each, whole=whole) for each in evaluations if each.summary is not None and page == 1]
+    reports = [_report(each, whole=whole) for each in evaluations if each.summary is not None and page == 1]
     return render(
         "cards.html",
         cards=cards,
@@ -88,7 +88,7 @@ def history_page(newest_first: Sequence[Task], evaluations: Sequence[EvaluationT
 
 
 def _variants(evaluations: Sequence[EvaluationTask]) -> list[Task]:
-    return [task for evaluation in evaluations for task in variant_tasks(evaluation)]
+    return [task for evaluation in evaluations for task in _variant_tasks(evaluation)]
 
 
 def _is_named(task: Task, query: Mapping[str, Any]) -> bool:
@@ -101,7 +101,7 @@ class _Started(BaseModel):
 
 
 @dataclass(frozen=True)
-class VariantTask(Task):
+class _VariantTask(Task):
     variant: str = ""
 
     @property
@@ -121,15 +121,15 @@ class Report:
     html: str = ""
 
 
-def variant_tasks(evaluation: EvaluationTask) -> list[Task]:
+def _variant_tasks(evaluation: EvaluationTask) -> list[Task]:
     try:
         variants = _Started.model_validate(evaluation.started).variants
     except ValidationError:
         return [evaluation.task]  # which has no handle, so its card says that the XCom was changed
-    return [VariantTask(**vars(replace(evaluation.task, handle=h)), variant=name) for name, h in variants.items()]
+    return [_VariantTask(**vars(replace(evaluation.task, handle=h)), variant=name) for name, h in variants.items()]
 
 
-def report(evaluation: EvaluationTask, *, whole: bool) -> Report:
+def _report(evaluation: EvaluationTask, *, whole: bool) -> Report:
     summary: Any = evaluation.summary
     try:
         if whole:
@@ -144,7 +144,7 @@ def report(evaluation: EvaluationTask, *, whole: bool) -> Report:
 
 def _wrong_rows(evaluation: EvaluationTask) -> tuple[list[WrongRow], str]:
     """With a note if they cannot be read."""
-    handles = {task.label: task.own_handle for task in variant_tasks(evaluation)}
+    handles = {task.label: task.own_handle for task in _variant_tasks(evaluation)}
     own = {label: handle for label, handle in handles.items() if handle}
     if not own or len(own) < len(handles):
         return [], ""

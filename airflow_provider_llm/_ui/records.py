@@ -1,4 +1,4 @@
-"""What work_dir says of the runs that tasks name."""
+"""Reads what work_dir says of the runs that tasks name, within a time limit."""
 
 from __future__ import annotations
 

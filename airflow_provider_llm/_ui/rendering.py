@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from airflow_provider_llm._core.contract.prices import dollars
 from airflow_provider_llm._core.contract.words import counted
-from airflow_provider_llm._core.status.account import vanishing_in_words
+from airflow_provider_llm._core.status.account import cache_use, vanishing_in_words
 
 _UNKNOWN = "unknown"
 
@@ -45,7 +45,7 @@ _TEMPLATES = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
 _TEMPLATES.filters.update(number=count, counted=counted, dollars=dollars, percent=percent, duration=duration)
-_TEMPLATES.globals.update(counted=counted, vanishing_in_words=vanishing_in_words)
+_TEMPLATES.globals.update(counted=counted, cache_use=cache_use, vanishing_in_words=vanishing_in_words)
 
 
 def render(template: str, **values: Any) -> str:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 from cryptography.fernet import Fernet
 
-from airflow_provider_llm._demo.ports import CONNECTIONS_FILE, OFFSETS, VARIABLES_FILE
+from airflow_provider_llm._demo.sandbox import CONNECTIONS_FILE, OFFSETS, VARIABLES_FILE
 from tests.cluster.compose import FILE, PROJECT, SERVICES, SETTINGS
 from tests.cluster.servers import conda_program
 from tests.servers.support import require

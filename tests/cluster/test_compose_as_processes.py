@@ -9,7 +9,7 @@ import pytest
 import s3fs
 
 from airflow_provider_llm._core.storage.locations import Location
-from airflow_provider_llm._demo.ports import OFFSETS, VARIABLES_FILE
+from airflow_provider_llm._demo.sandbox import OFFSETS, VARIABLES_FILE
 from tests.cluster.celery_cluster import CeleryCluster
 from tests.cluster.compose import PROJECT, SERVICES, SETTINGS
 from tests.cluster.servers import postgres, redis, seaweedfs

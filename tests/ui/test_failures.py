@@ -11,13 +11,13 @@ from airflow.providers.common.compat.sdk import AirflowException, AirflowFailExc
 from airflow_provider_llm import LLMBatchCreateOperator, LLMBatchSensor, LLMEvaluateOperator, spend
 from airflow_provider_llm._airflow import handle as stopping
 from airflow_provider_llm._airflow.handle import Handle
+from airflow_provider_llm._core.contract.prices import dollars
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.output.sink import Sink
 from airflow_provider_llm._core.run import live_worker
 from airflow_provider_llm._ui import records
 from airflow_provider_llm._ui import records as patience
 from airflow_provider_llm._ui.pages import failures_page, history_page
-from airflow_provider_llm._ui.rendering import dollars
 from airflow_provider_llm.testing import Reply
 from tests.harness import TaskInstance, Triage, execute, fire, rebuilt, run_task, tickets
 from tests.memory_service import MemoryBackend

@@ -7,10 +7,11 @@ from importlib.resources import files
 
 import pytest
 
+from airflow_provider_llm._core.contract.prices import dollars
 from airflow_provider_llm._ui.cards import shown_state
 from airflow_provider_llm._ui.history import charts, totals_by_run
 from airflow_provider_llm._ui.records import group_by_run
-from airflow_provider_llm._ui.rendering import dollars, percent
+from airflow_provider_llm._ui.rendering import percent
 from airflow_provider_llm.testing import Reply
 from tests.harness import execute, tickets
 from tests.tab import tab, task_of
@@ -105,7 +106,8 @@ def test_an_unknown_cost_is_not_zero():
 
 
 def test_figures_are_not_rounded_into_nothing_or_all():
-    assert [dollars(value) for value in (0, 1e-6, 0.0042, 1234.5)] == ["$0.00", "<$0.0001", "$0.0042", "$1,234.50"]
+    assert [dollars(value) for value in (0, 1e-6, 0.0042, 1234.5)] == ["$0.00", "$0.0000010", "$0.0042", "$1,234.50"]
+    assert [dollars(value) for value in (0.0234, 0.0999, 0.5, None)] == ["$0.023", "$0.10", "$0.50", "unknown"]
     assert [percent(share) for share in (0.29, 0.9999, 1)] == ["29%", "99%", "100%"]
 
 

@@ -1,4 +1,4 @@
-"""What tokens cost. An unknown price is None, never zero."""
+"""What tokens cost, and how amounts are written. An unknown price is None, never zero."""
 
 from __future__ import annotations
 

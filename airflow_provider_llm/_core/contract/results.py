@@ -108,7 +108,7 @@ def failure(message: object, code: object, http_status: int | None = None, id: s
 
 
 def too_long(code: str | None, message: str) -> bool:
-    """Whether the request does not fit a context, alone or with the room that it asks for its answer."""
+    """Whether the request does not fit a context, alone or with the tokens that it asks for its answer."""
     return code in _TOO_LONG_CODES or bool(re.search("|".join(_TOO_LONG), message, re.IGNORECASE))
 
 

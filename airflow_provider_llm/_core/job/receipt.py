@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -15,13 +15,10 @@ from airflow_provider_llm._core.ledger.state import State
 from airflow_provider_llm._core.output.join import Assembly
 from airflow_provider_llm._core.output.sink import Sink, is_withheld
 from airflow_provider_llm._core.status.account import (
-    CacheUse,
     account,
-    is_priced,
-    model_of,
-    of_pass,
+    cache_use,
+    figures_of,
     prediction_in_words,
-    prediction_of,
     vanishing_in_words,
 )
 
@@ -66,43 +63,24 @@ def receipt(**figures: Any) -> Receipt:
 
 def receipt_of(state: State, assembly: Assembly, destination: str | None, now: Callable[[], float]) -> Receipt:
     current = state.current
-    collected, priced, entries = state.collected(current), is_priced(current), account(state)
-    run, own, cache = of_pass(entries), of_pass(entries, current), CacheUse.of(state, current)
     return receipt(
         destination=destination,
-        model=model_of(current),
-        started_at=timestamp(state.passes[0].started_at),
-        finished_at=(current.receipt or {}).get("finished_at") or timestamp(current.ended_at or now()),
+        started_at=_timestamp(state.passes[0].started_at),
+        finished_at=(current.receipt or {}).get("finished_at") or _timestamp(current.ended_at or now()),
         rows=current.planned.plan.rows,
         counts=dict(assembly.counts),
         value_counts=assembly.value_counts.by_field,
-        sent=sum(sum(record.totals.counts.values()) for part, record in collected if part.round == 1),
-        resent=sum(sum(record.totals.counts.values()) for part, record in collected if part.round > 1),
         reused=assembly.reused,
         predicted=assembly.predicted,
-        prediction=prediction_of(state, current),
         changed=[name for opened in current.rounds for name in opened.changed],
-        input_tokens=own.input_tokens,
-        output_tokens=own.output_tokens,
-        cache_read_tokens=cache.read_tokens,
-        cache_write_tokens=cache.write_tokens,
-        cost_usd=own.whole_cost_usd if priced else None,
-        run_cost_usd=run.whole_cost_usd if priced else None,
-        doubtful_usd=run.doubtful_usd if priced else None,
         saved_usd=assembly.savings.usd,
-        cache_saved_usd=cache.saved_usd,
         jobs=state.job_ids,
+        **figures_of(state, account(state)),
     )
 
 
-def timestamp(seconds: float) -> str:
+def _timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
-
-
-def cache_use(made: Mapping[str, Any]) -> str:
-    """In words. Empty where the prompt cache played no part."""
-    read, written, saved = map(made.get, ("cache_read_tokens", "cache_write_tokens", "cache_saved_usd"))
-    return CacheUse(read or 0, written or 0, saved).in_words()
 
 
 def conclude(made: Receipt, assembly: Assembly, max_failed_fraction: float, destination: Sink | None) -> Outcome:

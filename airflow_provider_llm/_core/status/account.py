@@ -1,4 +1,4 @@
-"""What a piece of work cost, from its ledger's state. No I/O."""
+"""What a run sent, cost and saved, from its ledger's state, as figures and in words. No I/O."""
 
 from __future__ import annotations
 
@@ -6,73 +6,43 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from datetime import UTC, date, datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
-from airflow_provider_llm._core.contract.prices import caching_in_words, dollars, total
+from airflow_provider_llm._core.contract.prices import caching_in_words, dollars
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.ledger.events import LabelAgreement, Prediction, Totals
 from airflow_provider_llm._core.ledger.state import Pass, State
 
-
-def prediction_of(state: State, owner: Pass) -> dict[str, Any] | None:
-    """As the receipt gives it. None without min_agreement."""
-    if owner.policy.min_agreement is None:
-        return None
-    reports = (opened.prediction for opened in reversed(owner.rounds) if opened.prediction)
-    report = next(reports, Prediction(counted_rows=0, rounds=0))
-    return {
-        "min_agreement": owner.policy.min_agreement,
-        **report.model_dump(),
-        "saved_usd": saved_usd(state, made.predicted_requests) if (made := predictions_made(owner)) else 0.0,
-        "vanishing": [label.model_dump() for label in report.by_label if _is_vanishing(label)],
-    }
+# By part id: when an open part last saved answers, and what they add up to.
+Uncollected = Mapping[str, tuple[float, Totals]]
 
 
-def predictions_made(owner: Pass) -> Prediction | None:
-    return next((opened.prediction for opened in owner.rounds if opened.predicted_file), None)
+class RunFigures(TypedDict):
+    """Under the receipt's keys. They are of the current pass, except that `run_cost_usd` and `doubtful_usd` are of all.
 
+    An amount that is not known is None.
+    """
 
-def saved_usd(state: State, requests: int) -> float | None:
-    """At the mean cost of what the run bought: in jobs, if it made any, since the rest would have gone that way."""
-    first_tries = [(part, done.totals) for part, done in state.collected() if part.round == 1]
-    bought = [totals for part, totals in first_tries if not part.live] or [totals for _, totals in first_tries]
-    cost, count = total([totals.cost_usd for totals in bought]), sum(sum(t.counts.values()) for t in bought)
-    return None if cost is None or not count else round(cost / count * requests, 10)
-
-
-def _is_vanishing(label: LabelAgreement) -> bool:
-    return label.rows - label.agreed > max(1, label.agreed)
-
-
-def prediction_in_words(receipt: Mapping[str, Any]) -> str:
-    """Empty where this run predicted nothing and had no reason to say why."""
-    if not (made := receipt.get("prediction")):
-        return ""
-    if not made["counted_rows"]:
-        earlier = f"no new row. The earlier predictions were made under a bound of {made['bound']:.1%} agreement"
-        return earlier if made["bound"] < 1 else ""
-    if made["unused"]:
-        return f"no row, since {made['unused']}"
-    words = f"{made['predicted_rows']:,} of {counted(made['counted_rows'], 'new row')}"
-    if made["saved_usd"]:
-        words += f", which saved about {dollars(made['saved_usd'])}"
-    if made["sample_rows"]:
-        words += f". The classifier agreed on {made['sample_agreement']:.1%} of a sample of {made['sample_rows']:,}"
-    return f"{words}. With 95% confidence, at least {made['bound']:.1%} of the new rows hold the model's answer"
-
-
-def vanishing_in_words(receipt: Mapping[str, Any]) -> str:
-    labels = (receipt.get("prediction") or {}).get("vanishing") or ()
-    listed = ", ".join(f"{one['field']}={one['label']} ({one['agreed']} of {one['rows']} kept)" for one in labels[:10])
-    return listed and (
-        f"In the sample, the classifier lost most rows of these labels: {listed}. Too few of their rows were "
-        "sampled to tell that from chance. If they matter, raise min_agreement or leave it out."
-    )
+    model: str
+    sent: int
+    resent: int
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    cost_usd: float | None
+    run_cost_usd: float | None
+    doubtful_usd: float | None
+    cache_saved_usd: float | None
+    prediction: dict[str, Any] | None  # None without min_agreement
 
 
 @dataclass(frozen=True)
 class Figures:
-    """Dollars are those that are known. The two `unpriced` counts say what they leave out."""
+    """What adds up over days and runs, as the spend archive stores it.
+
+    Dollars are those that are known. The two `unpriced` counts say what they leave out.
+    """
 
     requests: int = 0
     input_tokens: int = 0
@@ -104,49 +74,54 @@ class Entry(NamedTuple):
     figures: Figures
 
 
-def account(state: State, uncollected: Mapping[str, tuple[float, Totals]] | None = None) -> list[Entry]:
-    """`uncollected` gives, by part id, when an open part last saved answers and what they add up to."""
+def account(state: State, uncollected: Uncollected | None = None) -> list[Entry]:
+    """By pass and day. Every total is a sum of these."""
     grouped: dict[tuple[str, str, date], list[Figures]] = defaultdict(list)
     for owner, at, figures in (*_purchases(state, uncollected or {}), *_savings(state)):
         if figures != Figures():
-            grouped[owner.id, model_of(owner), datetime.fromtimestamp(at, UTC).date()].append(figures)
+            grouped[owner.id, _model(owner), datetime.fromtimestamp(at, UTC).date()].append(figures)
     return [Entry(*key, Figures.sum(some)) for key, some in grouped.items()]
 
 
-def of_pass(entries: Iterable[Entry], owner: Pass | None = None) -> Figures:
-    """Of all passes, if none is named."""
-    return Figures.sum(entry.figures for entry in entries if owner is None or entry.pass_id == owner.id)
+def figures_of(state: State, entries: list[Entry]) -> RunFigures:
+    """`entries` are the state's account."""
+    current, priced = state.current, _is_priced(state.current)
+    run, own = Figures.sum(entry.figures for entry in entries), _of_pass(entries, current)
+    collected = state.collected(current)
+    return RunFigures(
+        model=_model(current),
+        sent=sum(sum(done.totals.counts.values()) for part, done in collected if part.round == 1),
+        resent=sum(part.outcomes for part in state.parts.values() if part.owner is current and part.part.round > 1),
+        input_tokens=own.input_tokens,
+        output_tokens=own.output_tokens,
+        cache_read_tokens=sum(done.totals.cache_read_tokens for _, done in collected),
+        cache_write_tokens=sum(done.totals.cache_write_tokens for _, done in collected),
+        cost_usd=cost_of(entries, current),
+        run_cost_usd=run.whole_cost_usd if priced else None,
+        doubtful_usd=run.doubtful_usd if priced else None,
+        cache_saved_usd=round(sum(done.totals.cache_saved_usd for _, done in collected), 10) if priced else None,
+        prediction=_prediction(state, current),
+    )
 
 
-class CacheUse(NamedTuple):
-    read_tokens: int
-    write_tokens: int
-    saved_usd: float | None
-
-    @classmethod
-    def of(cls, state: State, owner: Pass) -> CacheUse:
-        totals = [collected.totals for _, collected in state.collected(owner)]
-        saved = round(sum(t.cache_saved_usd for t in totals), 10) if is_priced(owner) else None
-        return cls(sum(t.cache_read_tokens for t in totals), sum(t.cache_write_tokens for t in totals), saved)
-
-    def in_words(self) -> str:
-        """Empty where the prompt cache played no part."""
-        if not (self.read_tokens or self.write_tokens):
-            return ""
-        worth = "" if self.saved_usd is None else f", which {caching_in_words(self.saved_usd)}"
-        return f"{counted(self.read_tokens, 'token')} read, {self.write_tokens:,} written{worth}"
+def cost_of(entries: list[Entry], owner: Pass) -> float | None:
+    return _of_pass(entries, owner).whole_cost_usd if _is_priced(owner) else None
 
 
-def is_priced(owner: Pass) -> bool:
+def _of_pass(entries: list[Entry], owner: Pass) -> Figures:
+    return Figures.sum(entry.figures for entry in entries if entry.pass_id == owner.id)
+
+
+def _is_priced(owner: Pass) -> bool:
     return owner.planned.tariff.live is not None
 
 
-def model_of(owner: Pass) -> str:
+def _model(owner: Pass) -> str:
     target = owner.planned.settings.target
     return f"{target.service}:{target.model}"
 
 
-def _purchases(state: State, uncollected: Mapping[str, tuple[float, Totals]]) -> Iterator[tuple[Pass, float, Figures]]:
+def _purchases(state: State, uncollected: Uncollected) -> Iterator[tuple[Pass, float, Figures]]:
     for part in state.parts.values():
         at = part.closed_at or (part.claim.at if part.claim else part.owner.started_at)
         yield part.owner, at, Figures(doubtful_usd=part.doubtful_usd)
@@ -167,19 +142,80 @@ def _bought(totals: Totals) -> Figures:
 
 def _savings(state: State) -> Iterator[tuple[Pass, float, Figures]]:
     """Each receipt speaks for the whole table, so a later one counts only for what it adds."""
-    counted_rows, counted_usd, bought = 0, 0.0, 0
+    counted_rows, counted_usd = 0, 0.0
     for owner in state.passes:
-        if made := predictions_made(owner):
-            worth = saved_usd(state, made.predicted_requests) or 0.0
+        if made := _predictions_made(owner):
+            worth = _prediction_saved_usd(state, made.predicted_requests) or 0.0
             at = owner.ended_at or owner.attached_at
             yield owner, at, Figures(predicted=made.predicted_rows, prediction_saved_usd=worth)
-        if owner.receipt:
-            # Format version 1 recorded no saving, nor which of the reused rows the run itself had bought.
-            rows = owner.receipt.get("reused", 0) - bought if owner.saved_rows is None else owner.saved_rows
-            if (more := rows - counted_rows) > 0:
-                usd = owner.receipt.get("saved_usd")
-                more_usd = max(0.0, (usd or 0.0) - counted_usd)
-                unpriced = more if usd is None else 0
-                yield owner, owner.ended_at, Figures(reused=more, saved_usd=more_usd, unpriced_reused=unpriced)
-                counted_rows, counted_usd = rows, counted_usd + more_usd
-        bought += sum(collected.totals.counts.get("ok", 0) for _, collected in state.collected(owner))
+        if owner.receipt and (more := (owner.saved_rows or 0) - counted_rows) > 0:
+            usd = owner.receipt.get("saved_usd")
+            more_usd = max(0.0, (usd or 0.0) - counted_usd)
+            unpriced = more if usd is None else 0
+            yield owner, owner.ended_at, Figures(reused=more, saved_usd=more_usd, unpriced_reused=unpriced)
+            counted_rows, counted_usd = counted_rows + more, counted_usd + more_usd
+
+
+def _prediction(state: State, owner: Pass) -> dict[str, Any] | None:
+    if owner.policy.min_agreement is None:
+        return None
+    reports = (opened.prediction for opened in reversed(owner.rounds) if opened.prediction)
+    report = next(reports, Prediction(counted_rows=0, rounds=0))
+    made = _predictions_made(owner)
+    return {
+        "min_agreement": owner.policy.min_agreement,
+        **report.model_dump(),
+        "saved_usd": _prediction_saved_usd(state, made.predicted_requests) if made else 0.0,
+        "vanishing": [label.model_dump() for label in report.by_label if _is_vanishing(label)],
+    }
+
+
+def _predictions_made(owner: Pass) -> Prediction | None:
+    return next((opened.prediction for opened in owner.rounds if opened.predicted_file), None)
+
+
+def _prediction_saved_usd(state: State, requests: int) -> float | None:
+    """At the mean cost of what the run bought: in jobs, if it made any, since the rest would have gone that way."""
+    first = [(part, _bought(done.totals)) for part, done in state.collected() if part.round == 1]
+    bought = Figures.sum([figures for part, figures in first if not part.live] or [figures for _, figures in first])
+    cost = bought.whole_cost_usd
+    return None if cost is None or not bought.requests else round(cost / bought.requests * requests, 10)
+
+
+def _is_vanishing(label: LabelAgreement) -> bool:
+    return label.rows - label.agreed > max(1, label.agreed)
+
+
+def cache_use(receipt: Mapping[str, Any]) -> str:
+    """In words. Empty where the prompt cache played no part."""
+    read, written = receipt.get("cache_read_tokens") or 0, receipt.get("cache_write_tokens") or 0
+    if not (read or written):
+        return ""
+    worth = "" if (saved := receipt.get("cache_saved_usd")) is None else f", which {caching_in_words(saved)}"
+    return f"{counted(read, 'token')} read, {written:,} written{worth}"
+
+
+def prediction_in_words(receipt: Mapping[str, Any]) -> str:
+    """Empty where this run predicted nothing and had no reason to say why."""
+    if not (made := receipt.get("prediction")):
+        return ""
+    if not made["counted_rows"]:
+        earlier = f"no new row. The earlier predictions were made under a bound of {made['bound']:.1%} agreement"
+        return earlier if made["bound"] < 1 else ""
+    if made["unused"]:
+        return f"no row, since {made['unused']}"
+    words = f"{made['predicted_rows']:,} of {counted(made['counted_rows'], 'new row')}"
+    if made["saved_usd"]:
+        words += f", which saved about {dollars(made['saved_usd'])}"
+    if made["sample_rows"]:
+        words += f". The classifier agreed on {made['sample_agreement']:.1%} of a sample of {made['sample_rows']:,}"
+    return f"{words}. With 95% confidence, at least {made['bound']:.1%} of the new rows hold the model's answer"
+
+
+def vanishing_in_words(receipt: Mapping[str, Any]) -> str:
+    labels = (receipt.get("prediction") or {}).get("vanishing") or ()
+    listed = ", ".join(f"{one['field']}={one['label']} ({one['agreed']} of {one['rows']} kept)" for one in labels[:10])
+    return listed and (
+        f"In the sample, the classifier lost most rows of these labels: {listed}. Too few of their rows were "
+        "sampled to tell that from chance. If they matter, raise min_agreement or leave it out."
+    )

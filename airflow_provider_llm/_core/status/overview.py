@@ -1,4 +1,4 @@
-"""The account of one run as it stands: rows by outcome, jobs by state, dollars by try, and why it stopped. No I/O."""
+"""One run as it stands, read from its records: rows by outcome, jobs by state, dollars by try, and why it stopped."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
@@ -23,23 +24,17 @@ from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import PartState, PartStatus, Pass, State, Turn
 from airflow_provider_llm._core.run.progress import JobProgress, read_progress
 from airflow_provider_llm._core.run.workspace import checkpoints_of
-from airflow_provider_llm._core.status.account import (
-    CacheUse,
-    Entry,
-    account,
-    is_priced,
-    model_of,
-    of_pass,
-    prediction_of,
-)
+from airflow_provider_llm._core.status.account import RunFigures, Uncollected, account, cost_of, figures_of
 from airflow_provider_llm._core.storage.locations import Location
 
 Phase = Literal["planning", "running", "waiting", "refused", "stopped", "finished"]
 
 _SAVED = ("row", "status", "input_tokens", "output_tokens", "cost_usd", "answered_at")
+_READERS: TTLCache[str, _Reader] = TTLCache(maxsize=512, ttl=300)
+_LOCK = threading.Lock()
 
 
-class Outcomes(NamedTuple):
+class _Outcomes(NamedTuple):
     """Of one part's requests."""
 
     ok: int = 0
@@ -51,12 +46,12 @@ class Outcomes(NamedTuple):
         return self.ok + self.failed
 
     @classmethod
-    def of(cls, totals: Totals, unreached: int = 0) -> Outcomes:
+    def of(cls, totals: Totals, unreached: int = 0) -> _Outcomes:
         ok = totals.counts.get("ok", 0)
         return cls(ok, sum(totals.counts.values()) - ok - unreached, unreached)
 
     @classmethod
-    def collected(cls, record: Collected) -> Outcomes:
+    def collected(cls, record: Collected) -> _Outcomes:
         if record.unreached is None and record.job_status not in (None, BatchStatus.COMPLETED):
             return cls.of(record.totals, record.totals.counts.get("error", 0))  # older records do not tell them apart
         return cls.of(record.totals, record.unreached or 0)
@@ -96,7 +91,7 @@ def rows_in(receipt: Mapping[str, Any]) -> Rows:
     )
 
 
-def rows_of(owner: Pass, outcomes: Mapping[str, Outcomes]) -> Rows:
+def _rows(owner: Pass, outcomes: Mapping[str, _Outcomes]) -> Rows:
     """`outcomes` are by part id."""
     if owner.receipt:
         return rows_in(owner.receipt)
@@ -135,7 +130,7 @@ def _found(turn: Turn) -> Found:
     return Found(pending=keyed) if opened.partial else Found(stored=keyed - pending, pending=pending)
 
 
-def _failed(turn: Turn, outcomes: Mapping[str, Outcomes]) -> int:
+def _failed(turn: Turn, outcomes: Mapping[str, _Outcomes]) -> int:
     """A request that goes into another round is open again, and has failed only if it fails there too."""
     parts = [(part.part, outcomes[part.part.id]) for part in turn.parts if not part.handed_on]
     last_round = max((part.round for part, _ in parts), default=1)
@@ -167,41 +162,39 @@ class TryCost(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Money:
-    usd: float | None  # of all tries
-    tries: list[TryCost]
-    under_way_usd: float | None  # the most that jobs which are running can add
-    doubtful_usd: float
-    cap_usd: float | None
-    saved_usd: float | None  # by reuse; known once the output is written
-    cache: CacheUse
-
-
-@dataclass(frozen=True)
 class Overview:
     pass_id: str
     phase: Phase
     why_stopped: str | None
-    model: str
     rows: Rows
-    sent: int  # requests, as is the next
+    figures: RunFigures
+    sent: int  # as in `figures`, and the requests of parts that are not collected yet
     to_send: int
     round: int
     max_rounds: int
     jobs: list[JobLine]
-    money: Money
-    prediction: dict[str, Any] | None
+    tries: list[TryCost]
+    under_way_usd: float | None  # the most that jobs which are running can add
+    cap_usd: float | None
     waiting_for: str | None
     waiting_until: float | None
     deadline: float
     receipt: dict[str, Any] | None
 
+    @property
+    def money(self) -> Any:
+        usd, doubtful_usd = self.figures["run_cost_usd"], self.figures["doubtful_usd"]
+        return SimpleNamespace(usd=usd, doubtful_usd=doubtful_usd, tries=self.tries)
 
-def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Mapping[str, tuple[float, Totals]]) -> Overview:
-    """`polled` is what the last poll saw of each job, and `saved` what workers have stored of open parts."""
-    current = state.current
+
+def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollected) -> Overview:
+    """`polled` is what the last poll saw of each job, and `saved` what workers have stored of open parts. No I/O."""
+    current, entries = state.current, account(state, saved)
+    figures = figures_of(state, entries)
     outcomes = {name: _outcomes(part, polled, saved) for name, part in state.parts.items()}
     first = [p for p in state.parts.values() if p.owner is current and p.part.round == 1 and not p.replaced]
+    sending = [p for p in first if not p.collected]
+    sent = sum(outcomes[p.part.id].done if p.part.live else p.part.requests * bool(p.job_id) for p in sending)
     jobs = [
         _job(part, polled, outcomes[name])
         for name, part in state.parts.items()
@@ -212,15 +205,16 @@ def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Mapping[
         pass_id=current.id,
         phase=_phase(state),
         why_stopped=_why_stopped(current),
-        model=model_of(current),
-        rows=rows_of(current, outcomes),
-        sent=sum(outcomes[p.part.id].done if p.part.live else p.part.requests * bool(p.job_id) for p in first),
-        to_send=sum(part.outcomes if part.collected else part.part.requests for part in first),
+        rows=_rows(current, outcomes),
+        figures=figures,
+        sent=figures["sent"] + sent,
+        to_send=figures["sent"] + sum(part.part.requests for part in sending),
         round=max((part.part.round for turn in current.turns[-1:] for part in turn.parts), default=1),
         max_rounds=current.policy.max_rounds,
         jobs=jobs,
-        money=_money(state, account(state, saved), {job.id for job in jobs if job.cancelled_uncollected}),
-        prediction=prediction_of(state, current),
+        tries=[TryCost(owner.planned.by.number, owner.by.number, cost_of(entries, owner)) for owner in state.passes],
+        under_way_usd=_under_way_usd(state, {job.id for job in jobs if job.cancelled_uncollected}),
+        cap_usd=current.policy.max_cost_usd,
         waiting_for=state.waiting_for if waiting else _other_wait(state),
         waiting_until=max(state.quota_until, *(p.not_before for p in state.open_parts), 0.0) if waiting else None,
         deadline=current.deadline,
@@ -260,21 +254,19 @@ def _other_wait(state: State) -> str | None:
     return None
 
 
-def _outcomes(
-    part: PartState, polled: Mapping[str, JobProgress], saved: Mapping[str, tuple[float, Totals]]
-) -> Outcomes:
+def _outcomes(part: PartState, polled: Mapping[str, JobProgress], saved: Uncollected) -> _Outcomes:
     if part.collected:
-        return Outcomes.collected(part.collected)
+        return _Outcomes.collected(part.collected)
     if part.part.id in saved:
-        return Outcomes.of(saved[part.part.id][1])
+        return _Outcomes.of(saved[part.part.id][1])
     if part.replaced or not (seen := polled.get(part.job_id or "")):
-        return Outcomes()
+        return _Outcomes()
     # Some services count the requests of a cancelled or expired job as failed.
     cut_off = seen.status in (BatchStatus.CANCELLING, BatchStatus.CANCELLED, BatchStatus.EXPIRED)
-    return Outcomes(seen.done - seen.failed, 0 if cut_off else seen.failed)
+    return _Outcomes(seen.done - seen.failed, 0 if cut_off else seen.failed)
 
 
-def _job(part: PartState, polled: Mapping[str, JobProgress], outcomes: Outcomes) -> JobLine:
+def _job(part: PartState, polled: Mapping[str, JobProgress], outcomes: _Outcomes) -> JobLine:
     seen = polled.get(part.job_id or "") if part.stage is PartStatus.RUNNING else None
     ended = part.collected.job_status if part.collected else BatchStatus.FAILED if part.replaced else None
     return JobLine(
@@ -289,24 +281,9 @@ def _job(part: PartState, polled: Mapping[str, JobProgress], outcomes: Outcomes)
     )
 
 
-def _money(state: State, entries: list[Entry], cancelled: set[str]) -> Money:
-    current, whole = state.current, of_pass(entries)
-    tries = [
-        TryCost(p.planned.by.number, p.by.number, of_pass(entries, p).whole_cost_usd if is_priced(p) else None)
-        for p in state.passes
-    ]
-    jobs = [
-        p for p in state.open_parts if not p.part.live and p.stage is not PartStatus.NEW and p.job_id not in cancelled
-    ]
-    return Money(
-        usd=whole.whole_cost_usd if is_priced(current) else None,
-        tries=tries,
-        under_way_usd=total([part.part.max_cost_usd for part in jobs]),
-        doubtful_usd=whole.doubtful_usd,
-        cap_usd=current.policy.max_cost_usd,
-        saved_usd=(current.receipt or {}).get("saved_usd"),
-        cache=CacheUse.of(state, current),
-    )
+def _under_way_usd(state: State, cancelled: set[str]) -> float | None:
+    jobs = (part for part in state.open_parts if not part.part.live and part.stage is not PartStatus.NEW)
+    return total([part.part.max_cost_usd for part in jobs if part.job_id not in cancelled])
 
 
 def uncollected(
@@ -339,10 +316,6 @@ class _Reader:
     ledger: Ledger
     checkpoints: dict[str, pa.Table] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
-
-
-_READERS: TTLCache[str, _Reader] = TTLCache(maxsize=512, ttl=300)
-_LOCK = threading.Lock()
 
 
 def read_overview(work_dir: Location, run_folder: Location) -> Overview | None:

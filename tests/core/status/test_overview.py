@@ -36,14 +36,17 @@ def test_a_run_from_start_to_purge(bedrock):
     with pytest.raises(TimeoutError):
         fire(trigger, timeout=3)
     calls = bedrock.service.operations.total()
-    assert seen(bedrock, "rows.done", "rows.failed", "money.usd", "money.cap_usd") == (71, 2, 0, 9)
-    at_most = seen(bedrock).money.under_way_usd
+    assert seen(bedrock, "rows.done", "rows.failed", "cap_usd") == (71, 2, 9)
+    assert seen(bedrock).figures["run_cost_usd"] == 0
+    at_most = seen(bedrock).under_way_usd
     assert bedrock.service.operations.total() == calls
 
     bedrock.service.release()
     receipt = run_task(make, bedrock.ti)
     assert seen(bedrock, "phase", "rows.done", "rows.failed", "round", "receipt") == ("finished", 211, 1, 2, receipt)
-    assert seen(bedrock).money.under_way_usd == 0 < receipt["cost_usd"] < at_most < 9
+    assert seen(bedrock).under_way_usd == 0 < receipt["cost_usd"] < at_most < 9
+    assert seen(bedrock).figures.items() <= receipt.items()
+    assert seen(bedrock, "sent", "to_send") == (receipt["sent"], 200)
     assert [job.status for job in seen(bedrock).jobs] == ["completed"] * 2
 
     shutil.rmtree(bedrock.work_dir)
