@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_llm._core.cache.catalog import Catalog
 from airflow_provider_llm._core.cache.files import SEGMENT, AnswerBlocks, Segment, is_remembered
+from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.contract.results import PREDICTED, SERVER_CONTEXT, UNKNOWN_FINISH
 from airflow_provider_llm._core.ledger.state import Pass, State
 from airflow_provider_llm._core.parsing.types import AnswerType
 from airflow_provider_llm._core.planning.plan import INDEX, PlanFiles
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
-from airflow_provider_llm._core.storage.spool import Spool, key_tags, partitions_for
-from airflow_provider_llm._core.storage.tables import KEY, StoredTable, TableWriter, is_first
+from airflow_provider_llm._core.storage.spool import Spool, has_key_in, key_tags, partitions_for
+from airflow_provider_llm._core.storage.tables import KEY, StoredTable, TableWriter, is_first, rows_for
 
 KEYS = pa.schema([("key", KEY)])
-# Each request with its best stored outcome, and the one to try if today's output_type rejects that.
-_PICKS = pa.schema([*INDEX, ("address", pa.int64()), ("fallback", pa.int64())])
 _ROWS_SORTED_TOGETHER = 200_000
 _MOST_TAGS = 100_000  # with more, nearly every block would be read anyway
 
 NARROW = ("key", "status", "error_code", "final", "answered_at", "max_tokens", "wire", "buyer", "agreement")
-CANDIDATES = pa.schema([("key", pa.binary(16)), ("ok", pa.bool_()), ("rank", pa.float64()), ("address", pa.int64())])
+# A stored outcome that may serve a request. Of several, the one of highest rank is tried first.
+CANDIDATES = pa.schema([("key", KEY), ("rank", pa.float64()), ("address", pa.int64())])
+_MATCHES = pa.schema([*INDEX, *list(CANDIDATES)[1:]])
+AGES = 1e10  # more than any time, so that a rank can put merit before age
+
+# Takes stored outcomes. Gives them as they count today, and which of them are usable.
+Judge = Callable[[pa.Table], tuple[pa.Table, pa.Array]]
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,10 @@ def tags_of(files: PlanFiles) -> pa.Array | None:
     return pa.concat_arrays([key_tags(table["key"]) for table in files.keyed(["key"])])
 
 
+def segments_of(cache: Cache, catalog: Catalog, tags: pa.Array | None = None) -> list[Segment]:
+    return [segment for file in catalog.answers if (segment := cache.narrowed(file, tags)).only != ()]
+
+
 def look_up(
     files: PlanFiles,
     visibility: Visibility,
@@ -101,25 +111,58 @@ def look_up(
     for segments, is_own in ((own, True), (shared, False)):
         tables = (table for segment in segments for table in blocks.scan(segment, NARROW))
         stored.add_by_key((visibility.candidates(table, own=is_own) for table in tables), partitions)
-    pending, picks, failures = PendingWriter(scratch), Spool(_PICKS, scratch), 0
+    pending, failures = PendingWriter(scratch), 0
 
-    def queue(requests: pa.Table, into: Spool) -> None:
-        pending.add(requests.filter(requests["address"].is_null()))
-        blocks.pick(into, requests.filter(requests["address"].is_valid()))
+    def matches() -> Iterator[pa.Table]:
+        for partition, requests in wanted:
+            requests, candidates = _distinct(requests, done.take(partition)), stored.take(partition)
+            pending.add(requests.filter(pc.invert(has_key_in(requests, candidates))))
+            yield matched(requests, candidates, _MATCHES)
 
-    for partition, requests in wanted:
-        queue(_with_outcomes(_distinct(requests, done.take(partition)), stored.take(partition)), picks)
+    judge = partial(_judged, answer_type=answer_type, visibility=visibility)
     with TableWriter(scratch / f"reused-{new_id()}.parquet", SEGMENT) as reused:
-        while picks.rows:
-            tried, picks = picks, Spool(_PICKS, scratch)
-            for requests, answers in blocks.fetch(tried):
-                answers, usable = _judged(answers, answer_type, visibility)
-                answers = answers.filter(usable)
-                failures += pc.sum(is_failure(answers), min_count=0).as_py()
-                reused.write(answers.set_column(1, "row", pa.nulls(len(answers), pa.int64())))
-                rest = requests.filter(pc.invert(usable))
-                queue(_picking(rest, rest["fallback"], pa.nulls(len(rest), pa.int64())), picks)
+        for _, answers in best_usable(matches(), _MATCHES, partitions, blocks, judge, scratch, on_none=pending.add):
+            failures += pc.sum(is_failure(answers), min_count=0).as_py()
+            reused.write(answers)
     return Lookup(pending.close(), reused.file, reused.rows, failures)
+
+
+def matched(requests: pa.Table, candidates: pa.Table, schema: pa.Schema) -> pa.Table:
+    """A row for each candidate whose key is a request's."""
+    found = rows_for(requests, candidates["key"])
+    return pa.table([*found.columns, *candidates.columns[1:]], schema=schema).filter(found["key"].is_valid())
+
+
+def best_usable(
+    matches: Iterable[pa.Table],
+    schema: pa.Schema,
+    partitions: int,
+    blocks: AnswerBlocks,
+    judge: Judge,
+    scratch: Path,
+    on_none: Callable[[pa.Table], None] = lambda requests: None,
+) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """Each key's best match that `judge` accepts, with its outcome. One table of `matches` holds all of a key's."""
+    while True:
+        picks, spare, rejected = (Spool(schema, scratch) for _ in range(3))
+        for table in matches:
+            table = table.sort_by([("rank", "descending"), ("address", "descending")])
+            best = is_first(table["key"].combine_chunks())
+            blocks.pick(picks, table.filter(best))
+            spare.add_by_key([table.filter(pc.invert(best))], partitions)
+        for picked, answers in blocks.fetch(picks):
+            answers, usable = judge(answers.set_column(1, "row", pa.nulls(len(answers), pa.int64())))
+            yield picked.filter(usable), answers.filter(usable)
+            rejected.add_by_key([picked.filter(pc.invert(usable))], partitions)
+        if not rejected.rows:
+            return
+        matches = _next_best(rejected, spare, on_none)
+
+
+def _next_best(rejected: Spool, spare: Spool, on_none: Callable[[pa.Table], None]) -> Iterator[pa.Table]:
+    for requests, others in rejected.join(spare):
+        on_none(requests.filter(pc.invert(has_key_in(requests, others))))
+        yield others.filter(has_key_in(others, requests))
 
 
 def is_failure(answers: pa.Table) -> pa.ChunkedArray:
@@ -128,30 +171,7 @@ def is_failure(answers: pa.Table) -> pa.ChunkedArray:
 
 def _distinct(requests: pa.Table, done: pa.Table) -> pa.Table:
     """The first row of each request that is not done."""
-    keys = requests["key"].combine_chunks()
-    return requests.filter(pc.and_not(is_first(keys), pc.is_in(keys, done["key"].combine_chunks())))
-
-
-def _with_outcomes(requests: pa.Table, candidates: pa.Table) -> pa.Table:
-    """A good answer comes first, however many failures are newer."""
-
-    def best(among: pa.Table) -> pa.ChunkedArray:
-        among = among.sort_by([("rank", "descending"), ("address", "descending")])
-        return among["address"].take(pc.index_in(requests["key"], among["key"].combine_chunks()))
-
-    good, other = best(candidates.filter(candidates["ok"])), best(candidates.filter(pc.invert(candidates["ok"])))
-    return _picking(requests, pc.coalesce(good, other), pc.if_else(good.is_valid(), other, None))
-
-
-def _picking(requests: pa.Table, address: pa.ChunkedArray, fallback: pa.ChunkedArray) -> pa.Table:
-    return pa.table([*requests.select(INDEX.names).columns, address, fallback], schema=_PICKS)
-
-
-def _taken_for_cut_off(answers: pa.Table) -> pa.ChunkedArray:
-    """The first release stored a finish reason that it did not know as a cut-off. Another try can do better."""
-    unknown = pc.and_(pc.equal(answers["status"], "truncated"), pc.equal(answers["error_code"], UNKNOWN_FINISH))
-    none_given = pc.match_substring_regex(answers["error"], r"\(reason: (None)?\)")
-    return pc.and_not(unknown, none_given).fill_null(False)
+    return requests.filter(pc.and_not(is_first(requests["key"].combine_chunks()), has_key_in(requests, done)))
 
 
 def _judged(answers: pa.Table, answer_type: AnswerType, visibility: Visibility) -> tuple[pa.Table, pa.Array]:
@@ -163,8 +183,7 @@ def _judged(answers: pa.Table, answer_type: AnswerType, visibility: Visibility) 
     passes = pa.array([answer_type.problem(payload) is None for payload in distinct.to_pylist()], pa.bool_())
     good = pc.and_(finished, passes.take(pc.index_in(payloads, distinct)).fill_null(False))
     still_invalid = pc.and_(pc.equal(status, "invalid"), visibility.failure_stands(answers))
-    usable = pc.if_else(finished, pc.or_(good, still_invalid), pc.invert(_taken_for_cut_off(answers)))
-    usable = usable.combine_chunks()
+    usable = pc.if_else(finished, pc.or_(good, still_invalid), True).combine_chunks()
     is_error = pc.equal(status, "error").combine_chunks()
     errors = answers.select(["error_code", "error"]).filter(is_error).to_pylist()
     stand = pa.array([is_remembered(error["error_code"], error["error"]) for error in errors], pa.bool_())
@@ -192,10 +211,10 @@ class Visibility:
         retried = [p for p in alike if p is current or current.by.is_retry_of(p.by)]
         awaited = {pass_id for p in retried for turn in p.turns for pass_id, _ in turn.rounds[0].holders}
         return cls(
-            own_buyers=_buyers(state, alike),
+            own_buyers=frozenset(p.id for p in alike),
             seen_before=tuple((oldest_reused(p), p.ended_at) for p in alike if p.receipt and p.policy.reuse),
             since=oldest_reused(current),
-            failures_of=_buyers(state, retried) | awaited if current.policy.retry_failed else None,
+            failures_of=frozenset(p.id for p in retried) | awaited if current.policy.retry_failed else None,
             max_tokens=current.planned.settings.generation.max_tokens,
             wire=current.planned.wire,
             min_agreement=current.policy.min_agreement or 1.0,
@@ -223,11 +242,10 @@ class Visibility:
         predicted = pc.and_(sure_enough, pc.or_(ours, pc.less_equal(at, self.predicted_before)))
         # Today's output_type may accept what was invalid.
         may_do = reduce(pc.or_, [ok, pc.equal(status, "invalid"), stands, predicted])
-        merits = [stored["final"], pc.invert(error), ours, seen]
+        # A good answer comes first, however many failures are newer.
+        merits = [ok, stored["final"], pc.invert(error), ours, seen]
         merit = reduce(lambda sum_, flag: pc.add(pc.multiply(sum_, 2), flag.cast(pa.float64())), merits, 0.0)
-        table = pa.table(
-            [stored["key"], ok, pc.add(pc.multiply(merit, 1e10), at), stored["address"]], schema=CANDIDATES
-        )
+        table = pa.table([stored["key"], pc.add(pc.multiply(merit, AGES), at), stored["address"]], schema=CANDIDATES)
         return table.filter(pc.and_(may_do, pc.or_(seen, pc.greater_equal(at, self.since))))
 
     def failure_stands(self, stored: pa.Table) -> pa.ChunkedArray:
@@ -240,11 +258,6 @@ def oldest_reused(owner: Pass) -> float:
     if not owner.policy.reuse:
         return float("inf")
     return owner.started_at - owner.policy.reuse_for.total_seconds() if owner.policy.reuse_for else 0.0
-
-
-def _buyers(state: State, passes: list[Pass]) -> frozenset[str]:
-    ids = {owner.id for owner in passes}
-    return frozenset(ids | {part_id for part_id, part in state.parts.items() if part.owner.id in ids})
 
 
 def _among(buyers: pa.ChunkedArray, ids: frozenset[str]) -> pa.ChunkedArray:

@@ -25,6 +25,7 @@ from airflow_provider_llm._core.ledger.events import Prediction
 from airflow_provider_llm._core.parsing.types import TypedAnswer
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
+from airflow_provider_llm._core.storage.sequence import NumberedFiles
 from airflow_provider_llm._core.storage.tables import KEY, StoredTable, is_first, rows_for, write_table
 from airflow_provider_llm._core.storage.versions import parse_record
 
@@ -54,9 +55,9 @@ class StudyFiles:
 
     def latest(self) -> tuple[pa.Array, Study] | None:
         """The requests' keys, and the study."""
-        if not (file := max(self._named("round-", ".json"), key=lambda file: file.name, default=None)):
+        if not (found := self._rounds.latest()):
             return None
-        if (stored := parse_record(_Round, file.read() or b"", file)) is None:
+        if (stored := parse_record(_Round, found[1], file := self._rounds.file(found[0]))) is None:
             raise RecordError(f"{file} is damaged. {_WAY_OUT}")
         table = StoredTable(self.folder / stored.arrays, _WAY_OUT).read()
         facts = {name: value for name, value in stored if name in Study.__dataclass_fields__}
@@ -66,10 +67,11 @@ class StudyFiles:
         """Does nothing if another try has decided what follows the stage of that number."""
         arrays = self._store("arrays", pa.table({"key": keys, **{name: vars(study)[name] for name in _ARRAYS}}))
         stored = _Round(arrays=arrays, **{k: value for k, value in vars(study).items() if k in _Round.model_fields})
-        (self.folder / f"round-{number}.json").create(stored.model_dump_json().encode())
+        self._rounds.create(number, stored.model_dump_json().encode())
 
     def vectors(self) -> Iterator[pa.Table]:
-        return (StoredTable(file, "Delete it.").read() for file in self._named("vectors-", ".parquet"))
+        files = (file for file in self.folder.files() if file.name.startswith("vectors-"))
+        return (StoredTable(file, "Delete it.").read() for file in files)
 
     def keep_vectors(self, vectors: pa.Table) -> None:
         self._store("vectors", vectors)
@@ -80,8 +82,9 @@ class StudyFiles:
         file.unlink()
         return file.name
 
-    def _named(self, start: str, end: str) -> list[Location]:
-        return [file for file in self.folder.files() if file.name.startswith(start) and file.name.endswith(end)]
+    @property
+    def _rounds(self) -> NumberedFiles:
+        return NumberedFiles(self.folder, prefix="round-", digits=1)
 
 
 def packed(vectors: np.ndarray) -> pa.Array:

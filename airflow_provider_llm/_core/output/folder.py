@@ -22,7 +22,7 @@ from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.spec import OutputFormat
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.output.folder_lock import (
-    CLAIMS_FOLDER,
+    LOCK_FOLDER,
     FolderLock,
     HasLeft,
     HeldLock,
@@ -81,11 +81,11 @@ class Destination(Sink):
             raise InputError(f"The destination {self.folder} overlaps the source {source}. Choose another folder.")
         require_outside_records(self.folder, work_dir)
         with usable(self.folder):
-            found = self._claims.names()
+            found = self._lock.names()
         ours = self._listed(found)
         if _strays(found, ours):
             # Read after the listing, since a writer names its parts before it uploads them.
-            ours.update(self._claims.latest()[1].parts, self._listed([WRITING, MANIFEST]))
+            ours.update(self._lock.latest()[1].parts, self._listed([WRITING, MANIFEST]))
             self._refuse_strays(found, ours)
         if others := [name for name in found if name not in ours and not name.startswith(("_", "."))]:
             files = counted(len(others), "file that is", "files that are")
@@ -107,7 +107,7 @@ class Destination(Sink):
             return
         own = f'folder, as in destination="{self.spelling.rstrip("/")}/{{{{ ti.map_index }}}}"'
         with usable(self.folder):
-            self._claims.reserve(comer, clock, has_left, place=self.folder, own=own, marks=self.folder / CLAIMS_FOLDER)
+            self._lock.reserve(comer, clock, has_left, place=self.folder, own=own, marks=self.folder / LOCK_FOLDER)
 
     def build(self, number: int, table: pa.Table, column: str, scratch: Path) -> Path:
         file = scratch / self._part_name(number)
@@ -127,7 +127,7 @@ class Destination(Sink):
         clock: Clock,
         require_current: Callable[[], None],
     ) -> None:
-        """Replace the folder's table with `parts`, and any answer files in `scratch`, when it is our turn.
+        """Replace the folder's table with `parts`, and any answer files in `scratch`, once the lock is ours.
 
         `require_current` raises if the table is out of date. A writer of a newer one has to wait for this turn
         to end, so asking during the turn is enough.
@@ -141,41 +141,41 @@ class Destination(Sink):
         def amend(last: LockRecord) -> LockRecord:
             return replace(last, lease=lease, parts=tuple(sorted({*last.parts, *checksums})))
 
-        with self._claims.holding(clock, amend) as turn:
-            found, earlier = turn.found, self._earlier_files(turn, require_current)
+        with self._lock.holding(clock, amend) as held:
+            found, earlier = held.found, self._earlier_files(held, require_current)
             mark = MANIFEST if MANIFEST in found else WRITING
-            turn.keep()
+            held.keep()
             (self.folder / mark).write(_manifest(sorted({*filter(_is_part_name, earlier), *checksums})))
             for name, file in uploads.items():
-                turn.keep()
+                held.keep()
                 (self.folder / name).upload(file)
                 file.unlink()
             for name in sorted(earlier.difference(uploads)):
-                turn.keep()
+                held.keep()
                 (self.folder / name).delete()
             require_current()
-            turn.confirm()
+            held.confirm()
             (self.folder / MANIFEST).write(_manifest(list(checksums), checksums, dict(receipt)))
-            turn.keep()
+            held.keep()
             if WRITING in (mark, *found):
                 (self.folder / WRITING).delete()
-                turn.keep()
+                held.keep()
 
     @property
-    def _claims(self) -> FolderLock:
+    def _lock(self) -> FolderLock:
         return FolderLock(self.folder)
 
-    def _earlier_files(self, turn: HeldLock, require_current: Callable[[], None]) -> set[str]:
-        """The files of ours that are in the folder. Raises if the turn must not be used."""
+    def _earlier_files(self, held: HeldLock, require_current: Callable[[], None]) -> set[str]:
+        """The files of ours that are in the folder. Raises if the lock must not be used."""
         try:
             require_current()
-            ours = self._listed(turn.found).union(filter(_is_part_name, turn.before.parts))
-            self._refuse_strays(turn.found, ours)
+            ours = self._listed(held.found).union(filter(_is_part_name, held.before.parts))
+            self._refuse_strays(held.found, ours)
         except Exception:
             # Nothing was uploaded, so a file of one of these names is still someone else's.
-            turn.claim = replace(turn.claim, parts=turn.before.parts)
+            held.record = replace(held.record, parts=held.before.parts)
             raise
-        return {name for name in turn.found if name in ours or (ours and is_answer_file(name))}
+        return {name for name in held.found if name in ours or (ours and is_answer_file(name))}
 
     def _part_name(self, number: int) -> str:
         return f"answers-{number:06}.{SHEET_EXTENSIONS.get(self.format, self.format)}"

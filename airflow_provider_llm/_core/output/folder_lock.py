@@ -1,14 +1,13 @@
-"""Writers of one folder take turns.
+"""A lock that lets one writer at a time change a folder.
 
-Claims are numbered files, each created only if its number is free, and the highest one counts. A holder renews
-by creating the next number, so it cannot both renew and be taken over. The lower numbers are then deleted.
+Its records are numbered files, and the highest one counts. A holder renews by creating the next number, so it cannot
+both renew and be taken over. The lower numbers are then deleted.
 Each writer times a lease on its own clock, so the clocks need not agree.
 """
 
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -21,6 +20,7 @@ from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.storage import names
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import TaskRun, folder_name
+from airflow_provider_llm._core.storage.sequence import NumberedFiles
 from airflow_provider_llm._core.storage.versions import newer_format
 
 # Several times the runs of a DAG that Airflow allows at once by default.
@@ -29,8 +29,7 @@ _RUNS_REMEMBERED = 64
 log = logging.getLogger(__name__)
 
 # Table readers pass over names with an underscore: some the folder's, some only the file's.
-CLAIMS_FOLDER = "_claims"
-_CLAIM_NAME = re.compile(rf"{CLAIMS_FOLDER}/_([0-9]{{6,}})\.json")
+LOCK_FOLDER = "_claims"
 LEASE_SECONDS = 10.0
 _LONGEST_LEASE = 600.0
 # No renewal is made during an upload, so the lease allows for the largest at this speed.
@@ -50,7 +49,7 @@ class Owner(msgspec.Struct, frozen=True):
         return cls(folder_name(f"{task.dag_id}/{task.task_id}/{task.run_id}"), task.map_index, try_number, work)
 
 
-# Whether that instance has begun a later try, which would have claimed the folder again if it still used it.
+# Whether that instance has begun a later try, which would have locked the folder again if it still used it.
 HasLeft = Callable[[Owner], bool]
 
 
@@ -88,35 +87,29 @@ def lease_for(largest_file_bytes: int) -> float:
 
 
 class FolderLock:
-    """One writer's view of a folder's claims."""
-
     def __init__(self, folder: Location) -> None:
         self.folder = folder
+        self.records = NumberedFiles(folder / LOCK_FOLDER, prefix="_")
 
-    def names(self, below: str | None = None) -> list[str]:
-        return [file.relative_to(self.folder) for file in (self.folder / below if below else self.folder).files()]
-
-    def file(self, number: int) -> Location:
-        return self.folder / CLAIMS_FOLDER / f"_{number:06}.json"
+    def names(self) -> list[str]:
+        return [file.relative_to(self.folder) for file in self.folder.files()]
 
     def latest(self) -> tuple[int, LockRecord]:
-        while number := max(_numbers(self.names(CLAIMS_FOLDER)), default=0):
-            if (data := self.file(number).read()) is not None:
-                return number, self._decode(number, data)
-        return 0, LockRecord()
+        found = self.records.latest()
+        return (found[0], self._decode(*found)) if found else (0, LockRecord())
 
     def take(self, clock: Clock, amend: Callable[[LockRecord], LockRecord]) -> HeldLock:
-        """Wait until the folder is free or its holder has been silent for a lease. `amend` makes the next claim."""
+        """Wait until the folder is free or its holder has been silent for a lease. `amend` makes the next record."""
         watched, silent_for = None, 0.0
         while True:
             number, last = self.latest()
-            claim = replace(amend(last), id=names.new_id())
+            record = replace(amend(last), id=names.new_id())
             if watched != number:
                 watched, silent_for = number, 0.0
             if silent_for >= last.lease:
-                turn = HeldLock(self, clock, number, last, claim)
-                if turn.advance():
-                    return turn
+                held = HeldLock(self, clock, number, last, record)
+                if held.advance():
+                    return held
                 continue
             if not silent_for:
                 log.info(f"Waiting for another writer of {self.folder}.")
@@ -147,41 +140,41 @@ class FolderLock:
 
     @contextmanager
     def holding(self, clock: Clock, amend: Callable[[LockRecord], LockRecord]) -> Iterator[HeldLock]:
-        turn = self.take(clock, amend)
+        held = self.take(clock, amend)
         try:
-            yield turn
+            yield held
         finally:
-            turn.release()
+            held.release()
 
     def _decode(self, number: int, data: bytes) -> LockRecord:
         try:
             if (version := msgspec.json.decode(data, type=_LockVersion).format_version) > 1:
-                raise newer_format(self.file(number), version)
+                raise newer_format(self.records.file(number), version)
             return msgspec.json.decode(data, type=LockRecord)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            log.warning(f"{self.file(number)} is damaged. It counts as the claim of a writer that was killed.")
+            log.warning(f"{self.records.file(number)} is damaged. It counts as the lock of a writer that was killed.")
             return LockRecord(lease=LEASE_SECONDS)
 
 
 class HeldLock:
-    def __init__(self, claims: FolderLock, clock: Clock, number: int, before: LockRecord, claim: LockRecord) -> None:
+    def __init__(self, lock: FolderLock, clock: Clock, number: int, before: LockRecord, record: LockRecord) -> None:
         self.before = before
-        self.claim = claim
-        self.found: list[str] = []  # the folder's files when the claim was last made or renewed
-        self._claims, self._clock, self._number = claims, clock, number
+        self.record = record
+        self.found: list[str] = []  # the folder's files when the lock was last taken or renewed
+        self._lock, self._clock, self._number = lock, clock, number
         self._renewed_at = 0.0
         self._lost = False
 
     def advance(self) -> bool:
-        """Create the next claim. False if another writer was first."""
+        """Create the next record. False if another writer was first."""
         began, number = self._clock.now(), self._number + 1
-        if not self._claims.file(number).create(msgspec.json.encode(self.claim)):
+        if not self._lock.records.create(number, msgspec.json.encode(self.record)):
             return False
-        # The number may have been free only because later claims had replaced it.
-        self.found = self._claims.names()
-        numbers = _numbers(self.found)
-        for older in sorted(numbers)[:-1]:
-            self._claims.file(older).delete()
+        # The number may have been free only because later records had replaced it.
+        files = self._lock.folder.files()
+        self.found, numbers = [file.relative_to(self._lock.folder) for file in files], self._lock.records.numbers(files)
+        for older in numbers[:-1]:
+            self._lock.records.file(older).delete()
         if max(numbers, default=0) != number:
             return False
         self._number, self._renewed_at = number, began
@@ -194,25 +187,21 @@ class HeldLock:
 
     def confirm(self) -> None:
         """Like `keep`, without trusting the clock."""
-        self._require(max(_numbers(self._claims.names(CLAIMS_FOLDER)), default=0) == self._number)
+        self._require(self._lock.records.last() == self._number)
         self.keep()
 
     def release(self) -> None:
         if self._lost:
             return
         try:
-            self._claims.file(self._number).write(msgspec.json.encode(replace(self.claim, lease=0.0)))
+            self._lock.records.file(self._number).write(msgspec.json.encode(replace(self.record, lease=0.0)))
         except Exception as error:  # each file system has errors of its own
-            log.warning(f"The claim on {self._claims.folder} is left to run out: {error}")
+            log.warning(f"The lock on {self._lock.folder} is left to run out: {error}")
 
     def _require(self, held: bool) -> None:
         if not held:
             self._lost = True
             raise Interrupted(
-                f"Another writer took over {self._claims.folder} while this one was stalled. "
+                f"Another writer took over {self._lock.folder} while this one was stalled. "
                 "The answers are kept, and the next try writes them."
             )
-
-
-def _numbers(found: list[str]) -> list[int]:
-    return [int(name[1]) for name in map(_CLAIM_NAME.fullmatch, found) if name]

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from math import inf
 from pathlib import Path
 from typing import NamedTuple
@@ -14,14 +13,19 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.cache.absorbing import absorb
-from airflow_provider_llm._core.cache.catalog import AnswerKind, Catalog
-from airflow_provider_llm._core.cache.earlier import LOANS, Reach, borrow, keys_elsewhere
+from airflow_provider_llm._core.cache.catalog import AnswerKind
+from airflow_provider_llm._core.cache.earlier import ORIGINS, Window, keys_elsewhere, look_up_earlier
 from airflow_provider_llm._core.cache.files import SEGMENT, Segment
-from airflow_provider_llm._core.cache.kinds import UNKNOWN, Kinds, digests_in
-from airflow_provider_llm._core.cache.lookup import KEYS, Lookup, Pending, PendingWriter, is_failure, oldest_reused
+from airflow_provider_llm._core.cache.lookup import (
+    KEYS,
+    Lookup,
+    Pending,
+    PendingWriter,
+    is_failure,
+    oldest_reused,
+    segments_of,
+)
 from airflow_provider_llm._core.cache.store import USES, Cache, NewRows
-from airflow_provider_llm._core.cache.version_1 import OldFolder
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.ledger.events import Planned
 from airflow_provider_llm._core.ledger.state import Pass, State
@@ -35,25 +39,26 @@ from airflow_provider_llm._core.storage.tables import MissingFile, StoredTable, 
 
 log = logging.getLogger(__name__)
 
+_DIGEST = re.compile(r"[0-9a-f]{32}")
 _MOST_KEYS_HELD = 100_000  # with more, an index would spare hardly any block
 
 
-def reach_of(state: State) -> Reach | None:
+def window_of(state: State) -> Window | None:
     """None if the current pass borrows nothing. Whatever `reuse` now says, a clear finds what the run borrowed."""
     current, digest = state.current, state.current.planned.plan.settings_digest
     alike = [owner for owner in state.passes if owner.planned.plan.settings_digest == digest]
     borrowers = [p for p in alike if p.policy.reuse == "any" and any(r.borrowed_file for r in p.rounds)]
     seen_before = tuple((oldest_reused(owner), owner.ended_at) for owner in borrowers if owner.receipt)
     if current.policy.reuse != "any":
-        return Reach(inf, seen_before) if seen_before else None
-    return Reach(min(map(oldest_reused, [current, *borrowers])), seen_before)
+        return Window(inf, seen_before) if seen_before else None
+    return Window(min(map(oldest_reused, [current, *borrowers])), seen_before)
 
 
 def with_borrowed(
     space: Workspace, files: PlanFiles, found: Lookup, scratch: Path, *, may_store: bool = True
 ) -> tuple[Lookup, Path | None]:
     """The lookup, counting borrowed answers as reused, and the file of those. They replace stored failures too."""
-    if not (found.pending.count or found.reused_failures) or not (reach := reach_of(space.state)):
+    if not (found.pending.count or found.reused_failures) or not (window := window_of(space.state)):
         return found, None
     lenders, unknown = lenders_of(space, space.state.current.planned, may_store=may_store)
     for lender in unknown:
@@ -61,9 +66,7 @@ def with_borrowed(
             f"The answers under the settings {lender.digest} are not used. The records of the runs that bought them "
             "are gone, so it cannot be told what kind of answer they are."
         )
-    for lender in lenders if may_store else ():
-        absorb(space.work_dir, *lender)
-    file, count = _borrow(space, files, _lacking(files, found, scratch), lenders, reach, scratch)
+    file, count = _borrow(space, files, _lacking(files, found, scratch), lenders, window, scratch)
     if not count:
         return found, None
     return _without(found, Segment(Location.local(file)), count, scratch), file
@@ -79,13 +82,13 @@ def could_borrow(
         return 0
     try:
         lenders, _ = lenders_of(space, current.planned, may_store=may_store)
-        return _borrow(space, files, found.pending, lenders, Reach(oldest_reused(current)), scratch)[1]
+        return _borrow(space, files, found.pending, lenders, Window(oldest_reused(current)), scratch)[1]
     except RecordError:  # advice must not stop a run that needs none of those answers
         return 0
 
 
 def _borrow(
-    space: Workspace, files: PlanFiles, wanted: Pending, lenders: Sequence[Lender], reach: Reach, scratch: Path
+    space: Workspace, files: PlanFiles, wanted: Pending, lenders: Sequence[Lender], window: Window, scratch: Path
 ) -> tuple[Path, int]:
     answer_type = space.required_judge(space.state.current.planned)
     while lenders:
@@ -94,14 +97,14 @@ def _borrow(
         if wanted.count * len(lenders) <= _MOST_KEYS_HELD:
             held = list(asked)
             asked, tags = iter(held), pa.concat_arrays([key_tags(table["key"]) for table in held])
-        segments = {lender.digest: lender.segments(tags) for lender in lenders}
+        segments = [segment for lender in lenders for segment in lender.segments(tags)]
         try:
-            return borrow(asked, wanted.count, segments, reach, answer_type, scratch)
-        except MissingFile as error:  # merged or absorbed meanwhile
-            if error.file not in [segment.file for some in segments.values() for segment in some]:
-                raise
+            return look_up_earlier(asked, wanted.count * len(lenders), segments, window, answer_type, scratch)
+        except MissingFile as error:  # merged meanwhile
             if cache := next((one.cache for one in lenders if error.file.is_within(one.cache.folder)), None):
                 cache.drop_if_deleted(error.file)
+            else:
+                raise
     return scratch, 0
 
 
@@ -111,8 +114,8 @@ def _lacking(files: PlanFiles, found: Lookup, scratch: Path) -> Pending:
         return found.pending
     partitions, lacking = partitions_for(files.plan.rows), PendingWriter(scratch)
     failed = Spool(KEYS, scratch).add_by_key(_failures(found, ["key", "status"]), partitions)
-    for partition, requests in Spool(INDEX, scratch).add_by_key(files.keyed(INDEX.names), partitions):
-        lacking.add(rows_for(requests, failed.take(partition)["key"]))
+    for requests, keys in Spool(INDEX, scratch).add_by_key(files.keyed(INDEX.names), partitions).join(failed):
+        lacking.add(rows_for(requests, keys["key"]))
     for block in found.pending.blocks():
         lacking.add(block)
     return lacking.close()
@@ -127,13 +130,13 @@ def _without(found: Lookup, borrowed: Segment, count: int, scratch: Path) -> Loo
     """Take the borrowed requests out of the pending ones, and out of the reused failures."""
     partitions = partitions_for(found.pending.count + found.reused_failures)
 
-    def keep_others(tables: Iterator[pa.Table], schema: pa.Schema, keep: Callable[[pa.Table], None]) -> None:
+    def others(tables: Iterator[pa.Table], schema: pa.Schema) -> Iterator[pa.Table]:
         keys = Spool(KEYS, scratch).add_by_key(borrowed.blocks(["key"]), partitions)
-        for partition, table in Spool(schema, scratch).add_by_key(tables, partitions):
-            keep(table.filter(pc.invert(pc.is_in(table["key"], keys.take(partition)["key"].combine_chunks()))))
+        return Spool(schema, scratch).add_by_key(tables, partitions).anti_join(keys)
 
     writer = PendingWriter(scratch)
-    keep_others(found.pending.blocks(), INDEX, writer.add)
+    for block in others(found.pending.blocks(), INDEX):
+        writer.add(block)
     pending = writer.close()
     spared = found.pending.count - pending.count
     result = replace(found, pending=pending, reused=found.reused + spared)
@@ -142,55 +145,50 @@ def _without(found: Lookup, borrowed: Segment, count: int, scratch: Path) -> Loo
     with TableWriter(scratch / f"reused-{new_id()}.parquet", SEGMENT) as reused:
         for block in Segment(Location.local(found.reused_file)).blocks():
             reused.write(block.filter(pc.invert(is_failure(block))))
-        keep_others(_failures(found, SEGMENT.names), SEGMENT, reused.write)
+        for block in others(_failures(found, SEGMENT.names), SEGMENT):
+            reused.write(block)
     return replace(result, reused_file=reused.file, reused_failures=found.reused_failures - (count - spared))
 
 
 class Lender(NamedTuple):
-    old: OldFolder
     cache: Cache
 
     @property
     def digest(self) -> str:
-        return self.old.settings_digest
+        return self.cache.folder.name
 
     def segments(self, tags: pa.Array | None = None) -> list[Segment]:
-        # In this order, since answers move from the old folder to the cache.
-        old, catalog = self.old.segments(), self.cache.catalog.read()
-        segments = [*map(Segment, old), *(self.cache.narrowed(file, tags) for file in catalog.answers)]
-        return [segment for segment in segments if segment.only != ()]
+        return segments_of(self.cache, self.cache.catalog.read(), tags)
 
 
 def lender_at(space: Workspace, planned: Planned, digest: str) -> Lender:
-    return Lender(replace(space.old_folder(planned), settings_digest=digest), Cache(space.scope(planned) / digest))
+    return Lender(Cache(space.scope(planned) / digest))
 
 
 def lenders_of(space: Workspace, planned: Planned, *, may_store: bool) -> tuple[list[Lender], list[Lender]]:
     """The other caches that hold today's kind of answer, and those whose kind cannot be told."""
-    kinds, by_kind = Kinds(space.work_dir), defaultdict(list)
-    for digest in digests_in(space.scope(planned), space.old_folder(planned).scope):
+    alike, unknown, today = [], [], AnswerKind.of(planned.settings.generation)
+    for digest in digests_in(space.scope(planned)):
         if digest != planned.plan.settings_digest:
-            lender = lender_at(space, planned, digest)
-            catalog = lender.cache.catalog.read()
-            kind = kinds.remembered(*lender, catalog).kind if may_store else kinds.of(lender.old, catalog)
-            by_kind[kind].append(lender)
-    return by_kind[AnswerKind.of(planned.settings.generation)], by_kind[UNKNOWN]
+            catalog = (lender := lender_at(space, planned, digest)).cache.catalog.read()
+            if (kind := catalog.kind) == today:
+                alike.append(lender)
+            elif catalog.answers and (not kind or not kind.task or (kind.typed and not kind.question)):
+                unknown.append(lender)
+    return alike, unknown
 
 
-def record_kinds(space: Workspace) -> None:
-    """Before a ledger starts afresh: its passes of format version 1 are never committed, which would record them."""
-    for planned in (owner.planned for owner in space.state.passes if not all(turn.committed for turn in owner.turns)):
-        kind = AnswerKind.of(planned.settings.generation)
-        space.cache(planned).catalog.update(partial(Catalog.but, kind=kind))
+def digests_in(scope: Location) -> list[str]:
+    """The settings that have a cache in the scope."""
+    return sorted(filter(_DIGEST.fullmatch, {file.relative_to(scope).partition("/")[0] for file in scope.files()}))
 
 
-def record_loans(space: Workspace, owner: Pass, borrowed_file: Path, scratch: Path) -> None:
+def record_uses(space: Workspace, owner: Pass, borrowed_file: Path, scratch: Path) -> None:
     """Count borrowed answers as used where they are stored, so that a purge keeps them and an erasure finds them."""
     partitions, digests = partitions_for(owner.planned.plan.rows), []
-    blocks = StoredTable(Location.local(borrowed_file), "").blocks(LOANS.names)
-    loans, lent = Spool(LOANS, scratch).add_by_key(blocks, partitions), Spool(USES, scratch)
-    for partition, used in Spool(USES, scratch).add_by_key(uses_of(space, owner), partitions):
-        borrowed = loans.take(partition)
+    blocks = StoredTable(Location.local(borrowed_file), "").blocks(ORIGINS.names)
+    loans, lent = Spool(ORIGINS, scratch).add_by_key(blocks, partitions), Spool(USES, scratch)
+    for used, borrowed in Spool(USES, scratch).add_by_key(uses_of(space, owner), partitions).join(loans):
         found = rows_for(borrowed, used["key"])
         digests += [digest for digest in borrowed["lender"].unique().to_pylist() if digest not in digests]
         places = pc.index_in(found["lender"], pa.array(digests, pa.string()))

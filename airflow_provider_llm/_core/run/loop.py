@@ -17,7 +17,6 @@ from airflow_provider_llm._core.ledger.state import PartStatus, Pass, State
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.decisions import PartStep, PassStep, Start
-from airflow_provider_llm._core.run.earlier_caches import record_kinds
 from airflow_provider_llm._core.run.other_runs import Neighbours
 from airflow_provider_llm._core.run.parts import PartSteps
 from airflow_provider_llm._core.run.progress import ProgressWriter, note_cancelled
@@ -106,8 +105,6 @@ class Run:
             if last and step is Start.ATTACH:
                 deadline = last.deadline if by.is_retry_of(last.by) else event.deadline
                 event = Attached(pass_id=last.id, by=by, deadline=deadline)
-            if isinstance(event, Planned) and event.afresh:
-                record_kinds(space)
             if space.ledger.append(event):
                 break
         self.pass_id = event.pass_id

@@ -152,8 +152,7 @@ def commit(space: Workspace, turn: Turn) -> None:
 
 def _add(space: Workspace, turn: Turn, base: Catalog, *, merge: bool) -> bool:
     owner, holder = turn.owner, (turn.owner.id, turn.number)
-    # What format version 1 collected is among the stored answers already.
-    bought = [part.collected for part in turn.parts if part.collected and part.collected.segment.startswith("runs/")]
+    bought = [part.collected for part in turn.parts if part.collected]
     litter = tuple(
         OrphanedFiles(
             target=owner.planned.settings.target,

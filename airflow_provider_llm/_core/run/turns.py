@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -13,7 +14,15 @@ import pyarrow.compute as pc
 
 from airflow_provider_llm._core.cache.catalog import Catalog
 from airflow_provider_llm._core.cache.files import Segment
-from airflow_provider_llm._core.cache.lookup import Lookup, Pending, PendingWriter, Visibility, look_up, tags_of
+from airflow_provider_llm._core.cache.lookup import (
+    Lookup,
+    Pending,
+    PendingWriter,
+    Visibility,
+    look_up,
+    segments_of,
+    tags_of,
+)
 from airflow_provider_llm._core.contract.backend import BatchBackend, Limits
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.prices import dollars, total
@@ -22,7 +31,7 @@ from airflow_provider_llm._core.ledger.events import Found, Planned, Prediction,
 from airflow_provider_llm._core.ledger.state import Pass, Turn
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.budget import budget_problem
-from airflow_provider_llm._core.run.earlier_caches import could_borrow, record_loans, with_borrowed
+from airflow_provider_llm._core.run.earlier_caches import could_borrow, record_uses, with_borrowed
 from airflow_provider_llm._core.run.partition import PartCutter
 from airflow_provider_llm._core.run.reservations import Share, awaited_reservations, reserve, saved_by, share_out
 from airflow_provider_llm._core.run.workspace import Workspace
@@ -33,65 +42,119 @@ from airflow_provider_llm._core.storage.tables import MissingFile
 
 log = logging.getLogger(__name__)
 
-_BORROWED = ".borrowed.parquet"
+_EARLIER = ".borrowed.parquet"
 
 _LAST_SETTINGS = "last-settings.json"
 
 
+class _Stored(NamedTuple):
+    lookup: Lookup
+    earlier_answers: Path | None  # those that other settings gave
+    catalog: Catalog
+
+
+@dataclass(frozen=True)
+class TurnPlan:
+    """Where a turn gets each answer: from the cache, from a classifier, from another run or from the service."""
+
+    pass_id: str
+    number: int
+    round: int
+    stored: _Stored
+    choice: Choice
+    wanted: int  # the pending requests that the classifier leaves
+    share: Share
+    reserved: bool
+    changed: tuple[str, ...]  # settings
+
+    @property
+    def is_whole_table(self) -> bool:
+        found = self.stored.lookup
+        return self.number == 1 and not found.reused and not self.share.awaited and self.wanted == found.pending.count
+
+    def files(self) -> dict[str, tuple[str, Path]]:
+        """By the record's field. The run keeps its own copy of what it reuses, so that no purge takes that away."""
+        found = self.stored.lookup
+        files = {
+            "reused_file": (f"reused/{new_id()}.parquet", found.reused_file if found.reused else None),
+            "awaited_file": (f"parts/{new_id()}.awaited.parquet", self.share.awaited_keys),
+            "borrowed_file": (f"reused/{new_id()}{_EARLIER}", self.stored.earlier_answers),
+            "predicted_file": (f"bought/{new_id()}.predicted.parquet", self.choice.predictions),
+        }
+        return {field: (name, file) for field, (name, file) in files.items() if file}
+
+    def refused(self, reason: str) -> RoundOpened:
+        return self._record(parts=(), cut_short=True, refusal=reason)
+
+    def opened(self, **stored: Any) -> RoundOpened:
+        others = {"awaited": self.share.awaited, "holders": self.share.holders}
+        prediction = {"partial": not self.choice.is_last, "prediction": self.choice.report}
+        return self._record(changed=self.changed, **others, **prediction, **stored)
+
+    def _record(self, **facts: Any) -> RoundOpened:
+        lookup, pending = self.stored.lookup, self.stored.lookup.pending.count
+        found = Found(
+            stored=lookup.reused, failures=lookup.reused_failures, pending=pending, withheld=pending - self.wanted
+        )
+        return RoundOpened(
+            pass_id=self.pass_id, number=self.round, turn=self.number, reserved=self.reserved, found=found, **facts
+        )
+
+
 def open_turn(space: Workspace, current: Pass) -> None:
     """Reuse what is stored, leave to other runs what they are buying, and cut the rest into parts."""
-    planned, files = current.planned, space.plan_files(current.planned)
-    opened = RoundOpened(pass_id=current.id, number=len(current.rounds) + 1, turn=len(current.turns) + 1, parts=())
+    planned = current.planned
     with scratch_folder() as scratch:
-        found, seen = find_answers(space, current, files, scratch)
-        found, borrowed = with_borrowed(space, files, found, scratch)
-        choice = _choose(space, current, files, found, scratch)
-        reserved = wanted = choice.among(found.pending, scratch)
-        share = Share(wanted, 0, ())
-        if reserved.count:
-            opened = opened.model_copy(update={"reserved": True})
-            catalog, earlier = reserve(space, current, opened.turn, reserved, seen, scratch)
-            if catalog.answers != seen.answers and current.policy.reuse:  # a holder let go between the two
-                found, _ = find_answers(space, current, files, scratch)
-                found, borrowed = with_borrowed(space, files, found, scratch)
-                wanted = choice.among(found.pending, scratch)
-            share = share_out(space, wanted, reserved, earlier if current.policy.reuse else [], scratch)
-        changed = changed_settings(space, planned) if found.pending.count and opened.turn == 1 else ()
-        warn_of_buying_again(could_borrow(space, files, found, changed, scratch), changed)
-        counts = {"stored": found.reused, "failures": found.reused_failures, "pending": found.pending.count}
-        opened = opened.model_copy(update={"found": Found(**counts, withheld=found.pending.count - wanted.count)})
+        turn = _plan_turn(space, current, scratch)
         try:
-            whole_table = (
-                opened.turn == 1 and not found.reused and not share.awaited and wanted.count == found.pending.count
-            )
-            cutter = first_parts(space, planned, share.ours, scratch, whole_table=whole_table, turn=opened.turn)
-            if problem := budget_problem(space.state, planned, cutter.parts, space.elsewhere(), changed):
-                raise InputError(f"Nothing {'more ' if space.state.collected(current) else ''}was sent. {problem}")
+            cutter = _parts_within_budget(space, current, turn, scratch)
         except InputError as error:
-            space.ledger.append(opened.model_copy(update={"cut_short": True, "refusal": str(error)}))
+            space.ledger.append(turn.refused(str(error)))
             raise
-        reused_file = f"reused/{new_id()}.parquet" if found.reused else None
-        if reused_file:
-            # The run keeps its own copy, so that neither a purge nor reuse_for can take them from it.
-            (space.folder / reused_file).upload(found.reused_file)
-        facts = {"reused_file": reused_file, "changed": changed, "awaited": share.awaited, "holders": share.holders}
-        if share.awaited_keys:
-            facts["awaited_file"] = name = f"parts/{new_id()}.awaited.parquet"
-            (space.folder / name).upload(share.awaited_keys)
-        if borrowed:
-            facts["borrowed_file"] = name = f"reused/{new_id()}{_BORROWED}"
-            record_loans(space, current, borrowed, scratch)
-            (space.folder / name).upload(borrowed)
-        opened = opened.model_copy(update={"partial": not choice.is_last, "prediction": choice.report})
-        if choice.predictions:
-            facts["predicted_file"] = name = f"bought/{new_id()}.predicted.parquet"
-            (space.folder / name).upload(choice.predictions)
-        opened = opened.model_copy(update={"parts": space.store_parts(cutter), **facts})
+        if turn.stored.earlier_answers:
+            record_uses(space, current, turn.stored.earlier_answers, scratch)
+        names = {}
+        for field, (name, file) in turn.files().items():
+            (space.folder / name).upload(file)
+            names[field] = name
+        opened = turn.opened(parts=space.store_parts(cutter), **names)
     if space.ledger.append(opened):
         if opened.turn == 1:
             remember_settings(space, planned)
-            log_lookup(planned, found, changed)
+            log_lookup(planned, turn.stored.lookup, turn.changed)
         announce_round(current, job_limits(space, planned))
+
+
+def _plan_turn(space: Workspace, current: Pass, scratch: Path) -> TurnPlan:
+    files, number, round_ = space.plan_files(current.planned), len(current.turns) + 1, len(current.rounds) + 1
+    stored = _find_stored(space, current, files, scratch)
+    choice = _choose(space, current, files, stored.lookup, scratch)
+    reserved = wanted = choice.among(stored.lookup.pending, scratch)
+    share = Share(wanted, 0, ())
+    if reserved.count:
+        catalog, earlier = reserve(space, current, number, reserved, stored.catalog, scratch)
+        if catalog.answers != stored.catalog.answers and current.policy.reuse:  # a holder let go between the two
+            stored = _find_stored(space, current, files, scratch)
+            wanted = choice.among(stored.lookup.pending, scratch)
+        share = share_out(space, wanted, reserved, earlier if current.policy.reuse else [], scratch)
+    changed = changed_settings(space, current.planned) if stored.lookup.pending.count and number == 1 else ()
+    warn_of_buying_again(could_borrow(space, files, stored.lookup, changed, scratch), changed)
+    return TurnPlan(current.id, number, round_, stored, choice, wanted.count, share, bool(reserved.count), changed)
+
+
+def _find_stored(
+    space: Workspace, current: Pass, files: PlanFiles, scratch: Path, visibility: Visibility | None = None
+) -> _Stored:
+    found, catalog = find_answers(space, current, files, scratch, visibility)
+    return _Stored(*with_borrowed(space, files, found, scratch), catalog)
+
+
+def _parts_within_budget(space: Workspace, current: Pass, turn: TurnPlan, scratch: Path) -> PartCutter:
+    planned = current.planned
+    cutter = first_parts(space, planned, turn.share.ours, scratch, whole_table=turn.is_whole_table, turn=turn.number)
+    if problem := budget_problem(space.state, planned, cutter.parts, space.elsewhere(), turn.changed):
+        raise InputError(f"Nothing {'more ' if space.state.collected(current) else ''}was sent. {problem}")
+    return cutter
 
 
 def _choose(space: Workspace, current: Pass, files: PlanFiles, found: Lookup, scratch: Path) -> Choice:
@@ -101,8 +164,7 @@ def _choose(space: Workspace, current: Pass, files: PlanFiles, found: Lookup, sc
 
     def never_predicted() -> Pending:
         visibility = replace(Visibility.of(space.state), min_agreement=0.0)
-        unpredicted, _ = find_answers(space, current, files, scratch, visibility)
-        return with_borrowed(space, files, unpredicted, scratch)[0].pending
+        return _find_stored(space, current, files, scratch, visibility).lookup.pending
 
     return Predictor(space, files, scratch).choose(found, never_predicted)
 
@@ -167,16 +229,14 @@ def find_answers(
         for p in earlier
         if not p.compacted
         for file in space.answer_files(p)
-        # What was borrowed is looked up again, so that only a pass that may borrow gets it.
-        if file.is_within(space.folder) and not file.name.endswith(_BORROWED)
+        # What other settings gave is looked up again, so that only a pass with reuse="any" gets it.
+        if file.is_within(space.folder) and not file.name.endswith(_EARLIER)
     ]
     while True:
-        # In this order, since answers move from the old folder to the cache.
-        old, catalog = space.old_folder(planned).segments(), cache.catalog.read()
+        catalog = cache.catalog.read()
         tags = tags_of(files) if any(file.indexed for file in catalog.answers) else None
-        shared = [*map(Segment, old), *(cache.narrowed(file, tags) for file in catalog.answers)]
         saved = [file for held in awaited_reservations(current, catalog) for file in saved_by(held, space.work_dir)]
-        shared = [segment for segment in shared if segment.only != ()] + list(map(Segment, saved))
+        shared = [*segments_of(cache, catalog, tags), *map(Segment, saved)]
         try:
             found = look_up(
                 files,
@@ -194,7 +254,7 @@ def find_answers(
                 continue  # merged, or committed
             elif error.file in [segment.file for segment in own]:
                 own = [segment for segment in own if segment.file != error.file]  # its answers are in the cache too
-            elif error.file not in old or error.file in space.answer_files(current):
+            else:
                 raise
         else:
             return found, catalog
@@ -241,7 +301,7 @@ def changed_settings(space: Workspace, planned: Planned) -> tuple[str, ...]:
     """The settings that differ from the last run in this scope. Only ever used to explain."""
     if space.is_variant:
         return ()
-    data = (space.scope(planned) / _LAST_SETTINGS).read() or (space.old_folder(planned).scope / _LAST_SETTINGS).read()
+    data = (space.scope(planned) / _LAST_SETTINGS).read()
     try:
         before = msgspec.json.decode(data or b"")["digests"]
     except (msgspec.DecodeError, KeyError, TypeError):
@@ -250,7 +310,7 @@ def changed_settings(space: Workspace, planned: Planned) -> tuple[str, ...]:
 
 
 def last_cache(space: Workspace, planned: Planned) -> str | None:
-    """The settings digest of the last run in this scope. Format version 1 did not note it."""
+    """The settings digest of the last run in this scope."""
     return last_noted(space.scope(planned), "shelf")
 
 

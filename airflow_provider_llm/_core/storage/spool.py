@@ -1,4 +1,4 @@
-"""Tables dealt into numbered partitions. This is how any number of rows is joined or sorted in bounded memory."""
+"""Tables split into numbered partitions. This is how any number of rows is joined or sorted in bounded memory."""
 
 from __future__ import annotations
 
@@ -73,6 +73,16 @@ class Spool:
         for partition in sorted({*self._held, *self._spilt}):
             yield partition, self.take(partition)
 
+    def join(self, other: Spool) -> Iterator[tuple[pa.Table, pa.Table]]:
+        """Each partition, with that of `other` which holds the same keys."""
+        for partition, table in self:
+            yield table, other.take(partition)
+
+    def anti_join(self, other: Spool) -> Iterator[pa.Table]:
+        """The rows whose key `other` lacks."""
+        for table, others in self.join(other):
+            yield table.filter(pc.invert(has_key_in(table, others)))
+
     def _spill(self) -> None:
         for partition, tables in self._held.items():
             with self._file(partition).open("ab") as file:
@@ -84,6 +94,10 @@ class Spool:
 
     def _file(self, partition: int) -> Path:
         return self._stem.with_suffix(f".{partition}")
+
+
+def has_key_in(table: pa.Table, others: pa.Table) -> pa.ChunkedArray:
+    return pc.is_in(table["key"], others["key"].combine_chunks())
 
 
 def partitions_for(rows: int) -> int:

@@ -75,6 +75,6 @@ def test_a_writer_that_is_told_to_stop_gives_up_waiting(claims):
 
 
 def test_the_claim_of_a_newer_release_is_not_taken_over(claims):
-    claims.file(1).write(b'{"format_version": 2}')
+    claims.records.file(1).write(b'{"format_version": 2}')
     with pytest.raises(RecordError, match="newer"):
         claims.take(HandClock(), leased)
