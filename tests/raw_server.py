@@ -70,9 +70,14 @@ class AccessTo:
         return boto3.client(service, endpoint_url=self._url, verify=self._verify, config=config)
 
 
-def caller(service, access, model="amazon.nova-lite-v1:0", **options):
+def connected(service, access, model="amazon.nova-lite-v1:0", **options):
     backend = open_backend(access, Target(service=service, model=model, conn_id="c", options=options), Generation())
     if service == "bentoml":
         backend._method = Method("answer", TEXT, "application/json", "/answer")
     backend.connect()
+    return backend
+
+
+def caller(*arguments, **options):
+    backend = connected(*arguments, **options)
     return lambda text="hello": backend.send([Request("r1", None, text)])

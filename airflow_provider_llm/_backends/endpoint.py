@@ -5,16 +5,16 @@ from __future__ import annotations
 import ssl
 import threading
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar
 
 import httpx
 import msgspec
 from pydantic import Field
 
-from airflow_provider_llm._backends.deadlines import within
 from airflow_provider_llm._backends.http import (
     base_url,
     client_settings,
@@ -23,8 +23,8 @@ from airflow_provider_llm._backends.http import (
     status_error,
     transport_error,
 )
-from airflow_provider_llm._core.contract.backend import Access, Backend, Connection, HttpFacts
-from airflow_provider_llm._core.contract.errors import InputError
+from airflow_provider_llm._core.contract.backend import GRACE_SECONDS, Access, Backend, Connection, HttpFacts
+from airflow_provider_llm._core.contract.errors import InputError, TransientError
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Generation, Strict, Target, checked
@@ -77,6 +77,10 @@ class Endpoint(Backend):
         url = endpoint_name(self.url)
         return {"endpoint": self.options.endpoint_name or url, "model": self.target.model}
 
+    @property
+    def call_seconds(self) -> float:
+        return self.options.timeout
+
     def connect(self) -> None:
         assert self._client_arguments
 
@@ -85,12 +89,18 @@ class Endpoint(Backend):
             return self.ask(requests)
 
     def request(self, method: str, url: str, **arguments: Any) -> httpx.Response:
-        """Takes httpx's arguments. Any reply but a success is raised as one of our errors."""
+        """Takes httpx's arguments. Any reply but a success is raised as one of our errors.
+
+        A `timeout` bounds the whole call. It is for those that the engine does not time, such as probes.
+        """
         # A client for each thread: one pool's bookkeeping grows with the square of its connections.
         if not hasattr(self._threads, "client"):
             self._threads.client = httpx.Client(**self._client_arguments)
-        with within(arguments.get("timeout", self.options.timeout)), _transport_errors():
-            response = self._threads.client.request(method, _parsed(url), **arguments)
+        if seconds := arguments.get("timeout"):
+            arguments["timeout"] = _socket_timeouts(seconds)
+        with _transport_errors():
+            call = partial(self._threads.client.request, method, _parsed(url), **arguments)
+            response = _within(seconds, call) if seconds else call()
         cookies = response.cookies.jar if "set-cookie" in response.headers else ()  # even an empty jar is slow to make
         self.last_reply = HttpFacts(response.status_code, response.headers, cookies)
         if response.is_success:
@@ -124,9 +134,29 @@ class Endpoint(Backend):
             "verify": ssl.create_default_context(cafile=verify)
             if isinstance(verify, str)
             else httpx.create_ssl_context(verify),
-            "timeout": httpx.Timeout(self.options.timeout, connect=min(10.0, self.options.timeout)),
+            "timeout": _socket_timeouts(self.options.timeout),
             **client_settings(self.url),
         }
+
+
+def _socket_timeouts(seconds: float) -> httpx.Timeout:
+    return httpx.Timeout(seconds, connect=min(10.0, seconds))
+
+
+def _within(seconds: float, call: Callable[[], httpx.Response]) -> httpx.Response:
+    reply: Future[httpx.Response] = Future()
+
+    def work() -> None:
+        try:
+            reply.set_result(call())
+        except BaseException as error:
+            reply.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()  # an executor would wait for it when the process ends
+    try:
+        return reply.result(seconds + GRACE_SECONDS)
+    except TimeoutError:
+        raise TransientError(f"The call timed out after {seconds:g} s.") from None
 
 
 @contextmanager

@@ -13,7 +13,6 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
-from airflow_provider_llm._backends.deadlines import bound_httpx
 from airflow_provider_llm._core.contract.backend import Connection
 from airflow_provider_llm._core.contract.errors import (
     AccessError,
@@ -98,7 +97,7 @@ def client_settings(url: str) -> dict[str, Any]:
     """Arguments for an httpx client that sends credentials to `url`'s origin alone, redirected or not."""
     for name in _HTTPX_NAMES:
         logging.getLogger(name).setLevel(logging.WARNING)  # or the task log gets a line for each row
-    return {"follow_redirects": True, "event_hooks": {"request": [_bare_elsewhere(url), bound_httpx]}}
+    return {"follow_redirects": True, "event_hooks": {"request": [_bare_elsewhere(url)]}}
 
 
 def _bare_elsewhere(url: str) -> Callable[[Any], None]:
@@ -152,8 +151,12 @@ def transport_error(error: BaseException) -> TransientError:
 
 
 def _googles_delay(error: Mapping[str, Any]) -> str | None:
-    found = re.search(r"'retryDelay': '([\d.]+)s'", str(error.get("details")))
-    return found[1] if found else None
+    """From the `RetryInfo` among an error's details, which says it as "37s"."""
+    details = error.get("details")
+    for detail in details if isinstance(details, list) else ():
+        if isinstance(detail, dict) and isinstance(delay := detail.get("retryDelay"), str):
+            return delay.removesuffix("s")
+    return None
 
 
 def _innermost(detail: Any) -> Any:

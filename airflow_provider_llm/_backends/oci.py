@@ -14,7 +14,6 @@ import httpx
 import msgspec
 from pydantic import Field, JsonValue
 
-from airflow_provider_llm._backends.deadlines import TIMED_OUT
 from airflow_provider_llm._backends.http import Rejected
 from airflow_provider_llm._backends.openai_compatible import CompatibleOptions, OpenAICompatible, ServerFacts
 from airflow_provider_llm._core.contract.backend import Access, Connection
@@ -104,13 +103,11 @@ class OCIDeployment(OpenAICompatible):
                 f"The deployment {self._id} answered {str(error).rstrip('.')}. Check that it is still ACTIVE, that it "
                 f"serves the model {self.target.model!r}, and that a policy lets you invoke it."
             ) from None
-        except TransientError as error:
-            if not str(error).startswith(TIMED_OUT):
-                raise
-            raise TransientError(
-                f"No answer in {self.options.timeout:g} s, and OCI allows {_MAX_SECONDS:g}. "
-                "Lower max_tokens or concurrency."
-            ) from None
+
+    def timed_out(self) -> TransientError:
+        return TransientError(
+            f"No answer in {self.call_seconds:g} s, and OCI allows {_MAX_SECONDS:g}. Lower max_tokens or concurrency."
+        )
 
     @cached_property
     def _deployment(self) -> Json:

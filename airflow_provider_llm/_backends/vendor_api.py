@@ -13,7 +13,6 @@ from urllib.parse import quote
 
 from pydantic import Field
 
-from airflow_provider_llm._backends.deadlines import within
 from airflow_provider_llm._backends.http import (
     Rejected,
     base_url,
@@ -88,14 +87,14 @@ class VendorApi(BatchBackend):
         assert self.client
 
     def send(self, requests: Sequence[Request]) -> list[Result]:
-        with row_level(), within(self._call_seconds), self.translated(on_demand=True):
+        with row_level(), self.translated(on_demand=True):
             results = self.ask(requests)
         if results and results[0].error_code == ACCOUNT_DISABLED:
             raise AccessError(results[0].error)
         return results
 
     @cached_property
-    def _call_seconds(self) -> float:
+    def call_seconds(self) -> float:
         stated = getattr(self.client, "timeout", None)  # a connection's arguments for the SDK override the option
         return stated if isinstance(stated, int | float) else self.options.timeout
 

@@ -16,10 +16,8 @@ from urllib.parse import urlsplit
 import msgspec
 from botocore.config import Config
 
-from airflow_provider_llm._backends.aws_deadlines import bound_botocore
 from airflow_provider_llm._backends.bedrock.errors import translated
 from airflow_provider_llm._backends.bedrock.options import DEFAULT_LIMITS, BedrockBodies, BedrockOptions
-from airflow_provider_llm._backends.deadlines import within
 from airflow_provider_llm._backends.http import Rejected, cause_in, row_level, try_all
 from airflow_provider_llm._core.contract.backend import Access, BatchBackend, HttpFacts, Limits, Submission
 from airflow_provider_llm._core.contract.errors import AccessError, InputError, LLMError, NoBatch, TransientError
@@ -78,6 +76,10 @@ class Bedrock(BatchBackend):
     def wire(self) -> str:
         return self._bodies.wire
 
+    @property
+    def call_seconds(self) -> float:
+        return self.options.timeout
+
     def list_price(self) -> Price | None:
         return list_price("aws", re.sub(r"^arn:.*:(inference-profile|foundation-model)/", "", self.target.model))
 
@@ -92,7 +94,7 @@ class Bedrock(BatchBackend):
         body = self._bodies.build(request)
         with row_level():
             try:
-                with within(self.options.timeout), translated(on_demand=True):
+                with translated(on_demand=True):
                     if self._bodies.invocation_type == "Converse":
                         reply = client.converse(modelId=model, **converse.with_raw_bytes(body))
                     else:
@@ -244,16 +246,13 @@ class Bedrock(BatchBackend):
         if (service, region) not in self._clients:
             on_demand = service == "bedrock-runtime"
             with translated():
-                client = self.access.aws_client(
+                self._clients[service, region] = self.access.aws_client(
                     self.target.conn_id,
                     service,
                     region=region,
                     verify=self.options.verify,
                     config=_runtime_config(self.options.timeout) if on_demand else _CONFIGS[service],
                 )
-            if on_demand:
-                bound_botocore(client)
-            self._clients[service, region] = client
         return self._clients[service, region]
 
     def _expects_known_shape(self, model: str, invocation_type: str | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -66,6 +67,11 @@ class BentoML(Endpoint):
     def encode(self, request: Request) -> bytes:
         return body_for(self._method_once_ready(), [request], self.generation.request_params).content
 
+    @property
+    def call_seconds(self) -> float:
+        """Each call is bounded here instead, so that a wait in quarantine is not timed and a slow call leaves it."""
+        return math.inf
+
     def connect(self) -> None:
         # No call is made here. The engine reconnects during an outage, and only `send` may report one.
         super().connect()
@@ -99,7 +105,9 @@ class BentoML(Endpoint):
             value, self.last_reply = self._grpc.call(method, body, self.options.timeout)
             return value
         headers = {"content-type": body.media_type}
-        reply = self.request("POST", self.url + method.route, content=body.content, headers=headers)
+        reply = self.request(
+            "POST", self.url + method.route, content=body.content, headers=headers, timeout=self.options.timeout
+        )
         media_type = reply.headers.get("content-type", method.gives).partition(";")[0]
         if media_type == JSON:
             return msgspec.json.decode(reply.content)

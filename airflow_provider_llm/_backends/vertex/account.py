@@ -20,7 +20,6 @@ from google.auth.transport.requests import Request
 from google.oauth2 import service_account
 from google.oauth2.credentials import Credentials as AccessToken
 
-from airflow_provider_llm._backends.deadlines import allowed
 from airflow_provider_llm._backends.vendor_api import unless_gone
 from airflow_provider_llm._core.contract.backend import Connection
 from airflow_provider_llm._core.contract.errors import AccessError, InputError, Unreachable
@@ -60,12 +59,12 @@ class GoogleAccount:
             credentials = credentials.with_quota_project(payer)
         return credentials
 
-    def headers(self) -> dict[str, str]:
+    def headers(self, seconds: float = _TOKEN_SECONDS) -> dict[str, str]:
         """For one call, with a token that is still good."""
         headers: dict[str, str] = {}
         with self._refreshing, _translated():
             if not self.credentials.valid:
-                self.credentials.refresh(_BoundedRequest())
+                self.credentials.refresh(_BoundedRequest(min(seconds, _TOKEN_SECONDS)))
             self.credentials.apply(headers)
         return headers
 
@@ -95,10 +94,14 @@ class GoogleAccount:
 
 
 class _BoundedRequest(Request):
-    """google-auth would wait two minutes for a token, whatever time the call has left."""
+    """google-auth would wait two minutes for a token, however soon the call must end."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self._seconds = seconds
 
     def __call__(self, *arguments: Any, timeout: float | None = None, **named: Any) -> Any:
-        return super().__call__(*arguments, **named | {"timeout": allowed(timeout or _TOKEN_SECONDS)})
+        return super().__call__(*arguments, **named | {"timeout": min(timeout or self._seconds, self._seconds)})
 
 
 def _from_key(field: str, value: Any, scopes: list[str]) -> tuple[Any, str | None]:

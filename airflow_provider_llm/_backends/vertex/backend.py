@@ -17,7 +17,6 @@ import httpx
 import msgspec
 from pydantic import Field, field_validator
 
-from airflow_provider_llm._backends.deadlines import bound_httpx
 from airflow_provider_llm._backends.http import (
     Rejected,
     cause_in,
@@ -109,7 +108,7 @@ class Vertex(VendorApi):
         logging.getLogger("httpx").setLevel(logging.WARNING)  # or the task log gets a line for each row
         # It calls several of Google's hosts, and follows no redirect, so the token reaches no other.
         limits = httpx.Limits(max_connections=None)
-        return httpx.Client(verify=_tls_context(), limits=limits, event_hooks={"request": [bound_httpx]})
+        return httpx.Client(verify=_tls_context(), limits=limits)
 
     def connect(self) -> None:
         assert self.client
@@ -302,7 +301,7 @@ class Vertex(VendorApi):
     def _exchange(
         self, method: str, url: str, *, on_demand: bool = False, headers: Any = None, **arguments: Any
     ) -> Iterator[httpx.Response]:
-        headers = self._account.headers() | (headers or {})
+        headers = self._account.headers(self.options.timeout) | (headers or {})
         with self.translated(), self.client.stream(method, url, headers=headers, **arguments) as reply:
             self.last_reply = HttpFacts(reply.status_code, reply.headers, reply.cookies.jar)
             if not reply.is_success:

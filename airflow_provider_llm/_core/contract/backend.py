@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 from pydantic import Field, model_validator
 
-from airflow_provider_llm._core.contract.errors import InputError, LLMError
+from airflow_provider_llm._core.contract.errors import InputError, LLMError, TransientError
 from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
 from airflow_provider_llm._core.contract.prices import Price
 from airflow_provider_llm._core.contract.requests import Request, Splice
@@ -23,6 +23,9 @@ from airflow_provider_llm._core.contract.sql import Database
 if TYPE_CHECKING:
     from airflow_provider_llm._core.parsing.types import AnswerType
     from airflow_provider_llm._core.storage.locations import Location
+
+# Before a call is abandoned, the SDK's own timeout gets this much longer: it knows whether the call was ever sent.
+GRACE_SECONDS = 0.25
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,6 +129,14 @@ class Backend(ABC):
     def wire(self) -> str:
         """Names the form that requests take. One that was rejected is tried again when this changes."""
         return ""
+
+    @property
+    def call_seconds(self) -> float:
+        """How long the engine waits for one `send`. An SDK's timeout bounds only each wait on the socket."""
+        return math.inf
+
+    def timed_out(self) -> TransientError:
+        return TransientError(f"The call timed out after {self.call_seconds:g} s.")
 
     def answer_type(self) -> AnswerType | None:
         """The type of a task that only this service has."""

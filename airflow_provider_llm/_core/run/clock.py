@@ -41,6 +41,10 @@ class Clock:
     def now(self) -> float:
         return self._machine_time() + self._correction
 
+    def monotonic(self) -> float:
+        """For durations, which a correction of the time must not stretch."""
+        return time.monotonic()
+
     @property
     def started_at(self) -> float:
         """Each try has a clock of its own."""

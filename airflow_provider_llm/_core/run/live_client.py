@@ -9,10 +9,10 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
 from airflow_provider_llm._core.cache.files import BAD_REPLY, NO_REPLY
-from airflow_provider_llm._core.contract.backend import Backend
+from airflow_provider_llm._core.contract.backend import GRACE_SECONDS, Backend
 from airflow_provider_llm._core.contract.errors import (
     Busy,
     LLMError,
@@ -38,13 +38,14 @@ _MAX_SERVER_ERRORS = 50
 _BUSY_PATIENCE_SECONDS = 900.0
 
 Answered = list[tuple[Request, Result]]
+_Reply = list[Result] | BaseException | None  # None if the call was not sent
 
 
 class AllRejected(LLMError):
     """The first calls all failed alike, for a reason that is not known to be their rows' own."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Call:
     requests: list[Request]
     declines: int = 0
@@ -53,6 +54,9 @@ class _Call:
 
 class LiveEngine:
     """Sends each request once. Only a call that surely had no effect is repeated.
+
+    A call that outlasts the back end's `call_seconds` is abandoned: it fails as one that may have been billed, another
+    thread takes its place, and its reply is dropped if it ever comes.
 
     `known_good` says that the endpoint has answered before, so that errors are blamed on their rows.
     """
@@ -76,9 +80,10 @@ class LiveEngine:
         self._first_pause = min(policy.poll_interval, 1.0) / 2
         self._window = float(self._concurrency)
         self._calls: queue.SimpleQueue[_Call | None] = clock.mailbox()
-        self._replies: queue.SimpleQueue[tuple[_Call, list[Result] | BaseException | None]] = clock.mailbox()
+        self._replies: queue.SimpleQueue[tuple[_Call, _Reply]] = clock.mailbox()
         self._again: deque[_Call] = deque()
-        self._threads = self.in_flight = 0
+        self._sent_at: dict[_Call, float] = {}  # the calls in flight, oldest first
+        self._threads = self._abandoned = 0
         self._pauses = self._pauses_in_a_row = self._server_errors = 0
         self._paused_until = 0.0
         self._last_answer = clock.now()
@@ -102,6 +107,10 @@ class LiveEngine:
                 else:  # reading the request took so long that the caller's leave has run out
                     self._again.appendleft(call)
             yield self._receive()
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._sent_at)
 
     @property
     def held_back(self) -> bool:
@@ -158,8 +167,8 @@ class LiveEngine:
         # A start that is a moment late does not push back those after it.
         self._next_start = max(self._next_start, self._clock.now() - 0.02) + self._spacing(call)
         call.pause = self._pauses
-        self.in_flight += 1
-        if self._threads < self.in_flight:
+        self._sent_at[call] = self._clock.monotonic()
+        if self._threads < self.in_flight + self._abandoned:
             self._threads += 1
             self._clock.spawn(self._work)
         self._calls.put(call)
@@ -168,7 +177,7 @@ class LiveEngine:
         while (call := self._calls.get()) is not None:
             try:
                 # Asked again at the last moment, since the process may have been paused since the call was queued.
-                allowed = self._clock.now() < self.allowed_until
+                allowed = self._clock.now() < self.allowed_until and call in self._sent_at
                 self._replies.put((call, self._backend.send(call.requests) if allowed else None))
             except BaseException as error:
                 self._replies.put((call, error))
@@ -183,13 +192,27 @@ class LiveEngine:
         try:
             reply = self._replies.get(timeout=max(0.0, until_due) if until_due > 0 or has_room else _TICK_SECONDS)
             while True:
-                self.in_flight -= 1
-                answered += zip(reply[0].requests, self._settle(*reply), strict=False)
+                if reply[0] in self._sent_at:
+                    answered += self._end(*reply)
+                else:
+                    self._abandoned -= 1
                 reply = self._replies.get_nowait()
         except queue.Empty:
-            return answered
+            return answered + self._abandon_overdue()
 
-    def _settle(self, call: _Call, reply: list[Result] | BaseException | None) -> list[Result]:
+    def _abandon_overdue(self) -> Answered:
+        cutoff = self._clock.monotonic() - self._backend.call_seconds - GRACE_SECONDS
+        overdue = list(takewhile(lambda call: self._sent_at[call] < cutoff, self._sent_at))
+        self._abandoned += len(overdue)
+        return [pair for call in overdue for pair in self._end(call, self._backend.timed_out())]
+
+    def _end(self, call: _Call, reply: _Reply) -> Answered:
+        seconds = self._clock.monotonic() - self._sent_at.pop(call)
+        if type(reply) is TransientError and seconds >= self._backend.call_seconds:
+            reply = self._backend.timed_out()  # in the same words, whichever timeout came first
+        return list(zip(call.requests, self._settle(call, reply), strict=False))
+
+    def _settle(self, call: _Call, reply: _Reply) -> list[Result]:
         if reply is None:
             self._again.appendleft(call)
             return []

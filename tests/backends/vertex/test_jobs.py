@@ -12,7 +12,7 @@ from airflow_provider_llm._core.contract.errors import InputError
 from tests.backends.dripping import STARTS, Drip, assert_cut_off
 from tests.contract.submissions import OneSubmission
 from tests.harness import tickets
-from tests.raw_server import AccessTo, RawServer, caller
+from tests.raw_server import AccessTo, RawServer, connected
 
 
 class Spaced(BaseModel):
@@ -108,9 +108,7 @@ def test_an_unknown_count_is_no_total():
 def test_a_dripping_reply_is_cut_off(part):
     drip = Drip(STARTS[part])
     with RawServer(drip) as server:
-        assert_cut_off(
-            caller("vertex", AccessTo(server.url), "gemini-2.5-flash", timeout=0.3, project="p"), server, drip
-        )
+        assert_cut_off(connected("vertex", AccessTo(server.url), "gemini-2.5-flash", timeout=0.3, project="p"), drip)
 
 
 @pytest.mark.slow

@@ -20,6 +20,8 @@ class Simulated(Clock):
     def now(self):
         return self.seconds
 
+    monotonic = now
+
     def pause(self, seconds):
         self.seconds += seconds
 
@@ -68,6 +70,29 @@ def test_a_request_that_is_read_after_the_leave_has_run_out_waits_for_new_leave(
     engine.allowed_until = 1e9
     assert [result.text for some in ticks for _, result in some] == ["text"]
     engine.drain(0)
+
+
+def test_an_overdue_call_is_doubtful_gives_up_its_place_and_its_late_answer_is_dropped():
+    released, late_thread = threading.Event(), []
+
+    class Timed(Server):
+        call_seconds = 10
+
+    def first_hangs_until_the_third(server, texts):
+        if int(texts[0]) == 0:
+            late_thread.append(threading.current_thread())
+            server.clock.pause(11)
+            assert released.wait(20)
+        elif int(texts[0]) == 2:
+            released.set()
+
+    server = Timed(first_hangs_until_the_third)
+    results = server.run(200)
+    late_thread[0].join(20)
+    assert (results[0].error_code, results[0].error) == ("no_reply", "The call timed out after 10 s.")
+    assert [results[n].status for n in range(1, 200)] == ["ok"] * 199
+    assert sorted(map(int, server.answered)) == list(range(200))
+    assert not late_thread[0].is_alive()
 
 
 def test_concurrency_is_reached_and_never_passed():
