@@ -6,9 +6,9 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from airflow.providers.common.compat.sdk import AirflowException, AirflowFailException, AirflowTaskTimeout
 
@@ -24,6 +24,22 @@ log = logging.getLogger(__name__)
 
 Context = Mapping[str, Any]
 Step = TypeVar("Step", bound=Callable[..., Any])
+
+
+class Task(Protocol):
+    """What the steps need of an operator: its arguments, and the means to defer and to be stopped."""
+
+    _on_sigterm: Callable[[], None] | None
+    _has_begun: bool
+
+    @property
+    def executor(self) -> str | None: ...
+    @property
+    def execution_timeout(self) -> timedelta | None: ...
+    def _arguments(self) -> Mapping[str, Any]: ...
+    def _options(self) -> Any: ...
+    def get_template_env(self) -> Any: ...
+    def defer(self, *, trigger: Any, method_name: str) -> Any: ...
 
 
 def _instance(context: Context) -> Any:
@@ -81,12 +97,12 @@ def _reason_to_show(error: Exception, has_begun: bool) -> str | None:
     return str(error) if isinstance(error, LLMError) else f"{type(error).__name__} was raised. The task's log has more."
 
 
-def supervised(task: Stoppable, context: Context, handle: Handle, run: Run) -> AbstractContextManager[None]:
+def supervised(task: Stoppable | Task, context: Context, handle: Handle, run: Run) -> AbstractContextManager[None]:
     return all_supervised(task, context, [(handle, run)])
 
 
 @contextmanager
-def all_supervised(task: Stoppable, context: Context, runs: Sequence[tuple[Handle, Run]]) -> Iterator[None]:
+def all_supervised(task: Stoppable | Task, context: Context, runs: Sequence[tuple[Handle, Run]]) -> Iterator[None]:
     """While runs on one clock work: answer SIGTERM and execution_timeout, and name the jobs that a failure leaves."""
     run = runs[0][1]
     at_start = [(handle, one.current.by.id, one.current.policy.cancel_on_kill, one.space.state) for handle, one in runs]

@@ -1,4 +1,4 @@
-"""A table job in an Airflow task. Kept apart from the operator, so that parsing a DAG loads none of it."""
+"""A job in an Airflow task. Kept apart from the operators, so that parsing a DAG loads none of it."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from airflow_provider_llm._airflow.access import AirflowAccess, configured_work_dir, require_one_machine
-from airflow_provider_llm._airflow.arguments import TableTask
 from airflow_provider_llm._airflow.execution import (
     Context,
+    Task,
+    all_supervised,
     explained,
     logical_date,
     supervised,
@@ -20,29 +21,28 @@ from airflow_provider_llm._airflow.execution import (
     watch_of,
 )
 from airflow_provider_llm._airflow.handle import Handle
-from airflow_provider_llm._airflow.reporting import announce_run, leave_note, report_receipt
+from airflow_provider_llm._airflow.reporting import EVALUATION_XCOM, announce_run, leave_note, report_receipt
 from airflow_provider_llm._backends import backends
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.job import execute as steps
 from airflow_provider_llm._core.job.estimate import estimate_in_words
+from airflow_provider_llm._core.job.program import Bookmark
 from airflow_provider_llm._core.job.receipt import Outcome, Receipt
 from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.parsing.types import answer_type_for
 from airflow_provider_llm._core.planning.plan import Plan
 from airflow_provider_llm._core.run.loop import Run
+from airflow_provider_llm._core.run.waiting import Wait
 from airflow_provider_llm._core.storage.names import TaskRun
 from airflow_provider_llm.triggers.jobs import LLMJobsTrigger
 
-if TYPE_CHECKING:
-    from airflow_provider_llm.operators.table import LLMTableOperator
 
-
-def describe(task: TableTask) -> TableSpec:
+def describe(task: Task) -> TableSpec:
     return within_timeout(TableSpec.of(task._arguments()), task)
 
 
-def within_timeout(job: TableSpec, task: TableTask) -> TableSpec:
+def within_timeout(job: TableSpec, task: Task) -> TableSpec:
     # Airflow does not count deferred time against execution_timeout, so it becomes our deadline.
     if task.execution_timeout and task.execution_timeout < job.settings.policy.deadline:
         policy = job.settings.policy.model_copy(update={"deadline": task.execution_timeout})
@@ -52,10 +52,16 @@ def within_timeout(job: TableSpec, task: TableTask) -> TableSpec:
 
 class TaskRuntime(Runtime):
     def __init__(
-        self, task: TableTask, context: Context, *, defers: bool = False, handle: Handle | None = None
+        self,
+        task: Task,
+        context: Context,
+        job: TableSpec | None = None,
+        *,
+        defers: bool = False,
+        handle: Handle | None = None,
     ) -> None:
-        """`handle` is given on waking, when the run has been named already."""
-        self.job = describe(task)
+        """`job` is the task's own unless it is given. `handle` is given on waking, when the run has its name."""
+        self.job = job or describe(task)
         conn_id = self.job.settings.target.conn_id
         access = AirflowAccess(conn_id)
         work_dir = access.work_dir(handle.work_dir if handle else self.job.work_dir)
@@ -96,6 +102,36 @@ class TaskRuntime(Runtime):
             trigger = LLMJobsTrigger(wait.model_dump(mode="json"), watch_of(self._context, self.handle, run))
             self._task.defer(trigger=trigger, method_name="execute_complete")
 
+    def attending_stages(self, runs: Mapping[str, Run]) -> AbstractContextManager[None]:
+        handles = {name: self._handle_of(run).model_dump(mode="json") for name, run in runs.items()}
+        told = {"format_version": 1, "work_dir": self.work_dir.uri, "variants": handles}
+        self._context["ti"].xcom_push(EVALUATION_XCOM, told)
+        return all_supervised(self._task, self._context, [(self._handle_of(run), run) for run in runs.values()])
+
+    def defer_stages(self, wait: Wait, runs: Mapping[str, Run], notes: Mapping[str, Any]) -> None:
+        if self._defers:
+            stages = {
+                name: watch_of(self._context, self._handle_of(run), run) | {"job_ids": run.space.state.running_jobs}
+                for name, run in runs.items()
+            }
+            carried = {**notes, "handle": self.handle.model_dump(mode="json")}
+            trigger = LLMJobsTrigger(wait.model_dump(mode="json"), carried=carried, variants=stages)
+            self._task.defer(trigger=trigger, method_name="execute_complete")
+
+    def _handle_of(self, run: Run) -> Handle:
+        return self.handle.model_copy(update={"task": run.space.task, "output_column": self.job.table.output_column})
+
+
+def program_runtime(
+    task: Task, context: Context, job: TableSpec, event: Mapping[str, Any] | None
+) -> tuple[TaskRuntime, Bookmark | None]:
+    """`event` is that of the trigger which `defer_stages` made, on waking."""
+    handle = Handle.model_validate(event["carried"]["handle"]) if event else None
+    runtime = TaskRuntime(task, context, job, defers=task._options().deferrable, handle=handle)
+    if not event:
+        return runtime, None
+    return runtime, Bookmark({name: run["pass_id"] for name, run in event["variants"].items()}, event["carried"])
+
 
 class _Remembered:
     """Asks Airflow for each variable or connection once, not once for each row."""
@@ -121,7 +157,7 @@ class _Remembered:
 
 
 @explained
-def execute(task: LLMTableOperator, context: Context) -> Receipt:
+def execute(task: Task, context: Context) -> Receipt:
     runtime = TaskRuntime(task, context, defers=task._options().deferrable).announced()
     outcome = steps.execute(runtime.job, runtime)
     if not runtime.job.table.estimate_only:
@@ -131,7 +167,7 @@ def execute(task: LLMTableOperator, context: Context) -> Receipt:
 
 
 @explained
-def resume(task: LLMTableOperator, context: Context, event: dict[str, Any]) -> Receipt:
+def resume(task: Task, context: Context, event: dict[str, Any]) -> Receipt:
     handle = Handle.model_validate(event["run"]["handle"])
     runtime = TaskRuntime(task, context, defers=task._options().deferrable, handle=handle).announced()
     run = handle.open(answer_type_for(runtime.job.output_type), event["run"]["pass_id"])

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from airflow_provider_llm._calls.access import call_access
 from airflow_provider_llm._calls.run_table import takes
-from airflow_provider_llm._calls.runtime import EvaluationCallRuntime
+from airflow_provider_llm._calls.runtime import CallRuntime
 from airflow_provider_llm._core.contract.arguments import EvaluationCallArguments
 from airflow_provider_llm._core.contract.declarations import with_defaults
 from airflow_provider_llm._core.contract.evaluation import EvaluationJob
@@ -29,7 +29,7 @@ def evaluate(source: Any, **arguments: Any) -> Evaluation:
     """
     owner = EvaluationCallArguments
     job = EvaluationJob.of(owner, with_defaults(owner, {"source": source, **arguments}))
-    runtime = EvaluationCallRuntime(job.shared, call_access(job.shared.settings.target.conn_id), Console(stderr=True))
+    runtime = CallRuntime(job.shared, call_access(job.shared.settings.target.conn_id), Console(stderr=True), "evaluate")
     try:
         outcome = program.execute(job, runtime)
     except Overtaken:

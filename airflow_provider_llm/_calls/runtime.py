@@ -1,4 +1,4 @@
-"""A table job in a function call or a command: its name, its progress bar and its signals."""
+"""A job in a function call or a command: its name, its progress bar and its signals."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
@@ -18,7 +19,6 @@ from airflow_provider_llm._core.contract.backend import Access, Backends
 from airflow_provider_llm._core.contract.requests import digest
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.contract.sql import SQLTable
-from airflow_provider_llm._core.evaluation.runtime import EvaluationRuntime
 from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.ledger.events import Try
 from airflow_provider_llm._core.ledger.state import State, Turn
@@ -36,18 +36,25 @@ _NOTEBOOK_SECONDS = 0.2  # Jupyter drops a kernel's messages when they come too 
 
 class CallRuntime(Runtime):
     repeats = True
-    command = "run"
 
-    def __init__(self, job: TableSpec, access: Access, console: Console) -> None:
+    def __init__(
+        self, job: TableSpec, access: Access, console: Console, command: str = "run", task: TaskRun | None = None
+    ) -> None:
+        """With `task`, the run has that name, and is one piece of work for good."""
         work_dir = access.location(job.work_dir or default_work_dir())
         super().__init__(access, backends(access), work_dir, Try(id=new_id()))
         self._job, self._console, self._suffix = job, console, ""
+        self._command, self._task = command, task
+        if task:
+            self.repeats = False
 
     def step_aside(self) -> None:
         self._suffix = f"#{self.by.id}"
 
     def task_run(self, plan: Plan | None) -> TaskRun | None:
         """The same call is the same run, so repeating it finds the jobs that it left running."""
+        if self._task:
+            return self._task
         place, scope = self._job.destination, self._job.settings.policy.reuse_scope
         if place is not None and not isinstance(place, SQLTable):
             name = str(self.access.location(place))
@@ -55,26 +62,22 @@ class CallRuntime(Runtime):
             name = digest([plan.fingerprint, plan.settings_digest, scope])
         else:
             return None
-        return TaskRun(dag_id="airflow-llm", task_id=self.command, run_id=name + self._suffix)
+        return TaskRun(dag_id="airflow-llm", task_id=self._command, run_id=name + self._suffix)
 
     def attending(self, run: Run) -> AbstractContextManager[None]:
-        return self._watching(run)
+        return self.attending_stages({"": run})
 
     @contextmanager
-    def _watching(self, *runs: Run) -> Iterator[None]:
-        spaces = [run.space for run in runs]
+    def attending_stages(self, runs: Mapping[str, Run]) -> Iterator[None]:
+        spaces = [run.space for run in runs.values()]
         with progress_bar(self._console, *spaces), _stoppable(spaces[0].clock, [space.state for space in spaces]):
             yield
-
-
-class EvaluationCallRuntime(CallRuntime, EvaluationRuntime):
-    command = "evaluate"
 
     def backends_for(self, conn_id: str | None) -> Backends:
         return self.backends if conn_id == self._job.settings.target.conn_id else backends(call_access(conn_id))
 
-    def attending_all(self, runs: Mapping[str, Run]) -> AbstractContextManager[None]:
-        return self._watching(*runs.values())
+
+EvaluationCallRuntime = partial(CallRuntime, command="evaluate")
 
 
 @contextmanager

@@ -27,7 +27,7 @@ class LLMEvaluateOperator(TableTask, Deferrable, EvaluationArguments, constructo
     def execute_complete(self, context: Any, event: dict[str, Any]) -> dict[str, Any]:
         from airflow_provider_llm._airflow import evaluation
 
-        return evaluation.resume(self, context, event)
+        return evaluation.execute(self, context, event)
 
     def _check(self, arguments: dict[str, Any]) -> None:
         given: object = self.variants

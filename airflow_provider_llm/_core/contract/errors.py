@@ -103,3 +103,15 @@ def needs_extra(extra: str | None, why: str = "") -> Iterator[None]:
         raise InputError(
             f'{why} {error.name} is not installed. Install "airflow-provider-llm[{extra}]".'.lstrip()
         ) from None
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """An error says what it is about, and keeps its kind."""
+    try:
+        yield
+    except LLMError as error:
+        if type(error).__str__ is not LLMError.__str__:
+            raise InputError(f"{subject}: {error}") from None
+        error.args = (f"{subject}: {error}",)
+        raise

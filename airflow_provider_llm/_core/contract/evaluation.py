@@ -1,7 +1,7 @@
 """One checked description of an evaluation, which all three runtimes build."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
@@ -10,7 +10,7 @@ from pydantic import Field
 
 from airflow_provider_llm._core.contract.arguments import EvaluationArguments, JobArguments
 from airflow_provider_llm._core.contract.declarations import declared, with_defaults
-from airflow_provider_llm._core.contract.errors import InputError, LLMError
+from airflow_provider_llm._core.contract.errors import InputError, about
 from airflow_provider_llm._core.contract.settings import Strict
 from airflow_provider_llm._core.contract.spec import TableOptions, TableSpec, check_arguments, fields_of, is_place
 
@@ -45,7 +45,10 @@ class EvaluationJob:
     def of(cls, owner: type, arguments: Mapping[str, Any]) -> Self:
         """`arguments` are final values, with the defaults of `owner` filled in."""
         check_evaluation(arguments)
-        options, shared = fields_of(EvaluationOptions, arguments), TableSpec.of(arguments)
+        options, shared = (
+            fields_of(EvaluationOptions, arguments),
+            TableSpec.of({**arguments, "output_column": ANSWER_COLUMN}),
+        )
         if options.min_accuracy is not None and options.expected is None:
             raise InputError(NEEDS_EXPECTED)
         variants = {}
@@ -57,7 +60,7 @@ class EvaluationJob:
 
 def _answering(arguments: Mapping[str, Any]) -> TableSpec:
     kept = {name: value for name, value in arguments.items() if name not in _FOR_THE_FULL_RUN}
-    reuse = bool(TableSpec.of(arguments).settings.policy.reuse)  # "any" would borrow the other variants' answers
+    reuse = bool(TableSpec.of(arguments).settings.policy.reuse)  # "any" would take the other variants' answers
     return TableSpec.of(kept | _WHILE_EVALUATING | {"reuse": reuse})
 
 
@@ -101,13 +104,5 @@ def _refuse_incremental(arguments: Mapping[str, Any]) -> None:
         )
 
 
-@contextmanager
-def naming(variant: str) -> Iterator[None]:
-    """An error says which variant it is about, and keeps its kind."""
-    try:
-        yield
-    except LLMError as error:
-        if type(error).__str__ is not LLMError.__str__:
-            raise InputError(f"Variant {variant!r}: {error}") from None
-        error.args = (f"Variant {variant!r}: {error}",)
-        raise
+def naming(variant: str) -> AbstractContextManager[None]:
+    return about(f"Variant {variant!r}")

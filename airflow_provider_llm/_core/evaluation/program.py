@@ -1,39 +1,50 @@
-"""Runs an evaluation, from its description to its summary, behind any runtime."""
+"""An evaluation as a program: draw a sample, have the variants answer it side by side, and judge them."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from airflow_provider_llm._core.contract.errors import FinalError, InputError, LLMError
-from airflow_provider_llm._core.contract.evaluation import EvaluationJob, naming
+from airflow_provider_llm._core.contract.evaluation import ANSWER_COLUMN, EvaluationJob, naming
+from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.contract.words import counted
-from airflow_provider_llm._core.evaluation import variants as allowance
-from airflow_provider_llm._core.evaluation import variants as entering
-from airflow_provider_llm._core.evaluation.metrics import WrongRow, store_wrong_rows
-from airflow_provider_llm._core.evaluation.projection import Survey
+from airflow_provider_llm._core.evaluation.labels import check_fields, check_sample, is_labelled, label_columns
+from airflow_provider_llm._core.evaluation.metrics import Variant, VariantRun, WrongRow, marks_of, store_wrong_rows
+from airflow_provider_llm._core.evaluation.projection import (
+    FullRun,
+    Survey,
+    Usage,
+    estimate_in_words,
+    estimate_of,
+    full_run,
+    model_named,
+    projected_cost,
+    stored_results,
+)
 from airflow_provider_llm._core.evaluation.report import page, terminal_table
 from airflow_provider_llm._core.evaluation.report_folder import ReportFolder, labelling_sheet
-from airflow_provider_llm._core.evaluation.runtime import EvaluationRuntime
-from airflow_provider_llm._core.evaluation.variants import Answered, answered, estimate_in_words, estimate_of
+from airflow_provider_llm._core.evaluation.sample import Sample, columns_read, draw, drawn_by, open_whole, spelled_as_in
 from airflow_provider_llm._core.evaluation.verdict import judge
-from airflow_provider_llm._core.job.execute import Overtaken, remove_working_files
-from airflow_provider_llm._core.job.inputs import open_run
+from airflow_provider_llm._core.job.inputs import Opened, plan_job, settings_of
+from airflow_provider_llm._core.job.program import Bookmark, Forecast, Program, Stage, run_program
 from airflow_provider_llm._core.job.receipt import Receipt
-from airflow_provider_llm._core.parsing.types import answer_type_for
-from airflow_provider_llm._core.run.loop import Run, name_leftovers
-from airflow_provider_llm._core.run.waiting import Wait
-from airflow_provider_llm._core.run.workspace import Workspace
+from airflow_provider_llm._core.job.runtime import Runtime
+from airflow_provider_llm._core.parsing.types import task_answer_type
+from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.sources.own_values import without_own
 from airflow_provider_llm._core.storage.locations import require_conditional_create
-from airflow_provider_llm._core.storage.scratch import scratch_folder, sweep_scratch
-from airflow_provider_llm._core.storage.tables import MissingFile
+from airflow_provider_llm._core.storage.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
+
+_NO_ROWS = "The source has no rows, so there is nothing to evaluate."
 
 
 class Findings(NamedTuple):
@@ -43,60 +54,21 @@ class Findings(NamedTuple):
     error: LLMError | None = None  # there is no best variant; to be raised once the summary is published
 
 
-def execute(job: EvaluationJob, runtime: EvaluationRuntime) -> Findings:
-    sweep_scratch()
-    try:
-        begun = _begin(job, runtime)
-    except Exception as error:
-        with suppress(Exception):  # the same fault may keep the ledgers from being read
-            tasks = filter(None, (own.task_run(None) for own in runtime.of_variants(job).values()))
-            name_leftovers(error, *(Workspace(runtime.work_dir, task, runtime.backends).state for task in tasks))
-        raise
-    return begun if isinstance(begun, Findings) else _go_on(job, runtime, *begun)
+class _Drawn(NamedTuple):
+    whole: Opened
+    sample: Sample
+    expected: str | dict[str, str] | None
+    warnings: list[str]
 
 
-def _begin(job: EvaluationJob, runtime: EvaluationRuntime) -> Findings | tuple[dict[str, Run], Survey]:
-    """An estimate ends here."""
-    if destination := ReportFolder.of(job, runtime):
-        destination.check(job.shared.source, runtime)
-    with scratch_folder() as scratch:
-        entry = entering.enter(job, runtime, scratch)
-        tasks = [variant_plan.run.space.task for variant_plan in entry.variant_plans.values()]
-        dropped_usd = allowance.spent_by_dropped(runtime, tasks)
-        forecasts = allowance.forecasts(entry.variant_plans, runtime.by, scratch)
-        refusal = allowance.refusal(forecasts, job.shared.settings.policy, dropped_usd)
-        if job.shared.table.estimate_only:
-            if refusal:
-                log.warning(f"A real evaluation would be refused. {refusal}")
-            return Findings(estimate_of(job, entry, forecasts))
-        if refusal:
-            raise InputError(f"Nothing was sent. {refusal}")
-        require_conditional_create(runtime.work_dir)
-        if destination:
-            destination.admit(without_own(entry.sample.batch.table))
-        survey, runs = entering.survey(job, runtime, entry), {}
-        try:
-            allowance.enrol(runtime, tasks)
-            for name, own_runtime in runtime.of_variants(job).items():
-                _, files, settings = entry.variant_plans[name]
-                with naming(name):
-                    runs[name] = open_run(job.variants[name], own_runtime, files.plan)
-                    runs[name].begin(files, settings, runtime.by)
-        except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
-            raise InputError(f"work_dir {runtime.work_dir} cannot be written: {error}") from None
-    return runs, survey
+class _Answered(NamedTuple):
+    variant: Variant
+    kept: VariantRun
+    gaps: int  # rows whose last outcome is a passing fault
 
 
-def resume(job: EvaluationJob, runtime: EvaluationRuntime, passes: Mapping[str, str], survey: Survey) -> Findings:
-    """On waking. `passes` has the id of each variant's pass."""
-    if passes.keys() != job.variants.keys():
-        raise LLMError("The variants have changed while the task waited. The next try plans them again.")
-    runs = {}
-    for name, own in runtime.of_variants(job).items():
-        answer_type, task = answer_type_for(job.variants[name].output_type), own.task_run(None)
-        assert task is not None
-        runs[name] = Run(Workspace(own.work_dir, task, own.backends, answer_type, own.clock), passes[name])
-    return _go_on(job, runtime, runs, survey)
+def execute(job: EvaluationJob, runtime: Runtime, bookmark: Bookmark | None = None) -> Findings:
+    return run_program(partial(_evaluate, job), job.shared, runtime, bookmark, noun="variant")
 
 
 def in_words(summary: Mapping[str, Any]) -> str:
@@ -112,34 +84,120 @@ def in_words(summary: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _go_on(job: EvaluationJob, runtime: EvaluationRuntime, runs: Mapping[str, Run], survey: Survey) -> Findings:
-    allowance.share_limits(runs, allowance.spent_by_dropped(runtime, [run.space.task for run in runs.values()]))
-    for run in runs.values():
-        run.space.is_variant = True
-    with runtime.attending_all(runs):
-        passes = {run: run.current for run in runs.values()}
-        try:
-            # No run is finished before all are answered: a finished call's spend no longer counts.
-            complete(runs, lambda wait: runtime.leave_if_deferring(wait, runs, survey))
-            sample = _sample_of(next(iter(runs.values())))
-            answers = {
-                name: answered(name, job.variants[name], run, survey.full_runs[name]) for name, run in runs.items()
-            }
-        except MissingFile:
-            for run in passes:
-                run.space.ledger.refresh()
-            if not any(current.compacted for current in passes.values()):
-                raise
-            raise Overtaken("Another try finished this work first. Run it again, which buys nothing.") from None
-    try:
-        _require_no_gaps(answers)
-        return _conclude(job, ReportFolder.of(job, runtime), sample, answers, survey)
-    finally:
-        for run, current in passes.items():
-            remove_working_files(run, current.id)
+def _evaluate(job: EvaluationJob, program: Program) -> Findings:
+    runtimes = {name: program.runtime_of(name, variant) for name, variant in job.variants.items()}
+    destination, stages = ReportFolder.of(job, next(iter(runtimes.values()))), job.variants
+    if "survey" not in program.notes:  # a wake-up does not read the source again
+        if destination:
+            destination.check(job.shared.source, program.runtime)
+        with scratch_folder() as scratch:
+            drawn = _draw(job, program.runtime, runtimes, scratch)
+            rows = drawn.whole._replace(rows=drawn.sample.rows)
+            stages = {name: replace(variant, source=rows) for name, variant in job.variants.items()}
+            forecasts = program.plan(stages)
+            _warn(job, runtimes, drawn)
+            if job.shared.table.estimate_only:
+                return Findings(estimate_of(drawn.sample, forecasts))
+            require_conditional_create(program.runtime.work_dir)
+            if destination:
+                destination.admit(without_own(drawn.sample.batch.table))
+            program.notes["survey"] = _survey(job, runtimes, drawn, forecasts).model_dump(mode="json")
+    survey = Survey.model_validate(program.notes["survey"])
+    if survey.full_runs.keys() != stages.keys():
+        raise LLMError("The variants have changed while the task waited. The next try plans them again.")
+    done = program.ask_all(stages)
+    sample = _sample_of(next(iter(done.values())).run)
+    answers = {name: _answered(stages[name], stage, survey.full_runs[name]) for name, stage in done.items()}
+    receipts = list(program.finish()["stages"].values())
+    _require_no_gaps(answers)
+    return _conclude(job, destination, sample, answers, survey)._replace(receipts=receipts)
 
 
-def _require_no_gaps(answers: Mapping[str, Answered]) -> None:
+def _draw(job: EvaluationJob, runtime: Runtime, runtimes: Mapping[str, Runtime], scratch: Path) -> _Drawn:
+    options, output_types = job.options, {name: variant.output_type for name, variant in job.variants.items()}
+    check_fields(options.expected, output_types, options.min_accuracy)
+    for name, variant in job.variants.items():
+        with naming(name):
+            _require_judgeable(variant, runtimes[name])
+    whole = open_whole(job.shared, runtime, scratch)
+    if not whole.rows.schema.names:
+        raise InputError(_NO_ROWS)
+    if expected := spelled_as_in(whole.rows, options.expected):
+        is_labelled(pa.Table.from_batches([], whole.rows.schema), expected)
+    with naming(first := next(iter(runtimes))):
+        asked = columns_read(drawn_by(job), runtimes[first], whole.rows)
+    sample = draw(whole.rows, asked, expected, options.sample, options.seed, job.shared.table.limit, scratch)
+    if not sample.source_rows:
+        raise InputError(_NO_ROWS)
+    return _Drawn(
+        whole, sample, expected, check_sample(sample.batch.table, expected, output_types, options.min_accuracy)
+    )
+
+
+def _require_judgeable(job: TableSpec, runtime: Runtime) -> None:
+    settings = settings_of(job)
+    if task_answer_type(runtime.backends.get(settings.target, settings.generation)):
+        raise InputError(f"Only text and typed answers can be judged, not those of task={settings.generation.task!r}.")
+
+
+def _warn(job: EvaluationJob, runtimes: Mapping[str, Runtime], drawn: _Drawn) -> None:
+    labels = label_columns(drawn.expected).values() if drawn.expected else ()
+    for name, variant in job.variants.items():
+        read = columns_read(variant, runtimes[name], drawn.whole.rows)
+        if shown := [column for column in labels if column in read]:
+            drawn.warnings.append(
+                f"The prompt of {name} reads the labels in {shown[0]!r}, which flatters its accuracy."
+            )
+    for warning in drawn.warnings:
+        log.warning(warning)
+
+
+def _survey(
+    job: EvaluationJob, runtimes: Mapping[str, Runtime], drawn: _Drawn, forecasts: Mapping[str, Forecast]
+) -> Survey:
+    """Each variant is planned over the whole source, which is how its distinct requests are counted."""
+    full_runs, sample = {}, drawn.sample
+    for name, runtime in runtimes.items():
+        files, settings = forecasts[name].files, forecasts[name].planned.settings
+        with naming(name), scratch_folder() as scratch:
+            if sample.size < sample.source_rows:
+                files = plan_job(replace(job.variants[name], source=drawn.whole), settings, runtime, scratch)
+            backend = runtime.backends.get(settings.target, settings.generation)
+            full_runs[name] = full_run(files, backend, settings.policy.mode, scratch)
+    return Survey(
+        rows=sample.source_rows,
+        labelled_rows=sample.labelled_rows,
+        expected=drawn.expected,
+        full_runs=full_runs,
+        warnings=tuple(drawn.warnings),
+    )
+
+
+def _answered(job: TableSpec, stage: Stage, whole: FullRun) -> _Answered:
+    table, run, receipt = stage
+    planned, status = run.current.planned, f"{ANSWER_COLUMN}_status"
+    files = run.space.plan_files(planned)
+    requests = pa.concat_tables(files.requests(chunk, ["key", "max_input_tokens"]) for chunk in files.chunks)
+    keys, (results, faulty) = requests["key"].to_pylist(), stored_results(run)
+    sizes = dict(zip(keys, requests["max_input_tokens"].to_pylist(), strict=True))
+    usage = [Usage(size, results[key]) for key, size in sizes.items() if key]
+    statuses = [
+        "truncated" if results[key] and results[key][-1].status == "truncated" else given
+        for key, given in zip(keys, table[status].to_pylist(), strict=True)
+    ]
+    used = [result for each in usage for result in each.results]
+    figures = {
+        "model": model_named(planned),
+        **{kind: sum(getattr(result, kind) or 0 for result in used) for kind in ("input_tokens", "output_tokens")},
+        **{figure: receipt[figure] for figure in ("sent", "reused", "cost_usd")},
+        "projected_cost_usd": projected_cost(planned, whole, usage),
+    }
+    table = table.select([ANSWER_COLUMN]).append_column(status, pa.array(statuses, pa.string()))
+    kept = VariantRun(run.space.folder, run.current.id, marks_of(files))
+    return _Answered(Variant(table, job.output_type, figures, ANSWER_COLUMN), kept, sum(key in faulty for key in keys))
+
+
+def _require_no_gaps(answers: Mapping[str, _Answered]) -> None:
     if gaps := [f"{counted(each.gaps, 'row')} of {name}" for name, each in answers.items() if each.gaps]:
         raise LLMError(
             f"Nothing was judged, since a passing fault such as a server error left {' and '.join(gaps)} unanswered. "
@@ -157,7 +215,7 @@ def _conclude(
     job: EvaluationJob,
     destination: ReportFolder | None,
     sample: pa.Table,
-    answers: Mapping[str, Answered],
+    answers: Mapping[str, _Answered],
     survey: Survey,
 ) -> Findings:
     variants = {name: each.variant for name, each in answers.items()}
@@ -181,48 +239,4 @@ def _conclude(
     error = verdict.failure and FinalError(
         f"{verdict.failure}" + (f" Report: {summary['report']}" if destination else "")
     )
-    return Findings(summary, verdict.wrong_rows, [each.receipt for each in answers.values()], error)
-
-
-def complete(runs: Mapping[str, Run], before_waiting: Callable[[Wait], None]) -> None:
-    """Return once every row has its outcome in every run."""
-    # Each takes its share of the budget before any can spend more on a retry round.
-    for name, run in runs.items():
-        if not run.current.turns:
-            log.info(f"Variant {name}:")
-        with naming(name):
-            run.prepare()
-    while True:
-        _advance(runs, leave_live=True)  # so that no job waits to be created while others' calls go on
-        if not (waits := _advance(runs, leave_live=False)):
-            return
-        joint = Wait(
-            watched=tuple(jobs for wait in waits.values() for jobs in wait.watched),
-            until=min(wait.until for wait in waits.values()),
-            poll_interval=min(wait.poll_interval for wait in waits.values()),
-        )
-        before_waiting(joint)
-        first, *others = (run.poller(wait) for run, wait in waits.items())
-        first.block(next(iter(waits)).space.clock, *others)
-        for run in runs.values():
-            run.space.backends.renew()
-
-
-def _advance(runs: Mapping[str, Run], *, leave_live: bool) -> dict[Run, Wait]:
-    waits = {}
-    for name, run in runs.items():
-        try:
-            with naming(name):
-                if wait := run.advance(leave_live=leave_live):
-                    waits[run] = wait
-        except LLMError:
-            if (stop := run.space.state.passes and run.space.state.current.stop) and stop[0] == "deadline":
-                _give_up([other for other in runs.values() if other is not run], stop[1])
-            raise
-    return waits
-
-
-def _give_up(runs: list[Run], message: str) -> None:
-    for run in runs:
-        current = run.current
-        run.stop("deadline", message, cancel=current.policy.cancel_on_kill, try_id=current.by.id)
+    return Findings(summary, verdict.wrong_rows, error=error)

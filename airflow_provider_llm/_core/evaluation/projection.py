@@ -1,24 +1,51 @@
-"""What a variant would cost over the whole source."""
+"""What a variant costs: the estimate for the sample, its real usage, and the projection to the whole source."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import covariance, fmean, variance
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.contract.backend import Backend, BatchBackend
 from airflow_provider_llm._core.contract.errors import InputError, NoBatch
+from airflow_provider_llm._core.contract.prices import cost_in_words, total
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Strict
+from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.evaluation.sample import Sample
+from airflow_provider_llm._core.job.estimate import expected_cost, recent_answers
+from airflow_provider_llm._core.job.program import Forecast
 from airflow_provider_llm._core.ledger.events import Planned
 from airflow_provider_llm._core.planning.plan import INDEX, PlanFiles
+from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.storage.spool import Spool, partitions_for
 
+_TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 _SIZES = pa.schema([INDEX.field("key"), INDEX.field("max_input_tokens")])
+
+
+class FullRun(Strict):
+    """What one variant would send for the whole source."""
+
+    requests: int  # distinct
+    mean_size: float
+    live: bool
+
+
+class Survey(Strict):
+    """What an evaluation learns of the whole source before it sends anything."""
+
+    rows: int
+    labelled_rows: int
+    expected: str | dict[str, str] | None  # with the columns as the source spells them
+    full_runs: dict[str, FullRun]
+    warnings: tuple[str, ...]  # logged already
 
 
 class Usage(NamedTuple):
@@ -68,17 +95,57 @@ def projected_cost(planned: Planned, whole: FullRun, sample: Sequence[Usage]) ->
     return round(mean * whole.requests, 10)
 
 
-class FullRun(Strict):
-    """What one variant would send for the whole source."""
+def estimate_of(sample: Sample, forecasts: Mapping[str, Forecast]) -> dict[str, Any]:
+    variants: dict[str, dict[str, Any]] = {}
+    for name, (_, space, planned, parts, _) in forecasts.items():
+        variants[name] = {
+            "model": model_named(planned),
+            "to_send": sum(part.requests for part in parts),
+            "max_cost_usd": total([part.max_cost_usd for part in parts]),
+            "expected_cost_usd": expected_cost(planned, parts, recent_answers(space, planned)).usd,
+        }
+    costs = {name: total([each[name] for each in variants.values()]) for name in ("max_cost_usd", "expected_cost_usd")}
+    return {
+        "rows": sample.source_rows,
+        "sample": sample.size,
+        "best": None,
+        "model": None,
+        "estimate": {"to_send": sum(each["to_send"] for each in variants.values()), **costs},
+        "variants": variants,
+    }
 
-    requests: int  # distinct
-    mean_size: float
-    live: bool
+
+def estimate_in_words(summary: Mapping[str, Any]) -> str:
+    lines = [
+        f"{name}: {each['to_send']:,} to send. Cost: {cost_in_words(each['expected_cost_usd'], each['max_cost_usd'])}."
+        for name, each in [*summary["variants"].items(), ("Together", summary["estimate"])]
+    ]
+    heading = (
+        f"Estimate only, nothing was sent. A sample of {summary['sample']:,} from {counted(summary['rows'], 'row')}."
+    )
+    return "\n".join([heading, *lines])
 
 
-class Survey(Strict):
-    rows: int
-    labelled_rows: int
-    expected: str | dict[str, str] | None  # with the columns as the source spells them
-    full_runs: dict[str, FullRun]
-    warnings: tuple[str, ...]  # logged already
+def model_named(planned: Planned) -> str:
+    """As another job's `model` takes it."""
+    return f"{planned.settings.target.service}:{planned.settings.target.model}"
+
+
+def stored_results(run: Run) -> tuple[defaultdict[bytes, list[Result]], set[bytes]]:
+    """By key, oldest first, and the keys whose last one is a passing fault.
+
+    Requests that differ only in max_tokens share their answers. One that was bought with a higher limit, and used it,
+    is taken as what this variant would have got: cut off.
+    """
+    most, results = run.current.planned.settings.generation.max_tokens, defaultdict[bytes, list[Result]](list)
+    faulty: set[bytes] = set()
+    for file in run.space.answer_files(run.current):
+        for stored in Segment(file).read(["key", "max_tokens", "status", "retry", *_TOKENS]).to_pylist():
+            key, limit = stored.pop("key"), stored.pop("max_tokens") or 0
+            faulty.discard(key)
+            if stored.pop("retry") and stored["status"] == "error":
+                faulty.add(key)
+            if min(limit, stored["output_tokens"] or 0) > most:
+                stored |= {"status": "truncated", "output_tokens": most}
+            results[key].append(Result(**stored))
+    return results, faulty

@@ -29,10 +29,6 @@ def span(interval: Sequence[float]) -> str:
     return f"{interval[0]:.1%} to {interval[1]:.1%}"
 
 
-def money(amount: float | None) -> str:
-    return "unknown" if amount is None else dollars(amount)
-
-
 def comparison_in_words(compared: PairedTest | None, leader: str, measure: str, variants: int) -> str:
     if compared is None:
         if variants == 1:
@@ -209,7 +205,7 @@ def _cost_axis(
         return start + (end - start) * (scale(cost) - scale(ticks[0])) / (scale(ticks[-1]) - scale(ticks[0]))
 
     marked: list[float | None] = [*ticks, *[None] * (None in costs)]
-    return x_of, [(round(x_of(cost), 1), money(cost).removesuffix(".00")) for cost in marked], logarithmic
+    return x_of, [(round(x_of(cost), 1), dollars(cost).removesuffix(".00")) for cost in marked], logarithmic
 
 
 def _round_steps(low: float, high: float) -> list[float]:
@@ -225,7 +221,9 @@ STYLES = Path(__file__).with_name("templates") / "report.css"
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
-_TEMPLATES.filters.update(money=money, percent=percent, span=span, short=short, number="{:,}".format, counted=counted)
+_TEMPLATES.filters.update(
+    dollars=dollars, percent=percent, span=span, short=short, number="{:,}".format, counted=counted
+)
 _TEMPLATES.filters["figure"] = lambda value: f"{value:,.0f}" if abs(value) >= 1_000 else f"{value:.3g}"
 _TEMPLATES.globals.update(cost_chart=cost_chart, confusion_matrix=confusion_matrix)
 
@@ -251,7 +249,7 @@ def terminal_table(summary: Mapping[str, Any]) -> str:
     lines = [["Variant", measure.capitalize(), "95% interval", "Failed", "Cost", "Projected"]]
     for name, each in variants.items():
         figures = [percent(each[measure]), span(each["interval"]), f"{each['failed']:,}"]
-        costs = [money(each["cost_usd"]), money(each["projected_cost_usd"])]
+        costs = [dollars(each["cost_usd"]), dollars(each["projected_cost_usd"])]
         lines.append([name + (" (best)" if name == summary["best"] else ""), *figures, *costs])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     table = ["  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in lines]

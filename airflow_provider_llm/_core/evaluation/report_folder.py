@@ -14,7 +14,6 @@ from airflow_provider_llm._core.contract.evaluation import EvaluationJob
 from airflow_provider_llm._core.evaluation.fields import WHOLE, short
 from airflow_provider_llm._core.evaluation.labels import Expected
 from airflow_provider_llm._core.evaluation.metrics import Variant
-from airflow_provider_llm._core.evaluation.runtime import EvaluationRuntime
 from airflow_provider_llm._core.evaluation.verdict import Verdict
 from airflow_provider_llm._core.job.inputs import locations_of
 from airflow_provider_llm._core.job.runtime import Runtime
@@ -43,12 +42,13 @@ class ReportFolder:
     run_folder: Location  # whose records say what was written
 
     @classmethod
-    def of(cls, job: EvaluationJob, runtime: EvaluationRuntime) -> Self | None:
+    def of(cls, job: EvaluationJob, runtime: Runtime) -> Self | None:
+        """`runtime` is the first variant's."""
         if job.shared.destination is None:
             return None
         # A job's arguments may be passed as they are, with the format of its table.
         sheet_format = job.options.output_format if job.options.output_format in SHEET_EXTENSIONS else "xlsx"
-        task = next(iter(runtime.of_variants(job).values())).task_run(None)
+        task = runtime.task_run(None)
         assert task is not None  # a call is named after its destination
         folder = runtime.access.location(job.shared.destination)
         return cls(folder, None if job.options.expected else sheet_format, task.folder(runtime.work_dir))

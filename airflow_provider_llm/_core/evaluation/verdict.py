@@ -1,13 +1,4 @@
-"""From the variants' answers to the summary of an evaluation.
-
-The order of calls:
-
-1. `labels.check_fields` and `labels.is_labelled`, while the sample is drawn; `labels.check_sample` before sending.
-2. `wrong_rows.marks_of` for each variant, before its run ends and drops its plan.
-3. `judge`, and then `wrong_rows.store_wrong_rows`.
-4. `page.page`, `terminal.terminal_table` and, with no labels, `labelling.labelling_sheet`.
-5. `Verdict.failure` is raised last.
-"""
+"""From the variants' answers to the summary of an evaluation."""
 
 from __future__ import annotations
 

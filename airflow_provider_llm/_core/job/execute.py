@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from airflow_provider_llm._core.contract.errors import InputError, Interrupted, LLMError
 from airflow_provider_llm._core.contract.settings import Policy
@@ -15,7 +16,7 @@ from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.job.estimate import estimate
 from airflow_provider_llm._core.job.incremental import plan_of, read_late
 from airflow_provider_llm._core.job.inputs import destination_at, locations_of, open_run, settings_of, source_of
-from airflow_provider_llm._core.job.receipt import Outcome, conclude, receipt_of
+from airflow_provider_llm._core.job.receipt import Outcome, Receipt, conclude, receipt_of
 from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.ledger.events import Finished
 from airflow_provider_llm._core.ledger.state import Pass
@@ -34,6 +35,13 @@ from airflow_provider_llm._core.storage.scratch import scratch_folder, sweep_scr
 from airflow_provider_llm._core.storage.tables import MissingFile
 
 log = logging.getLogger(__name__)
+
+
+class Delivered(NamedTuple):
+    """Output that is written, of a pass that is not finished yet."""
+
+    receipt: Receipt
+    record: Callable[[], Outcome]  # finishes the pass
 
 
 def execute(
@@ -120,11 +128,17 @@ def _attach(job: TableSpec, runtime: Runtime, files: PlanFiles, destination: Sin
     if destination:
         owner = Owner.of(run.space.task, runtime.by.number, work_of(files.plan))
         destination.reserve(owner, runtime.clock, partial(_has_left, run.space))
-    try:
+    with writing_to(runtime.work_dir):
         run.begin(files, settings_of(job), runtime.by)
-    except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
-        raise InputError(f"work_dir {runtime.work_dir} cannot be written: {error}") from None
     return run
+
+
+@contextmanager
+def writing_to(work_dir: Location) -> Iterator[None]:
+    try:
+        yield
+    except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
+        raise InputError(f"work_dir {work_dir} cannot be written: {error}") from None
 
 
 def admit(destination: Sink | None, files: PlanFiles, answer_type: AnswerType, column: str, policy: Policy) -> None:
@@ -176,7 +190,13 @@ def finish(
     each: EachTable | None = None,
     max_failed_fraction: float | None = None,
 ) -> Outcome:
-    """Write the output of a pass in which every row has its outcome."""
+    """Write the output of a pass in which every row has its outcome, and record that it is finished."""
+    return deliver_output(run, column, destination, each, max_failed_fraction).record()
+
+
+def deliver_output(
+    run: Run, column: str, destination: Sink | None, each: EachTable | None, max_failed_fraction: float | None = None
+) -> Delivered:
     space, current = run.space, run.current
     answer_type = space.required_judge(current.planned)
     _require_place_for(answer_type.has_files, destination)
@@ -197,11 +217,15 @@ def finish(
         made = deliver(
             tables, column, make_receipt, destination, each, scratch, space.clock, require_current, tolerated
         )
-    withheld = is_withheld(destination, made, tolerated)
-    assembly.samples.store(space.folder, current.id, assembly.reasons, withheld=withheld)
-    if not space.ledger.append(Finished(pass_id=current.id, receipt=made, saved_rows=assembly.savings.rows)):
-        require_current()  # another try of the same pass may have finished it, which is no failure
-    return conclude(made, assembly, tolerated, destination)
+
+    def record() -> Outcome:
+        withheld = is_withheld(destination, made, tolerated)
+        assembly.samples.store(space.folder, current.id, assembly.reasons, withheld=withheld)
+        if not space.ledger.append(Finished(pass_id=current.id, receipt=made, saved_rows=assembly.savings.rows)):
+            require_current()  # another try of the same pass may have finished it, which is no failure
+        return conclude(made, assembly, tolerated, destination)
+
+    return Delivered(made, record)
 
 
 def work_of(plan: Plan) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from typing import Any
 
@@ -13,6 +13,7 @@ from airflow_provider_llm._core.ledger.events import Try
 from airflow_provider_llm._core.planning.plan import Plan
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.run.loop import Run
+from airflow_provider_llm._core.run.waiting import Wait
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import TaskRun
 
@@ -47,3 +48,34 @@ class Runtime(ABC):
     def complete(self, run: Run) -> None:
         """Return once every row has its outcome. A runtime that cannot block leaves by an exception."""
         run.complete()
+
+    def backends_for(self, conn_id: str | None) -> Backends:
+        """For a stage, which may name another connection than the job does."""
+        return self.backends
+
+    def attending_stages(self, runs: Mapping[str, Run]) -> AbstractContextManager[None]:
+        """As `attending`, for all the stages that a program has so far."""
+        return nullcontext()
+
+    def defer_stages(self, wait: Wait, runs: Mapping[str, Run], notes: Mapping[str, Any]) -> None:  # noqa: B027
+        """A runtime that cannot block leaves by an exception, and brings `notes` back when it wakes."""
+
+
+class StageRuntime(Runtime):
+    """What a program gives to one of its jobs."""
+
+    def __init__(self, outer: Runtime, name: str, backends: Backends) -> None:
+        super().__init__(outer.access, backends, outer.work_dir, outer.by)
+        self.clock, self.repeats, self.logical_date = outer.clock, outer.repeats, outer.logical_date
+        self._outer, self._name = outer, name
+
+    def template_context(self) -> tuple[Mapping[str, Any], Mapping[str, Callable[..., Any]]]:
+        return self._outer.template_context()
+
+    def task_run(self, plan: Plan | None) -> TaskRun | None:
+        """Only the run's id differs, so the scope of its answers and the line in `spend` are the task's."""
+        task = self._outer.task_run(plan)
+        return task and task.model_copy(update={"run_id": f"{task.run_id}/{self._name}"})
+
+    def attending(self, run: Run) -> AbstractContextManager[None]:
+        return self._outer.attending_stages({self._name: run})

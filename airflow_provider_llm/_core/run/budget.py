@@ -24,6 +24,9 @@ class Spend(NamedTuple):
     usd: float = 0.0
     requests: int = 0
 
+    def plus(self, *others: Spend) -> Spend:
+        return Spend(*map(sum, zip(self, *others, strict=True)))
+
 
 def spend_of(states: Sequence[State]) -> Spend:
     """What these runs have spent and sent, with the most that their open parts can add."""
