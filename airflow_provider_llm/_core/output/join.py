@@ -211,9 +211,8 @@ def _deal_to_chunks(
         Spool(_PICKS, scratch),
         DealtAnswers(_PICKED, scratch),
     )
-    for partition, used in Spool(_USES, scratch).add_by_key(uses(), partitions):
-        outcomes = _last_outcomes(stored.take(partition))
-        found = rows_for(outcomes, used["key"])
+    for used, outcomes in Spool(_USES, scratch).add_by_key(uses(), partitions).join(stored):
+        found = rows_for(_last_outcomes(outcomes), used["key"])
         assert not found["key"].null_count, "a request has no outcome"
         savings.add(found, used["rows"])
         blocks.pick(picks, found.append_column("chunk", used["chunk"]))

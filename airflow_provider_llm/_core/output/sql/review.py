@@ -17,7 +17,7 @@ from airflow_provider_llm._core.output.sql.layout import Role, key_names
 from airflow_provider_llm._core.output.sql.merge import BLOCK, Matches, StagingTable, source_values, statements
 from airflow_provider_llm._core.output.sql.session import Connector, Session
 from airflow_provider_llm._core.planning.plan import PlanFiles, Reading, chunk_name, fingerprint
-from airflow_provider_llm._core.storage.spool import Spool, partitions_for
+from airflow_provider_llm._core.storage.spool import Spool, has_key_in, partitions_for
 from airflow_provider_llm._core.storage.tables import BLOCK_ROWS, KEY, write_table
 
 # A line for each row of a plan.
@@ -84,8 +84,8 @@ def reviewed(
         # A stored answer serves better, since the output then shows it.
         partitions = partitions_for(plan.rows)
         lacking = Spool(pa.schema([("key", KEY)]), scratch).add_by_key(uncached(files), partitions)
-        for partition, held_rows in Spool(_HOLDS, scratch).add_by_key(holds.pieces(0), partitions):
-            numbers = held_rows["number"].filter(pc.is_in(held_rows["key"], lacking.take(partition)["key"]))
+        for held_rows, keys in Spool(_HOLDS, scratch).add_by_key(holds.pieces(0), partitions).join(lacking):
+            numbers = held_rows["number"].filter(has_key_in(held_rows, keys))
             reasons.add(
                 pa.table([numbers, pa.repeat(_HELD, len(numbers))], reasons.schema.names), pc.divide(numbers, BLOCK)
             )
