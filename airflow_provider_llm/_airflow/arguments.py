@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
+import logging
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -10,10 +14,10 @@ from airflow.providers.common.compat.sdk import conf
 from airflow.sdk import BaseOperator, XComArg
 from airflow.sdk.bases.operator import partial as airflows_partial
 from airflow.sdk.definitions._internal.mixins import ResolveMixin
+from airflow.sdk.definitions.mappedoperator import OperatorPartial
 from pydantic import Field
 
 from airflow_provider_llm._airflow.literals import BadArgument, is_literal, is_rows, refusing
-from airflow_provider_llm._airflow.sql_arguments import Linked, LinkingPartial, linked, rendered
 from airflow_provider_llm._backends import service_named
 from airflow_provider_llm._core.contract.arguments import JobArguments
 from airflow_provider_llm._core.contract.declarations import (
@@ -30,6 +34,8 @@ from airflow_provider_llm._core.contract.settings import Strict, Target
 from airflow_provider_llm._core.contract.spec import check_arguments, fields_of
 from airflow_provider_llm._core.contract.sql import Query, SQLTable
 from airflow_provider_llm._core.contract.words import counted
+
+log = logging.getLogger(__name__)
 
 
 class InlineRows:
@@ -50,7 +56,7 @@ class InlineRows:
 
 
 def revealed(value: Any) -> Any:
-    if isinstance(value, Linked | Variants):
+    if isinstance(value, _Linked | Variants):
         return value.value
     return value.rows if isinstance(value, InlineRows) else value
 
@@ -109,9 +115,9 @@ class DeclaredTask(Declared):
         render = partial(super().render_template, context=context, jinja_env=jinja_env, seen_oids=seen_oids)  # type: ignore[misc]
         if isinstance(content, Variants):
             return content.rendered(render)
-        value = content.value if isinstance(content, Linked) else content
+        value = content.value if isinstance(content, _Linked) else content
         if isinstance(value, Query | SQLTable) and id(content) not in (seen_oids or ()):
-            return rendered(value, render)
+            return _rendered_query(value, render)
         return render(content)
 
     def _arguments(self) -> dict[str, Any]:
@@ -146,8 +152,9 @@ class DeclaredTask(Declared):
 
 
 class Deferrable(Declared):
-    deferrable: Setting[bool] = conf.getboolean("operators", "default_deferrable", fallback=False)
-    """Wait in the triggerer, and leave the worker free meanwhile."""
+    deferrable: Annotated[Setting[bool], "Wait in the triggerer, and leave the worker free meanwhile."] = (
+        conf.getboolean("operators", "default_deferrable", fallback=False)
+    )
 
 
 class Stoppable:
@@ -173,14 +180,12 @@ class Traceable(DeclaredTask):
 class JobFollower(Stoppable, DeclaredTask):
     """A task that takes up a job which another began."""
 
-    job: Templated[Any]
-    """The output of LLMBatchCreateOperator, or the id of a job that was made elsewhere."""
-    service: str = "bedrock"
-    """The service of a job that was made elsewhere."""
-    conn_id: Templated[str | None] = None
-    """The connection to the service of a job that was made elsewhere."""
-    options: Templated[Mapping[str, Any] | None] = None
-    """The service's own settings, for a job that was made elsewhere."""
+    job: Annotated[Templated[Any], "The output of LLMBatchCreateOperator, or the id of a job that was made elsewhere."]
+    service: Annotated[str, "The service of a job that was made elsewhere."] = "bedrock"
+    conn_id: Annotated[Templated[str | None], "The connection to the service of a job that was made elsewhere."] = None
+    options: Annotated[
+        Templated[Mapping[str, Any] | None], "The service's own settings, for a job that was made elsewhere."
+    ] = None
 
     def _check(self, arguments: dict[str, Any]) -> None:
         super()._check(arguments)
@@ -195,8 +200,9 @@ def not_a_job(job: object) -> InputError:
 
 
 class JudgesAnswers(Declared):
-    output_type: Any = None
-    """The type of an answer. It is taken from the create task when that is in the same DAG."""
+    output_type: Annotated[
+        Any, "The type of an answer. It is taken from the create task when that is in the same DAG."
+    ] = None
 
 
 class TableTask(Stoppable, Traceable, JobArguments, BaseOperator):
@@ -216,7 +222,7 @@ class TableTask(Stoppable, Traceable, JobArguments, BaseOperator):
         # Airflow takes these from the inherited constructor's signature, as None, on which a mapped task crashes.
         for name in ("inlets", "outlets"):
             unmapped.kwargs[name] = unmapped.kwargs.get(name) or []
-        unmapped.__class__ = LinkingPartial  # Airflow offers no hook between `partial` and `expand`
+        unmapped.__class__ = _LinkingPartial  # Airflow offers no hook between `partial` and `expand`
         return unmapped
 
 
@@ -258,3 +264,87 @@ class Variants(ResolveMixin):
 
 def _is_templated(name: str) -> bool:
     return name in declared(JobArguments) and declared(JobArguments)[name].templated
+
+
+class _Linked(ResolveMixin):
+    """Shows Airflow the upstream outputs inside a Query or an SQLTable, where it would not look."""
+
+    def __init__(self, value: Query | SQLTable) -> None:
+        self.value = value
+
+    def iter_references(self) -> Iterator[tuple[Any, str]]:
+        return _references(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def linked(value: Any) -> Any:
+    # Any other stays the same object, by which Airflow knows a mapped value that it must not render.
+    return _Linked(value) if isinstance(value, Query | SQLTable) and any(_references(value)) else value
+
+
+class _LinkingPartial(OperatorPartial):
+    """Links the queries that a task is mapped over."""
+
+    __slots__ = ()
+
+    def expand(self, **mapped: Any) -> Any:
+        return super().expand(**{n: list(map(linked, v)) if isinstance(v, list) else v for n, v in mapped.items()})
+
+    def expand_kwargs(self, kwargs: Any, **options: Any) -> Any:
+        if isinstance(kwargs, list):
+            kwargs = [{n: linked(v) for n, v in one.items()} if isinstance(one, dict) else one for one in kwargs]
+        return super().expand_kwargs(kwargs, **options)
+
+
+def _rendered_query(value: Query | SQLTable, render: Callable[[Any], Any]) -> Any:
+    """A copy, since tasks may share the original. Rows are never rendered."""
+
+    def table(given: Any) -> Any:
+        if isinstance(given, Query | SQLTable):
+            return _rendered_query(given, render)
+        return given if is_rows(given) else render(given)
+
+    def field(name: str, given: Any) -> Any:
+        if name == "tables" and isinstance(given, Mapping):
+            return {key: table(inner) for key, inner in given.items()}
+        return render(given)
+
+    return replace(value, **{name: field(name, getattr(value, name)) for name in value.template_fields})
+
+
+def rendered_as_written(value: Query | SQLTable, function: Callable[..., Any], render: Callable[[str], Any]) -> Any:
+    """For what a function returned. Only texts that stand in its file are templates: any other may be row text."""
+
+    def written_only(given: Any) -> Any:
+        if isinstance(given, dict):
+            return {key: written_only(inner) for key, inner in given.items()}
+        if isinstance(given, list | tuple):
+            return (list if isinstance(given, list) else tuple)(map(written_only, given))
+        if not isinstance(given, str) or is_literal(given):
+            return given
+        if given in written:
+            return render(given)
+        log.warning("A text in the returned query is not rendered, since it is not written in the function's file.")
+        return given
+
+    written = _texts_beside(function)
+    return _rendered_query(value, written_only)
+
+
+def _texts_beside(function: Callable[..., Any]) -> set[str]:
+    try:
+        tree = ast.parse("".join(inspect.findsource(inspect.unwrap(function))[0]))
+    except (OSError, TypeError):
+        return set()
+    return {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+
+
+def _references(value: Query | SQLTable) -> Iterator[tuple[Any, str]]:
+    found: list[Any] = []
+    _rendered_query(value, found.append)
+    return XComArg.iter_xcom_references(found)

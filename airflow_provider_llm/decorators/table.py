@@ -11,8 +11,7 @@ from typing import Any
 from airflow.sdk import XComArg
 from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_decorator_factory
 
-from airflow_provider_llm._airflow.arguments import InlineRows, revealed
-from airflow_provider_llm._airflow.sql_arguments import linked, rendered_as_written
+from airflow_provider_llm._airflow.arguments import InlineRows, linked, rendered_as_written, revealed
 from airflow_provider_llm._core.contract.declarations import declared, documented, signature_with
 from airflow_provider_llm._core.contract.spec import speaks_arrow
 from airflow_provider_llm._core.contract.sql import Query, SQLTable

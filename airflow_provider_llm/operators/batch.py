@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Annotated, Any
 
 from airflow.sdk import BaseOperator
 
@@ -18,8 +18,9 @@ class LLMBatchCreateOperator(TableTask, constructor=True):
     Returns the handle that the other tasks take as `job`. On a service with no batch API it does the work.
     """
 
-    input_file: Templated[Path | None] = None
-    """In place of source and prompt, a JSONL file of requests in the service's own format."""
+    input_file: Annotated[
+        Templated[Path | None], "In place of source and prompt, a JSONL file of requests in the service's own format."
+    ] = None
 
     operator_extra_links = (ConsoleLink(),)
 
@@ -32,12 +33,17 @@ class LLMBatchCreateOperator(TableTask, constructor=True):
 class LLMBatchResultsOperator(Traceable, JudgesAnswers, OutputArguments, JobFollower, BaseOperator, constructor=True):
     """Returns the rows with their answers, writes them to `destination`, or both."""
 
-    return_rows: Setting[bool | None] = None
-    """Return the rows in place of the receipt. By default they are returned when there is no destination."""
-    max_xcom_bytes: Setting[int] = 5_000_000
-    """The most bytes of rows to return. Above it the task fails, and no answer is lost."""
-    max_failed_fraction: Setting[float | None] = None
-    """If a larger share of the rows failed, the task fails after writing. The default is the create task's."""
+    return_rows: Annotated[
+        Setting[bool | None],
+        "Return the rows in place of the receipt. By default they are returned when there is no destination.",
+    ] = None
+    max_xcom_bytes: Annotated[
+        Setting[int], "The most bytes of rows to return. Above it the task fails, and no answer is lost."
+    ] = 5_000_000
+    max_failed_fraction: Annotated[
+        Setting[float | None],
+        "If a larger share of the rows failed, the task fails after writing. The default is the create task's.",
+    ] = None
 
     operator_extra_links = (OutputLink(),)
     ui_color = TableTask.ui_color

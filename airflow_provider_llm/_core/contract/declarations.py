@@ -1,24 +1,23 @@
-"""An optional number or flag whose template rendered to nothing counts as not given.
+"""Declares an argument once, as a class attribute: `name: Annotated[type, "Its meaning."] = default`.
 
-Editors read such a class as they would a dataclass. This module gives `help()` and Airflow the same view.
+Editors read such a class as they would a dataclass. This module gives `help()`, Airflow and the command line the
+same view.
 """
 
 from __future__ import annotations
 
 import inspect
-import re
-import sys
 from collections.abc import Mapping
 from dataclasses import field
 from functools import cache
-from typing import Annotated, Any, NamedTuple, TypeVar, dataclass_transform, get_origin
+from typing import Annotated, Any, NamedTuple, TypeVar, dataclass_transform
 
 from pydantic import BeforeValidator
 from pydantic_core import PydanticUseDefault
 
 T = TypeVar("T")
 REQUIRED = inspect.Parameter.empty
-_ATTRIBUTE_AND_SENTENCE = re.compile(r'\n    (\w+): .*(?:\n    [ )\]}].*)*\n    """([\s\S]*?)"""')
+_MARKS = ("templated", "may be unset")
 
 Templated = Annotated[T, "templated"]
 # A number, a flag or one of a few words. A template makes text of it, and "None" of a Param that is not set.
@@ -35,6 +34,7 @@ def _default_if_unset(value: object) -> object:
     return value
 
 
+# An optional number or flag whose template rendered to nothing counts as not given.
 OR_DEFAULT = BeforeValidator(_default_if_unset)
 
 
@@ -61,13 +61,11 @@ def _declared(owner: type) -> dict[str, Argument]:
     arguments = {}
     for base in reversed(owner.__mro__):
         if issubclass(base, Declared) and base.__module__.partition(".")[0] == __name__.partition(".")[0]:
-            types = inspect.get_annotations(base, eval_str=True)
-            for name, meaning in _meanings(base.__module__).get(base.__name__, {}).items():
-                annotation, marks = types[name], ()
-                if get_origin(annotation) is Annotated:
-                    annotation, marks = annotation.__origin__, annotation.__metadata__
-                default = vars(base).get(name, REQUIRED)
-                arguments[name] = Argument(annotation, default, meaning, "templated" in marks, "may be unset" in marks)
+            for name, annotation in inspect.get_annotations(base, eval_str=True).items():
+                notes = getattr(annotation, "__metadata__", ())
+                if notes and notes[-1] not in _MARKS:
+                    default, marks = vars(base).get(name, REQUIRED), (mark in notes for mark in _MARKS)
+                    arguments[name] = Argument(annotation.__origin__, default, notes[-1], *marks)
     return arguments
 
 
@@ -104,11 +102,3 @@ def documented(summary: str | None, arguments: Mapping[str, Argument], *, in_air
         for name, argument in arguments.items()
     )
     return "\n".join([inspect.cleandoc(summary or ""), "", *lines])
-
-
-@cache
-def _meanings(module: str) -> dict[str, dict[str, str]]:
-    """By class and attribute. Python keeps no attribute's docstring, so they are read from the source."""
-    # A syntax tree would cost each DAG file several milliseconds more.
-    _, *classes = inspect.getsource(sys.modules[module]).split("\nclass ")
-    return {body.split("(")[0]: dict(_ATTRIBUTE_AND_SENTENCE.findall(body)) for body in classes}

@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from airflow_provider_llm._core.contract.arguments import JobArguments
+from airflow_provider_llm._core.contract.arguments import JobArguments, Mode
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.requests import find_setting
 
@@ -143,7 +143,7 @@ class Prices(Strict):
 class Policy(Strict):
     """Pacing and money."""
 
-    mode: Literal["auto", "batch", "live"] = _DEFAULT.mode
+    mode: Mode = _DEFAULT.mode
     max_failed_fraction: Annotated[float, Field(ge=0, le=1)] = _DEFAULT.max_failed_fraction
     max_rounds: Annotated[int, Field(ge=1, le=100)] = _DEFAULT.max_rounds
     max_active_jobs: Count | None = None

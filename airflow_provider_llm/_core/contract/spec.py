@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self, get_args, get_origin
 import jinja2
 from pydantic import BaseModel, Field, PlainValidator
 
-from airflow_provider_llm._core.contract.arguments import JobArguments, Prompt, WholeJobArguments
+from airflow_provider_llm._core.contract.arguments import JobArguments, OutputFormat, Prompt, WholeJobArguments
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.settings import (
     Generation,
@@ -39,8 +39,6 @@ _BARE = re.compile(
     """,
     re.VERBOSE,
 )
-
-OutputFormat = Literal["parquet", "jsonl", "csv", "csv_exact", "xlsx"]
 
 
 def is_a(value: object, library: str, name: str) -> bool:
@@ -190,7 +188,7 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
             "deleted. Leave one of them out."
         )
     if "reuse" in arguments and fields_of(Policy, arguments).reuse == "any":
-        _check_borrowing(fields_of(Generation, {**arguments, "prepared": "input_file" in arguments}))
+        _check_reuse_any(fields_of(Generation, {**arguments, "prepared": "input_file" in arguments}))
     if arguments.get("min_agreement") is not None:
         _check_predicting(arguments)
     if arguments.get("prompt") and arguments.get("inputs"):
@@ -271,7 +269,7 @@ def _check_predicting(arguments: Mapping[str, Any]) -> None:
         )
 
 
-def _check_borrowing(generation: Generation) -> None:
+def _check_reuse_any(generation: Generation) -> None:
     if not generation.may_borrow:
         what = "an input_file" if generation.prepared else f"task={generation.task!r}"
         raise InputError(
