@@ -1,39 +1,81 @@
-"""What `airflow-llm demo` does and shows."""
+"""`airflow-llm demo`: one DAG in the terminal, or with `--ui` Airflow and the examples' stand-ins on loopback."""
 
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
+import secrets
+import shutil
+import signal
+import socket
 import subprocess
 import sys
+import tempfile
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pyarrow.parquet as pq
+from airflow_provider_llm._cli.terminal import plain_console, printable
+from airflow_provider_llm._core.contract.errors import InputError, LLMError, needs_extra
 
-from airflow_provider_llm._cli.summary import summary
-from airflow_provider_llm._cli.terminal import plain_console
-from airflow_provider_llm._cli.text import printable
-from airflow_provider_llm._core.contract.errors import InputError, LLMError
-from airflow_provider_llm._core.sources.files.manifests import MANIFEST
-from airflow_provider_llm._demo import triage
+if TYPE_CHECKING:
+    import httpx
 
+
+_DEFAULT_PORT = 8080
 # The lines of the task's log that are worth showing: progress, and the reason for a failure.
 _NEWS = re.compile(r"On demand: .*? requests done|Loading \S+/\S+|Airflow(?:Fail)?Exception: .*")
-
 _MARKER = ".airflow-llm-demo"
 _USER_SETTINGS = ("AIRFLOW__", "AIRFLOW_CONFIG", "AIRFLOW_HOME", "_AIRFLOW")
 _SECONDS_TO_SAVE = 8
+_FIRST_DAG = "bedrock_table"
+_NEEDED = {"airflow.providers.amazon": "aws", "s3fs": "aws", "moto": "testing", "flask_cors": "testing"}
+_OPTIONAL_EXAMPLES = {"embeddings.py": "openai", "oci_gpu.py": "oci"}  # each an extra and its module
 
 
-def run_demo(home: Path) -> None:
+def register(add_parser: Callable[..., ArgumentParser]) -> None:
+    summary = "Sort 24 support tickets with a small local model, through real Airflow."
+    with_ui = "With --ui, start Airflow with the example DAGs and stand-ins for their services, until Ctrl-C."
+    parser = add_parser("demo", help=summary, description=f"{summary} {with_ui}")
+    parser.add_argument("--home", type=Path, metavar="DIR", help="its Airflow home (default: ~/.airflow-llm/demo)")
+    parser.add_argument("--ui", action="store_true", help="serve Airflow's UI on 127.0.0.1; needs no account")
+    parser.add_argument("--port", type=_port, help=f"the UI's port (default: {_DEFAULT_PORT})")
+    parser.set_defaults(execute=execute)
+
+
+def _port(given: str) -> int:
+    if not given.isdecimal() or not 1 <= int(given) <= 65_535:
+        raise ArgumentTypeError("must be a number from 1 to 65535")
+    return int(given)
+
+
+def execute(arguments: Namespace) -> None:
+    from airflow_provider_llm._calls.access import home_folder
+
+    home = (arguments.home or home_folder() / "demo").expanduser().absolute()
+    if arguments.ui:
+        _run_with_ui(home, arguments.port or _DEFAULT_PORT)
+    elif arguments.port:
+        raise InputError("--port needs --ui.")
+    else:
+        _run_in_terminal(home)
+
+
+def _run_in_terminal(home: Path) -> None:
+    import pyarrow.parquet as pq
+
+    from airflow_provider_llm._cli.summary import summary
+    from airflow_provider_llm._core.sources.files.manifests import MANIFEST
+    from airflow_provider_llm._demo import triage
+
     if missing := [name for name in ("mistralrs", "huggingface_hub") if find_spec(name) is None]:
         raise InputError(f'{missing[0]} is not installed. Install "airflow-provider-llm[local]".')
-    airflow = DemoAirflow(home, dags=Path(triage.__file__).with_name("dags"))
+    airflow = _Airflow(home, dags=Path(triage.__file__).with_name("dags"))
     _say(f"Preparing Airflow in {home}. Its log is {airflow.log.name}.")
     airflow.run("db", "migrate")
     _say(f"Running the DAG {triage.DAG_ID}. The model (270 MB) is downloaded on first use.")
@@ -71,7 +113,7 @@ def _show_rows(rows: list[dict[str, Any]]) -> None:
     )
 
 
-class DemoAirflow:
+class _Airflow:
     def __init__(self, home: Path, dags: Path) -> None:
         # Migrating the database of someone's own Airflow cannot be undone.
         if not (home / _MARKER).exists() and any((home / name).exists() for name in ("airflow.cfg", "airflow.db")):
@@ -120,3 +162,112 @@ class DemoAirflow:
                 raise
         if process.returncode:
             raise LLMError(f"`airflow {' '.join(arguments)}` failed. Its log is {self.log}")
+
+
+def _run_with_ui(parent: Path, port: int) -> None:
+    if missing := sorted({extra for module, extra in _NEEDED.items() if find_spec(module) is None}):
+        raise InputError(f'The demo needs more packages. Install "airflow-provider-llm[{",".join(missing)}]".')
+    with needs_extra("testing"):
+        from airflow_provider_llm._demo.sandbox import LOOPBACK, STOP_SIGNALS
+    try:
+        socket.create_server((LOOPBACK, port)).close()
+    except OSError as error:
+        raise InputError(f"Port {port} cannot be used ({error.strerror}). Give --port another.") from None
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        # A new Airflow each time: the stand-ins forget everything, so earlier runs would have no records.
+        home = Path(tempfile.mkdtemp(prefix="ui-", dir=parent))
+    except OSError as error:
+        raise InputError(f"The demo's home {parent} cannot be written: {error}") from None
+
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in STOP_SIGNALS}
+    try:
+        with suppress(KeyboardInterrupt):
+            _serve(home, port)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    shutil.rmtree(home, ignore_errors=True)  # not after a failure, whose message points to the logs
+    _say("Stopped Airflow and the stand-ins.")
+
+
+def _serve(home: Path, port: int) -> None:
+    import httpx
+
+    from airflow_provider_llm._demo import ports
+    from airflow_provider_llm._demo.sandbox import LOOPBACK, PASSWORDS_FILE, USER, Processes, sandbox_environment
+
+    _copy_examples(home / "dags")
+    password = secrets.token_urlsafe(12)
+    (home / PASSWORDS_FILE).write_text(json.dumps({USER: password}))
+    execution_port, base_port, *_ = _free_ports(1 + len(ports.OFFSETS), but_not=port)
+    url = f"http://{LOOPBACK}:{port}"
+    _say(f"Starting Airflow, which takes a minute or so. Its logs are in {home}")
+
+    with (
+        Processes(home, sandbox_environment(home, port, execution_port, base_port)) as processes,
+        httpx.Client(base_url=url, trust_env=False, timeout=90) as api,
+    ):
+        places = ("--base-port", str(base_port), "--secrets-dir", str(home))
+        processes.start("stand-ins", "airflow_provider_llm._demo.services", *places)
+        processes.wait_for((home / ports.VARIABLES_FILE).exists, "the stand-ins")
+        processes.start("migration", "airflow", "db", "migrate")
+        processes.finish("migration")
+        processes.start("api-server", "airflow", "api-server", "--apps", "core")
+        # Tasks get a server of their own: on SQLite, one process that serves both can wait for its own lock.
+        processes.start("execution-api", "airflow", "api-server", "--apps", "execution", "--port", str(execution_port))
+        processes.start("dag-processor", "airflow", "dag-processor")
+        for name in ("scheduler", "triggerer"):
+            processes.start(name, "airflow", name, "--skip-serve-logs")  # log servers listen on all interfaces
+
+        login = {"username": USER, "password": password}
+        token = processes.wait_for(lambda: _reply(api, "POST", "/auth/token", login), "the API server")
+        api.headers["Authorization"] = f"Bearer {token['access_token']}"
+        health = f"http://{LOOPBACK}:{execution_port}/execution/health"
+        processes.wait_for(lambda: _reply(api, "GET", health), "the execution API")
+        dag = f"/api/v2/dags/{_FIRST_DAG}"
+        processes.wait_for(lambda: _reply(api, "GET", dag), "the example DAGs")
+        if not _reply(api, "PATCH", f"{dag}?update_mask=is_paused", {"is_paused": False}):
+            raise LLMError(f"{_FIRST_DAG} could not be unpaused. The logs are in {home}")
+        processes.wait_for(lambda: (_reply(api, "GET", f"{dag}/dagRuns") or {}).get("dag_runs"), "today's run")
+
+        print(f"Address:  {url}/dags/{_FIRST_DAG}\nUser:     {USER}\nPassword: {password}", flush=True)
+        _say(f"{_FIRST_DAG} is running: open its LLM tab. The answers are made up and cost nothing. Ctrl-C stops.")
+        processes.wait_for(lambda: None, "Ctrl-C", math.inf)
+
+
+def _copy_examples(dags: Path) -> None:
+    from airflow_provider_llm._demo import ports
+
+    in_wheel = Path(ports.__file__).with_name("examples")
+    examples = in_wheel if in_wheel.is_dir() else in_wheel.parents[2] / "dags_examples"
+    dags.mkdir()
+    for file in sorted(examples.glob("*.py")):
+        if (extra := _OPTIONAL_EXAMPLES.get(file.name)) and find_spec(extra) is None:
+            _say(f'The example {file.stem} is left out. It needs "airflow-provider-llm[{extra}]".')
+        else:
+            shutil.copy(file, dags)
+
+
+def _free_ports(count: int, but_not: int) -> range:
+    """Neighbouring ports, below those that the system hands to outgoing connections."""
+    from airflow_provider_llm._demo.sandbox import LOOPBACK
+
+    for _ in range(100):
+        first = 20_000 + secrets.randbelow(10_000)
+        candidates = range(first, first + count)
+        with suppress(OSError), ExitStack() as held:
+            for port in candidates:
+                held.enter_context(socket.create_server((LOOPBACK, port)))
+            if but_not not in candidates:
+                return candidates
+    raise LLMError("There are no free ports for the stand-ins.")
+
+
+def _reply(api: httpx.Client, method: str, path: str, body: object = None) -> Any:
+    """None unless the server answers with a success."""
+    import httpx
+
+    with suppress(httpx.HTTPError):
+        return api.request(method, path, json=body).raise_for_status().json()
+    return None

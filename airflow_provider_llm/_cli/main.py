@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from airflow_provider_llm import __version__
-from airflow_provider_llm._cli.commands import check, demo, evaluate, forget, jobs, purge, results, run, shapes, spend
-from airflow_provider_llm._cli.text import printable
+from airflow_provider_llm._cli import check, demo, evaluate, forget, jobs, purge, results, run, shapes, spend
+from airflow_provider_llm._cli.terminal import printable
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 
 COMMANDS = (demo, run, evaluate, check, jobs, results, shapes, spend, purge, forget)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from airflow_provider_llm._cli.text import printable
+from airflow_provider_llm._cli.terminal import printable
 from airflow_provider_llm._core.contract.prices import cost_in_words, dollars
 from airflow_provider_llm._core.job.receipt import cache_use
 from airflow_provider_llm._core.status.account import prediction_in_words

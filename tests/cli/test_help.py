@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -21,3 +23,11 @@ def test_every_command_prints_its_help(command, capsys):
 
 def test_a_percent_sign_in_an_arguments_sentence_is_printed(capsys):
     assert "95% confidence" in " ".join(help_of("run", capsys).split())
+
+
+def test_help_loads_no_heavy_library():
+    script = (
+        "import sys; from airflow_provider_llm._cli.main import build_parser; build_parser(); "
+        "print({'airflow', 'pyarrow', 'httpx', 'fsspec', 'rich', 'jinja2'} & set(sys.modules))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_llm._cli.commands.results import SERVICES
 from airflow_provider_llm._cli.main import main
+from airflow_provider_llm._cli.results import SERVICES
 from airflow_provider_llm._formats.result_files import LINE_PARSERS
 from tests.harness import read_output
 

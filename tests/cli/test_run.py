@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_llm._cli.main import main
-from airflow_provider_llm._cli.terminal import plain_console
-from airflow_provider_llm._cli.text import printable
+from airflow_provider_llm._cli.terminal import plain_console, printable
 from airflow_provider_llm.testing import BedrockStandIn, Reply
 from tests.harness import read_output
 

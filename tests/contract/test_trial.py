@@ -8,7 +8,7 @@ import pytest
 from airflow_provider_llm import testing
 from airflow_provider_llm._backends.openai import OpenAI
 from airflow_provider_llm._cli.main import main
-from airflow_provider_llm._cli.trial.legs import Leg, secrets_in, verdict, without_secrets
+from airflow_provider_llm._cli.trial import Leg, secrets_in, verdict, without_secrets
 from airflow_provider_llm._core.contract.backend import Connection
 from airflow_provider_llm.testing._calls import default_reply
 from tests.contract.conftest import SERVICES, SWEEP, one_vendor, vendors

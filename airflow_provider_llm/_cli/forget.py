@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from typing import Any
 
-from airflow_provider_llm._cli.text import printable
+from airflow_provider_llm._cli.terminal import printable
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.contract.words import counted
 

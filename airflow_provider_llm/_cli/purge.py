@@ -9,8 +9,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from datetime import timedelta
 
-from airflow_provider_llm._calls.maintenance import parse_age, purge
-from airflow_provider_llm._cli.text import printable
+from airflow_provider_llm._cli.terminal import printable
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.contract.words import counted
 
@@ -26,6 +25,8 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
 
 
 def _age(text: str) -> timedelta:
+    from airflow_provider_llm._calls.maintenance import parse_age
+
     try:
         return parse_age(text)
     except InputError:
@@ -33,6 +34,8 @@ def _age(text: str) -> timedelta:
 
 
 def execute(arguments: Namespace) -> None:
+    from airflow_provider_llm._calls.maintenance import purge
+
     with redirect_stdout(sys.stderr):  # Airflow logs to stdout
         report = purge(arguments.older_than, work_dir=arguments.work_dir, dry_run=arguments.dry_run)
     if arguments.json:

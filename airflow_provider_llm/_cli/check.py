@@ -6,8 +6,8 @@ import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 
-from airflow_provider_llm._cli.argument_types import CONN_ID_HELP, json_object, place
-from airflow_provider_llm._cli.text import aligned, printable
+from airflow_provider_llm._cli.flags import CONN_ID_HELP, json_object, place
+from airflow_provider_llm._cli.terminal import aligned, printable
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.contract.words import counted
 
@@ -47,7 +47,7 @@ def execute(arguments: Namespace) -> None:
     from airflow_provider_llm._backends import backends
     from airflow_provider_llm._backends.checks import check_folder, check_service
     from airflow_provider_llm._backends.findings import Finding
-    from airflow_provider_llm._cli.access import command_access
+    from airflow_provider_llm._cli.terminal import command_access
     from airflow_provider_llm._core.contract.prices import dollars
     from airflow_provider_llm._core.contract.settings import Target
 
@@ -66,7 +66,7 @@ def execute(arguments: Namespace) -> None:
         if arguments.trial and any(f.outcome == "failed" and f.check in ("connection", "work_dir") for f in findings):
             findings.append(Finding("trial", "unchecked", "It needs a connection and a work_dir that work."))
         elif arguments.trial:
-            from airflow_provider_llm._cli.trial.run import Trial
+            from airflow_provider_llm._cli.trial import Trial
 
             trial = Trial(backend, arguments, access)
             findings += trial.run(_WAIT_SECONDS if arguments.wait is None else arguments.wait)

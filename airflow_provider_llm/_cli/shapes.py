@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from airflow_provider_llm._cli.text import printable
+from airflow_provider_llm._cli.terminal import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

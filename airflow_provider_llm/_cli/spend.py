@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
-from airflow_provider_llm._cli.argument_types import place
-from airflow_provider_llm._cli.text import aligned, printable
+from airflow_provider_llm._cli.flags import place
+from airflow_provider_llm._cli.terminal import aligned, printable
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.contract.words import counted
 

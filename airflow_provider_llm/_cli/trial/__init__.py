@@ -1,1 +1,0 @@
-"""`airflow-llm check --trial`: a few built-in rows, taken through the real job."""
