@@ -1,11 +1,4 @@
-"""Credentials and storage through Airflow's connections.
-
-Airflow itself turns `-` in a type into `_`, and back in a URI, so the warning asks for nothing that a user can do.
-Another name for the type would not help the connections that exist.
-
-Each client holds 10 MB of parsed API models. With one for each trigger, Python's garbage collector stops the
-triggerer's loop for seconds.
-"""
+"""Credentials, storage and databases through Airflow's connections."""
 
 from __future__ import annotations
 
@@ -13,13 +6,12 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Callable, Hashable, MutableMapping
+from collections.abc import Callable, Hashable
 from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
 
 import fsspec
-import structlog
 from airflow.providers.common.compat.sdk import AirflowException, AirflowNotFoundException, conf
 from airflow.sdk import BaseHook, ObjectStoragePath
 from airflow.sdk.io import get_fs, has_fs
@@ -46,8 +38,6 @@ RENEW_SECONDS = 300
 _DIALECTS = {"postgres": "postgresql", "pgvector": "postgresql", "mariadb": "mysql"}
 _BACKTICKS = ("mysql", "hiveserver2")
 
-_WARNING = "Connection schemes (type: oci_data_science) shall not contain '_'"
-
 
 class AirflowAccess:
     """`conn_id` is the task's connection. If it is a cloud's, it also opens that cloud's URIs that name none."""
@@ -58,7 +48,6 @@ class AirflowAccess:
     def connection(self, conn_id: str | None) -> Connection:
         if conn_id is None:
             return Connection()
-        drop_type_warning()
         try:
             found = BaseHook.get_connection(conn_id)
         except AirflowNotFoundException:
@@ -214,20 +203,13 @@ def _open_duckdb(path: str) -> Any:
     return duckdb.connect(path, config={"autoinstall_known_extensions": False})
 
 
-def drop_type_warning() -> None:
-    # Airflow's loggers are structlog's, which pass by the filters of `logging`. They all share this list.
-    processors = structlog.get_config()["processors"]
-    if _drop not in processors:
-        processors.insert(0, _drop)
-
-
-def _drop(logger: Any, method: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-    if method == "warning" and str(event.get("event")).startswith(_WARNING):
-        raise structlog.DropEvent
-    return event
-
-
 class TriggerAccess(AirflowAccess):
+    """Shares AWS clients between triggers.
+
+    Each client holds 10 MB of parsed API models. With one for each trigger, Python's garbage collector stops the
+    triggerer's loop for seconds.
+    """
+
     def aws_client(self, conn_id: str | None, service: str, **settings: Any) -> Any:
         key = conn_id, repr(astuple(self.connection(conn_id))), service, *settings.values()
         return _SharedClient(key, partial(super().aws_client, conn_id, service, **settings))

@@ -1,4 +1,4 @@
-"""Tells Airflow about a run in its own terms: XComs, asset events, metrics and lineage."""
+"""Tells Airflow about a task's work in its own terms: the XComs that the tabs read, asset events and metrics."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from airflow.providers.common.compat.sdk import Stats, redact
 from airflow.sdk import Asset
+from pydantic import BaseModel, NonNegativeFloat
 
 from airflow_provider_llm._airflow.handle import Handle
 from airflow_provider_llm._core.run.loop import Run
@@ -19,7 +20,39 @@ RECEIPT_XCOM = "receipt"
 NOTE_XCOM = "llm_note"
 EVALUATION_XCOM = "llm_evaluation"
 SUMMARY_XCOM = "summary"
+SHAPE_XCOM = "llm_shape"
+DEPLOYMENT_XCOM = "llm_deployment"
 _NOTE_CHARS = 4_000
+
+
+class ShapeNote(BaseModel):
+    """How shapes were compared. `shape` is None if none fits."""
+
+    format_version: Literal[1] = 1
+    shape: str | None
+    hourly_usd: NonNegativeFloat | None
+    why: str
+    remarks: list[str]
+    table: list[list[str]]  # a row for each shape, best first
+
+
+class Sighting(BaseModel):
+    id: str
+    state: str
+    shape: str | None
+    hourly_usd: NonNegativeFloat | None
+
+
+class DeploymentNote(BaseModel):
+    """The deployments that a task has dealt with, as it last saw them."""
+
+    format_version: Literal[1] = 1
+    conn_id: str
+    seen_at: float
+    deployments: list[Sighting]
+    why: str | None = None  # only a deploy task knows
+    selector: str | None = None  # the id of the task that chose the shapes
+    refused: dict[str, str] = {}  # why each shape had no room
 
 
 def announce_run(context: Mapping[str, Any], handle: Handle) -> None:
@@ -63,3 +96,12 @@ def count_receipt(ti: Any, receipt: dict[str, Any]) -> None:
     }
     for name, count in figures.items():
         Stats.incr(f"llm.{name}", count, tags={"dag_id": ti.dag_id, "task_id": ti.task_id})
+
+
+def note_shapes(context: Mapping[str, Any], explanation: Mapping[str, Any]) -> None:
+    leave(context, SHAPE_XCOM, ShapeNote(**explanation))
+
+
+def leave(context: Mapping[str, Any], key: str, note: BaseModel) -> None:
+    if "ti" in context:  # the selector and the sensor also work outside a task
+        context["ti"].xcom_push(key, note.model_dump(mode="json"))

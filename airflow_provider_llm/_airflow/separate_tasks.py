@@ -7,18 +7,14 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import pyarrow as pa
-from airflow.providers.common.compat.sdk import (
-    AirflowFailException,
-    AirflowSensorTimeout,
-    AirflowSkipException,
-)
+from airflow.providers.common.compat.sdk import AirflowSensorTimeout
 
 from airflow_provider_llm._airflow.access import AirflowAccess
-from airflow_provider_llm._airflow.arguments import DeclaredTask, not_a_job, revealed
+from airflow_provider_llm._airflow.arguments import DeclaredTask, JobFollower, Stoppable, TableTask, not_a_job, revealed
 from airflow_provider_llm._airflow.execution import (
     Context,
     airflow_errors,
@@ -57,14 +53,6 @@ from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.values import for_xcom, plain_rows
 from airflow_provider_llm.triggers.jobs import LLMJobsTrigger
 
-if TYPE_CHECKING:
-    from airflow_provider_llm.operators.batch import (
-        LLMBatchCancelOperator,
-        LLMBatchCreateOperator,
-        LLMBatchResultsOperator,
-    )
-    from airflow_provider_llm.sensors.batch import LLMBatchSensor
-
 log = logging.getLogger(__name__)
 
 _ABOUT_ITS_TASK = re.compile(r"\{[{%].*\b(ti|task|task_instance)\b", re.DOTALL)
@@ -73,7 +61,7 @@ _MAX_MAPPED_TASKS = 1_024  # Airflow's default for max_map_length
 
 
 @explained
-def create(task: LLMBatchCreateOperator, context: Context) -> dict[str, Any]:
+def create(task: TableTask, context: Context) -> dict[str, Any]:
     runtime = TaskRuntime(task, context).announced()
     run = execute.begin(runtime.job, runtime, writes=False, later=_written_later(task, context))
     with runtime.attending(run):
@@ -84,29 +72,29 @@ def create(task: LLMBatchCreateOperator, context: Context) -> dict[str, Any]:
 
 
 @explained
-def results(task: LLMBatchResultsOperator, context: Context) -> list[dict[str, Any]] | dict[str, Any]:
+def results(task: JobFollower, context: Context) -> list[dict[str, Any]] | dict[str, Any]:
     given, options = task._arguments(), task._options()
-    return_rows = task.destination is None if options.return_rows is None else options.return_rows
+    return_rows = "destination" not in given if options.return_rows is None else options.return_rows
     rows = _XComRows(options.max_xcom_bytes)
     each = rows.add if return_rows else None
     tolerated = fields_of(Policy, given).max_failed_fraction
     conn_id = task.conn_id or (task.job.get("conn_id") if isinstance(task.job, Mapping) else None)
-    if destination := destination_of(task, conn_id):
+    if destination := _destination_of(task, conn_id):
         destination.check(None, None)
     if isinstance(task.job, str):
         if isinstance(destination, TableSink) and destination.connector.table.delete_missing:
             raise InputError("delete_missing needs a source, which a job that was made elsewhere does not have.")
         task._has_begun = True
-        answer_type = answer_type_for(task.output_type or str)
+        answer_type = answer_type_for(given.get("output_type", str))
         clock = Clock()
         _reserve(destination, context, task.job, clock)
-        receipt, error = foreign.finish(elsewhere(task), task.job, answer_type, tolerated, destination, each, clock)
+        receipt, error = foreign.finish(_elsewhere(task), task.job, answer_type, tolerated, destination, each, clock)
     else:
-        handle, run = open_run(task, context)
+        handle, run = _open_run(task, context)
         if isinstance(destination, SingleFile):
             destination.check(_source_of(task, handle, context), None)
         planned = run.current.planned
-        read_late_for(task, context, handle, planned.plan, destination)
+        _read_late(task, context, handle, planned.plan, destination)
         execute.admit(
             destination,
             run.space.plan_files(planned),
@@ -124,7 +112,7 @@ def results(task: LLMBatchResultsOperator, context: Context) -> list[dict[str, A
     return rows.rows if return_rows else receipt
 
 
-def read_late_for(task: Any, context: Context, handle: Handle, plan: Plan, destination: Sink | None) -> None:
+def _read_late(task: Any, context: Context, handle: Handle, plan: Plan, destination: Sink | None) -> None:
     if isinstance(destination, TableSink):
         if destination.connector.table.delete_missing and task_run(context).map_index >= 0:
             raise InputError(MAPPED_DELETES)
@@ -172,7 +160,7 @@ def _reserve(destination: Sink | None, context: Context, work: str, clock: Clock
         destination.reserve(Owner.of(task_run(context), this_try(context).number, work), clock)
 
 
-def destination_of(task: DeclaredTask, conn_id: str | None) -> Sink | None:
+def _destination_of(task: DeclaredTask, conn_id: str | None) -> Sink | None:
     given = task._arguments()
     return destination_at(
         given.get("destination"), fields_of(TableOptions, given).output_format, AirflowAccess(conn_id)
@@ -180,9 +168,9 @@ def destination_of(task: DeclaredTask, conn_id: str | None) -> Sink | None:
 
 
 @airflow_errors()
-def cancel(task: LLMBatchCancelOperator, context: Context) -> list[str]:
+def cancel(task: JobFollower, context: Context) -> list[str]:
     if isinstance(task.job, str):
-        backend = elsewhere(task)
+        backend = _elsewhere(task)
         if backend.get(task.job).status.ended:
             log.info(f"Job {task.job} has already ended.")
             return []
@@ -194,19 +182,19 @@ def cancel(task: LLMBatchCancelOperator, context: Context) -> list[str]:
     run = _handle(task.job).open()
     if run.current.answered:
         return []
-    message = f"Task {task.task_id} cancelled the jobs. Finished answers are kept; a clear buys the rest."
+    message = f"Task {task_run(context).task_id} cancelled the jobs. Finished answers are kept; a clear buys the rest."
     run.stop("cancelled_outside", message, cancel=True)
     if run.not_cancelled:
         raise LLMError(f"These jobs could not be cancelled: {', '.join(run.not_cancelled)}")
     return run.space.state.running_jobs
 
 
-def elsewhere(task: Any) -> BatchBackend:
+def _elsewhere(task: JobFollower) -> BatchBackend:
     """The service of a job that was not made by a create task."""
     return backends(AirflowAccess()).batch(Target.parse(f"{task.service}:", task.conn_id, task.options))
 
 
-def open_run(task: Any, context: Context) -> tuple[Handle, Run]:
+def _open_run(task: Any, context: Context) -> tuple[Handle, Run]:
     handle = _handle(task.job)
     output_type = task.output_type
     if output_type is None:
@@ -254,12 +242,14 @@ class _XComRows:
 
 
 @airflow_errors()
-def check(sensor: LLMBatchSensor, context: Context) -> tuple[Wait, dict[str, Any] | None] | None:
+def check(
+    sensor: JobFollower, context: Context, timeout: float, poll_interval: float
+) -> tuple[Wait, dict[str, Any] | None] | None:
     """None when all is done. Otherwise what to wait for, and the run that a trigger would answer for."""
     if isinstance(sensor.job, str):
-        wait = _check_elsewhere(sensor)
+        wait = _check_elsewhere(_elsewhere(sensor), sensor.job, timeout, poll_interval)
         return (wait, None) if wait else None
-    handle, run = open_run(sensor, context)
+    handle, run = _open_run(sensor, context)
     ti, current = context["ti"], run.current
     # Every poke, reschedule and wake-up of one try has the same id.
     by = this_try(context, f"{ti.task_id}/{ti.try_number}/{getattr(ti, 'id', '')}")
@@ -273,40 +263,36 @@ def check(sensor: LLMBatchSensor, context: Context) -> tuple[Wait, dict[str, Any
     return (wait, watch_of(context, handle, run)) if wait else None
 
 
-def check_or_defer(sensor: LLMBatchSensor, context: Context, timeout_at: float | None = None) -> None:
-    timeout_at = timeout_at or time.time() + sensor.timeout
-    try:
-        waiting = check(sensor, context)
-        if waiting and time.time() >= timeout_at:
-            raise AirflowSensorTimeout(f"The sensor's timeout of {sensor.timeout:g} s has passed. The jobs run on.")
-    except (AirflowSensorTimeout, AirflowFailException) as error:
-        if sensor.soft_fail or sensor.never_fail:
-            raise AirflowSkipException(str(error)) from None
-        raise
-    if waiting:
-        wait, run = waiting
-        wait = wait.model_copy(update={"until": min(wait.until, timeout_at), "poll_interval": sensor.poke_interval})
-        trigger = LLMJobsTrigger(wait.model_dump(mode="json"), run, carried=timeout_at)
-        sensor.defer(trigger=trigger, method_name="execute_complete")
+def trigger_for(
+    sensor: JobFollower, context: Context, timeout: float, poll_interval: float, timeout_at: float | None
+) -> LLMJobsTrigger | None:
+    """None when all is done. `timeout_at` is what the last trigger carried."""
+    timeout_at = timeout_at or time.time() + timeout
+    if not (waiting := check(sensor, context, timeout, poll_interval)):
+        return None
+    if time.time() >= timeout_at:
+        raise AirflowSensorTimeout(f"The sensor's timeout of {timeout:g} s has passed. The jobs run on.")
+    wait, run = waiting
+    wait = wait.model_copy(update={"until": min(wait.until, timeout_at), "poll_interval": poll_interval})
+    return LLMJobsTrigger(wait.model_dump(mode="json"), run, carried=timeout_at)
 
 
-def _check_elsewhere(sensor: LLMBatchSensor) -> Wait | None:
-    backend = elsewhere(sensor)
+def _check_elsewhere(backend: BatchBackend, job_id: str, timeout: float, poll_interval: float) -> Wait | None:
     try:
-        job = backend.get(sensor.job)
+        job = backend.get(job_id)
     except TransientError as error:
-        log.warning(f"The status of job {sensor.job} is not known just now: {error}")
+        log.warning(f"The status of job {job_id} is not known just now: {error}")
     else:
         log.info(describe(job))
         if job.status.ended:
             require_results(job)
             return None
-    watched = Watched(target=backend.target, job_ids=(sensor.job,))
-    return Wait(watched=(watched,), until=time.time() + sensor.timeout, poll_interval=sensor.poke_interval)
+    watched = Watched(target=backend.target, job_ids=(job_id,))
+    return Wait(watched=(watched,), until=time.time() + timeout, poll_interval=poll_interval)
 
 
 @explained
-def plan(task: Any, context: Context) -> list[list[str]]:
+def plan(task: TableTask, context: Context) -> list[list[str]]:
     runtime = TaskRuntime(task, context).announced()
     run = execute.begin(runtime.job, runtime)
     with runtime.attending(run):
@@ -316,19 +302,19 @@ def plan(task: Any, context: Context) -> list[list[str]]:
 
 
 @airflow_errors()
-def work(task: Any, context: Context) -> None:
-    _, run = open_run(task, context)
+def work(task: Stoppable, context: Context, parts: list[str]) -> None:
+    _, run = _open_run(task, context)
     # One worker that is stopped saves its answers, and has no say over the others.
     task._on_sigterm = run.space.clock.stopping.set
-    for part_id in task.parts:
+    for part_id in parts:
         run.work_on(part_id)
 
 
 @explained
 def merge(task: Any, context: Context) -> dict[str, Any]:
-    handle, run = open_run(task, context)
+    handle, run = _open_run(task, context)
     with supervised(task, context, handle, run):
         run.complete()
-        destination = destination_of(task, handle.conn_id)
-        read_late_for(task, context, handle, run.current.planned.plan, destination)
+        destination = _destination_of(task, handle.conn_id)
+        _read_late(task, context, handle, run.current.planned.plan, destination)
         return publish(context, execute.finish(run, handle.output_column, destination))

@@ -106,7 +106,7 @@ class GPUShapeSelectOperator(BaseOperator):
 
     def execute(self, context: Any) -> dict[str, Any]:
         from airflow_provider_llm._airflow.execution import airflow_errors
-        from airflow_provider_llm._airflow.oci_notes import note_shapes
+        from airflow_provider_llm._airflow.reporting import note_shapes
         from airflow_provider_llm._core.contract.settings import checked
         from airflow_provider_llm.gpu._selection import choose
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from airflow.providers.common.compat.sdk import conf
 from airflow.sdk import BaseOperator, TriggerRule
 
 from airflow_provider_llm import _oci_defaults
 from airflow_provider_llm._airflow.literals import check_literals, is_literal, refusing
+from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm.gpu._needs import DEFAULT_NEEDS
 from airflow_provider_llm.hooks.oci import OCIDataScienceHook
+
+if TYPE_CHECKING:
+    from airflow_provider_llm._airflow.oci import Place, Waiting
 
 _DEFERRABLE = conf.getboolean("operators", "default_deferrable", fallback=False)
 _TIMEOUT = timedelta(hours=2)
@@ -147,9 +151,18 @@ class OCIModelDeployOperator(BaseOperator):
         return self.execute_complete(context, None)
 
     def execute_complete(self, context: Any, event: dict[str, Any] | None) -> dict[str, Any]:
-        from airflow_provider_llm._airflow import oci as oci_steps
+        from airflow_provider_llm._airflow import oci
 
-        return oci_steps.deploy(self, context, event)
+        place = oci.Place(self.compartment_id, self.project_id)
+        return oci.deploy(_waiting(self), context, event, self._spec(), place, self._selector())
+
+    def _selector(self) -> str | None:
+        """The selector directly upstream, if there is just one and `shape` is a selector's output."""
+        from airflow_provider_llm.operators.gpu import GPUShapeSelectOperator
+
+        upstream = self.upstream_list if self.has_dag() and isinstance(self.shape, Mapping) else ()
+        selectors = [each.task_id for each in upstream if _is_a(each, GPUShapeSelectOperator)]
+        return selectors[0] if len(selectors) == 1 and "fallbacks" in self.shape else None
 
 
 class OCIDeploymentDeleteOperator(BaseOperator):
@@ -210,9 +223,45 @@ class OCIDeploymentDeleteOperator(BaseOperator):
         return self.execute_complete(context, None)
 
     def execute_complete(self, context: Any, event: dict[str, Any] | None) -> dict[str, Any]:
-        from airflow_provider_llm._airflow import oci as oci_steps
+        from airflow_provider_llm._airflow import oci
 
-        return oci_steps.tear_down(self, context, event)
+        return oci.tear_down(_waiting(self), context, event, self._places(context), self.deactivate)
+
+    def _places(self, context: Any) -> Iterator[Place]:
+        """Where each deploy task was told to deploy, so that the two tasks cannot disagree."""
+        from airflow_provider_llm._airflow.oci import Place
+
+        for task_id, given in self._deploy_tasks().items():
+            compartment_id = self.compartment_id or self.render_template(given.get("compartment_id"), context)
+            project_id = self.project_id or self.render_template(given.get("project_id"), context)
+            yield Place(compartment_id, project_id, task_id)
+
+    def _deploy_tasks(self) -> dict[str | None, Mapping[str, Any]]:
+        """By id, the arguments of those whose deployments are removed. A mapped task keeps its arguments apart."""
+        found = {
+            each.task_id: getattr(each, "partial_kwargs", None) or vars(each)
+            for each in (self.dag.tasks if self.has_dag() else ())
+            if _is_a(each, OCIModelDeployOperator)
+        }
+        if not found:
+            return {self.deploy_task_id or None: {}}
+        if self.deploy_task_id:
+            if self.deploy_task_id not in found:
+                raise InputError(f"deploy_task_id must be one of: {', '.join(found)}.")
+            return {self.deploy_task_id: found[self.deploy_task_id]}
+        ids = found.keys()
+        chosen = ids & self.upstream_task_ids or ids & self.get_flat_relative_ids(upstream=True) or ids
+        return {task_id: found[task_id] for task_id in sorted(chosen)}
+
+
+def _waiting(task: OCIModelDeployOperator | OCIDeploymentDeleteOperator) -> Waiting:
+    from airflow_provider_llm._airflow.oci import Waiting
+
+    return Waiting(task.conn_id, task.timeout, task.poll_interval, task.defer if task.deferrable else None)
+
+
+def _is_a(task: Any, kind: type) -> bool:
+    return issubclass(type(task) if isinstance(task, BaseOperator) else task.operator_class, kind)
 
 
 def _check_place(compartment_id: object, project_id: object) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from airflow.sdk import BaseOperator, TaskGroup, XComArg
 
@@ -16,10 +16,10 @@ from airflow_provider_llm._core.contract.sql import SQLTable
 
 
 class _GroupArguments(OutputArguments, JobArguments):
-    mode: Setting[str] = "live"
-    """How requests are sent. Only the on-demand calls of mode="live" are spread over the workers."""
-    rows_per_part: Setting[int] = ROWS_PER_PART
-    """How many requests each work task sends."""
+    mode: Annotated[
+        Setting[str], 'How requests are sent. Only the on-demand calls of mode="live" are spread over the workers.'
+    ] = "live"
+    rows_per_part: Annotated[Setting[int], "How many requests each work task sends."] = ROWS_PER_PART
 
 
 class LLMTableTaskGroup(TaskGroup):
@@ -96,12 +96,11 @@ class _Work(Stoppable, BaseOperator):
     def execute(self, context: Any) -> None:
         from airflow_provider_llm._airflow import separate_tasks
 
-        separate_tasks.work(self, context)
+        separate_tasks.work(self, context, self.parts)
 
 
 class _Merge(Stoppable, Traceable, OutputArguments, BaseOperator, constructor=True):
-    job: Templated[Any]
-    """The handle that the plan task made."""
+    job: Annotated[Templated[Any], "The handle that the plan task made."]
 
     custom_operator_name = "LLMTableMerge"
     operator_extra_links = (OutputLink(),)

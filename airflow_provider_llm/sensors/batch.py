@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from airflow.providers.common.compat.sdk import AirflowFailException, AirflowSensorTimeout, AirflowSkipException
 from airflow.sdk import BaseSensorOperator
 
 from airflow_provider_llm._airflow.arguments import Deferrable, JobFollower, JudgesAnswers
@@ -29,17 +30,22 @@ class LLMBatchSensor(Deferrable, JudgesAnswers, JobFollower, BaseSensorOperator,
     def poke(self, context: Any) -> bool:
         from airflow_provider_llm._airflow import separate_tasks
 
-        return separate_tasks.check(self, context) is None
+        return separate_tasks.check(self, context, self.timeout, self.poke_interval) is None
 
     def execute(self, context: Any) -> None:
-        from airflow_provider_llm._airflow import separate_tasks
-
         if self._options().deferrable:
-            separate_tasks.check_or_defer(self, context)
+            self.execute_complete(context, {"carried": None})
         else:
             super().execute(context)
 
     def execute_complete(self, context: Any, event: dict[str, Any]) -> None:
         from airflow_provider_llm._airflow import separate_tasks
 
-        separate_tasks.check_or_defer(self, context, event["carried"])
+        try:
+            trigger = separate_tasks.trigger_for(self, context, self.timeout, self.poke_interval, event["carried"])
+        except (AirflowSensorTimeout, AirflowFailException) as error:
+            if self.soft_fail or self.never_fail:
+                raise AirflowSkipException(str(error)) from None
+            raise
+        if trigger:
+            self.defer(trigger=trigger, method_name="execute_complete")

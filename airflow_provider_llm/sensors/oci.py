@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from airflow.providers.common.compat.sdk import conf
+from airflow.providers.common.compat.sdk import AirflowFailException, AirflowSensorTimeout, AirflowSkipException, conf
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
 from airflow_provider_llm._airflow.literals import is_literal, refusing
@@ -51,7 +51,7 @@ class OCIDeploymentSensor(BaseSensorOperator):
     def poke(self, context: Any) -> PokeReturnValue:
         from airflow_provider_llm._airflow import oci
 
-        found = oci.poke(self, context)
+        found = oci.poke(self.conn_id, self.timeout, context, self.deployment, self.target_state)
         return PokeReturnValue(found is not None, found)
 
     def execute(self, context: Any) -> Any:
@@ -60,4 +60,10 @@ class OCIDeploymentSensor(BaseSensorOperator):
     def execute_complete(self, context: Any, event: dict[str, Any] | None) -> dict[str, Any]:
         from airflow_provider_llm._airflow import oci
 
-        return oci.sense_deferred(self, context, event)
+        waiting = oci.Waiting(self.conn_id, self.timeout, self.poke_interval, self.defer if self.deferrable else None)
+        try:
+            return oci.sense(waiting, context, event, self.deployment, self.target_state)
+        except (AirflowSensorTimeout, AirflowFailException) as error:
+            if self.soft_fail or self.never_fail:
+                raise AirflowSkipException(str(error)) from None
+            raise
