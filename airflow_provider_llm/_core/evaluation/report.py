@@ -140,8 +140,8 @@ def cost_chart(summary: Mapping[str, Any]) -> CostChart:
     def y_of(share: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * (share - levels[0]) / (levels[-1] - levels[0]), 1)
 
-    room = _CHAR * min(_NAME_CHARS, max(map(len, variants))) + _APART * (len(variants) + 1)
-    x_of, x_ticks, logarithmic = _cost_axis([each["projected_cost_usd"] for each in variants.values()], _WIDTH - room)
+    margin = _CHAR * min(_NAME_CHARS, max(map(len, variants))) + _APART * (len(variants) + 1)
+    x_of, x_ticks, logarithmic = _cost_axis([each["projected_cost_usd"] for each in variants.values()], _WIDTH - margin)
     places: dict[str, float] = {}
     for name in sorted(variants, key=lambda name: x_of(variants[name]["projected_cost_usd"])):
         if variants[name][summary["measure"]] is not None:  # variants of one price stand side by side

@@ -293,7 +293,17 @@ class Program:
 
     def _deliver(self, name: str, job: TableSpec) -> Stage:
         run, tables = self._runs[name], list[pa.Table]()
-        self._delivered[name] = delivered = deliver_output(run, job.table.output_column, None, tables.append)
+
+        def keep(table: pa.Table) -> None:
+            # Mapped from disk, so that a stage may be larger than memory. A mapping outlives its file's name.
+            file = str(scratch / str(len(tables)))
+            with pa.ipc.new_stream(file, table.schema) as writer:
+                writer.write_table(table)
+            with pa.memory_map(file) as mapped:
+                tables.append(pa.ipc.open_stream(mapped).read_all())
+
+        with scratch_folder() as scratch:
+            self._delivered[name] = delivered = deliver_output(run, job.table.output_column, None, keep)
         return Stage(pa.concat_tables(tables), run, delivered.receipt)
 
     def _spend_beside(self, run: Run, dropped: Spend) -> Callable[[], Spend]:

@@ -37,6 +37,18 @@ def test_it_defers_with_all_jobs_in_flight_and_hands_on_the_winner(desk):
     assert purge("0s", work_dir=work_dir)["damaged"] == list((work_dir / "runs").rglob("*.json")) == []
 
 
+def test_a_wake_up_judges_the_sample_that_was_sent_and_only_the_same_variants(desk):
+    desk.service.hold()
+    deferred = execute(desk.task(labelled(5), variants=TWO, deferrable=True))
+    desk.service.release()
+    event = fire(deferred.trigger)
+    del event["carried"]["inputs"]  # which stored triggers may lack
+    with pytest.raises(AirflowException, match="variants have changed"):
+        execute(desk.task(labelled(5), variants={"large": {}}, deferrable=True), event=event)
+    summary = execute(desk.task(str(desk.folder / "gone.csv"), variants=TWO, deferrable=True), event=event)
+    assert (summary["rows"], summary["best"], desk.bought) == (5, "small", 10)
+
+
 def test_marking_it_failed_cancels_every_variants_job(desk, monkeypatch):
     desk.service.hold()
     deferred = execute(desk.task(labelled(5), variants=TWO, deferrable=True))
