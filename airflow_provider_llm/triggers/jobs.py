@@ -45,8 +45,7 @@ class LLMJobsTrigger(BaseTrigger):
         self._wait = wait
         self._run = run
         self._carried = carried
-        # Left out where it is not needed, since a triggerer of an earlier release does not know it.
-        self._variants = {"variants": variants} if variants else {}
+        self._variants = variants
         job_ids = [job_id for watched in wait["watched"] for job_id in watched["job_ids"]]
         self._runs: list[dict[str, Any]] = [run | {"job_ids": job_ids}] if run else list((variants or {}).values())
         self._decision: asyncio.Task[None] | None = None
@@ -56,7 +55,7 @@ class LLMJobsTrigger(BaseTrigger):
             "wait": self._wait,
             "run": self._run,
             "carried": self._carried,
-            **self._variants,
+            "variants": self._variants,
         }
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
@@ -68,7 +67,7 @@ class LLMJobsTrigger(BaseTrigger):
             if await off_loop(lambda: poller.poll(clock.now())):
                 await asyncio.sleep(max(0, earliest - time.monotonic()))
                 # The state travels in the event because dag.test() drops the kwargs of defer().
-                yield TriggerEvent({"run": self._run, "carried": self._carried, **self._variants})
+                yield TriggerEvent({"run": self._run, "carried": self._carried, "variants": self._variants})
                 return
 
     async def on_kill(self) -> None:

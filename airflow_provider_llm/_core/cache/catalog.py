@@ -7,21 +7,20 @@ share a cache, on any machine, with no lock.
 from __future__ import annotations
 
 import random
-import re
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.contract.settings import Generation, Strict, Target
 from airflow_provider_llm._core.parsing.types import question_of
-from airflow_provider_llm._core.storage.locations import Location, delete_all
+from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import TaskRun, new_id
-from airflow_provider_llm._core.storage.versions import parse_record
+from airflow_provider_llm._core.storage.sequence import NumberedFiles
+from airflow_provider_llm._core.storage.versions import FORMAT_VERSION, parse_record
 
-_NAME = re.compile(r"(\d{9})\.json")
 # A number is freed only this far behind the newest, so a writer can tell that it may have taken a freed one.
 _KEPT = 8
 _LONGEST_PAUSE = 8.0
@@ -78,7 +77,7 @@ class AnswerKind(Strict):
 
 
 class Catalog(Strict):
-    format_version: Literal[2] = 2
+    format_version: int = FORMAT_VERSION
     number: int = Field(default=0, exclude=True)
     change_id: str = ""
     # Raised by whoever deletes the files that no catalog names. A file begun in an earlier epoch is never added.
@@ -89,7 +88,6 @@ class Catalog(Strict):
     examples: tuple[CacheFile, ...] = ()  # of the classifier
     reservations: tuple[Reservation, ...] = ()  # of two that hold a request, the earlier buys it
     litter: tuple[OrphanedFiles, ...] = ()
-    spared: tuple[str, ...] = ()  # files of format version 1 that were left in place
 
     def but(self, **changes: Any) -> Catalog:
         return self.model_copy(update=changes)
@@ -108,18 +106,18 @@ class Catalog(Strict):
 class CatalogFolder:
     def __init__(self, folder: Location) -> None:
         self.folder = folder
+        self.files = NumberedFiles(folder, digits=9)
 
     def read(self) -> Catalog:
-        while newest := max(self._numbers(), default=0):
-            if (data := self._file(newest).read()) is None:
-                continue  # many changes came after the listing
-            if (catalog := parse_record(Catalog, data, self._file(newest))) is None:
-                raise RecordError(
-                    f"{self._file(newest)} is damaged. It lists the stored answers, so nothing is sent. Restore it. "
-                    "Or delete it while no run is under way, and the last run's answers may be bought again."
-                )
-            return catalog.but(number=newest)
-        return Catalog()
+        if (latest := self.files.latest()) is None:
+            return Catalog()
+        number, data = latest
+        if (catalog := parse_record(Catalog, data, self.files.file(number))) is None:
+            raise RecordError(
+                f"{self.files.file(number)} is damaged. It lists the stored answers, so nothing is sent. Restore it. "
+                "Or delete it while no run is under way, and the last run's answers may be bought again."
+            )
+        return catalog.but(number=number)
 
     def change(self, base: Catalog, change: Callable[[Catalog], Catalog | None]) -> Catalog | None:
         """Apply a change to the newest catalog, which `base` may be.
@@ -131,12 +129,12 @@ class CatalogFolder:
             if changed == base:
                 return base
             changed = changed.but(number=base.number + 1, change_id=new_id())
-            if self._file(changed.number).create(changed.model_dump_json().encode()):
-                numbers = self._numbers()
+            if self.files.create(changed.number, changed.model_dump_json().encode()):
+                numbers = self.files.numbers()
                 if max(numbers, default=0) >= changed.number + _KEPT:
                     return None
                 if len(numbers) >= 2 * _KEPT:
-                    delete_all([self._file(number) for number in numbers if number <= changed.number - _KEPT])
+                    self.files.delete(number for number in numbers if number <= changed.number - _KEPT)
                 return changed
             # Writers that come back at once would clash again, each with all the others.
             clashes, took = clashes + 1, time.monotonic() - began
@@ -150,9 +148,3 @@ class CatalogFolder:
         while (changed := self.change(base or self.read(), change)) is None:
             base = None
         return changed
-
-    def _numbers(self) -> list[int]:
-        return [int(name[1]) for file in self.folder.files() if (name := _NAME.fullmatch(file.name))]
-
-    def _file(self, number: int) -> Location:
-        return self.folder / f"{number:09}.json"

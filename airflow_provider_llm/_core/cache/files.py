@@ -12,7 +12,6 @@ from typing import Any, Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.cache.version_1 import part_of
 from airflow_provider_llm._core.contract.results import SERVER_CONTEXT, UNKNOWN_FINISH, Result, about_the_row
 from airflow_provider_llm._core.ledger.events import Totals
 from airflow_provider_llm._core.ledger.state import PartState
@@ -50,14 +49,13 @@ SEGMENT = pa.schema(
         ("answered_at", pa.float64()),
         ("max_tokens", pa.int64()),
         ("wire", pa.string()),
-        ("buyer", pa.string()),  # the pass that paid or, in format version 1, its part
+        ("buyer", pa.string()),  # the pass that paid
         ("agreement", pa.float64()),  # the min_agreement under which a prediction was made
     ]
 )
 # Error codes of requests that may have been billed, though no answer arrived.
 NO_REPLY, BAD_REPLY = "no_reply", "bad_reply"
 _CACHE = ("cache_read_tokens", "cache_write_tokens", "cache_saved_usd")
-_NOT_IN_VERSION_1 = (*_CACHE, "agreement")
 _OTHER_BYTES = 150  # of a row, beside its answer
 
 
@@ -75,11 +73,6 @@ class Segment:
     def blocks(self, columns: Sequence[str] = SEGMENT.names, only: Sequence[int] | None = None) -> Iterator[pa.Table]:
         stored = StoredTable(self.file, "Restore it. Or delete it, and its answers are bought again.")
         for block in stored.blocks(columns, self.only if only is None else only):
-            if "buyer" in columns and "buyer" not in block.column_names:
-                block = block.append_column("buyer", pa.repeat(part_of(self.file), len(block)))
-            for name in _NOT_IN_VERSION_1:
-                if name in columns and name not in block.column_names:
-                    block = block.append_column(name, pa.nulls(len(block), SEGMENT.field(name).type))
             yield block.select(columns)
 
 

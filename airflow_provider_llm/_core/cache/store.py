@@ -116,7 +116,7 @@ class Cache:
 
         try:
             with scratch_folder() as scratch:
-                for stored in self._store_answers(iter(answers), base.epoch, scratch):
+                for stored in self.store_answers(iter(answers), base.epoch, scratch):
                     new_answers.append(stored)
                 new_uses += self._store_uses(uses, base.epoch, scratch)
         except MissingFile:
@@ -151,7 +151,7 @@ class Cache:
     def files_of(self, files: Iterable[CacheFile]) -> list[Location]:
         return [place for file in files for place in (self.folder / file.name, self._index(file))[: 1 + file.indexed]]
 
-    def _store_answers(self, tables: Iterator[pa.Table], epoch: int, scratch: Path) -> Iterator[CacheFile]:
+    def store_answers(self, tables: Iterator[pa.Table], epoch: int, scratch: Path) -> Iterator[CacheFile]:
         for first in tables:
             size = 0
             with TableWriter(scratch / "answers.parquet", SEGMENT) as writer:

@@ -11,6 +11,7 @@ from airflow_provider_llm._core.contract.prices import PriceList
 from airflow_provider_llm._core.contract.settings import Settings, Strict
 from airflow_provider_llm._core.planning.plan import Plan
 from airflow_provider_llm._core.storage.names import TaskRun
+from airflow_provider_llm._core.storage.versions import FORMAT_VERSION
 
 StopCause = Literal[
     "killed", "deadline", "cancelled_outside", "job_failed", "refused", "canary", "rejected", "compacted"
@@ -141,6 +142,7 @@ class Submitted(Strict):
     kind: Literal["submitted"] = "submitted"
     part_id: str
     job_id: str
+    reopens: bool = False  # the part had moved on, and this job is followed all the same
 
 
 class Duplicated(Strict):
@@ -243,7 +245,7 @@ Event = Planned | Attached | Left | RoundOpened | Committed | Stopped | Finished
 
 
 class Record(Strict):
-    format_version: Literal[1, 2] = 2
+    format_version: int = Field(default=FORMAT_VERSION, ge=1)
     at: float
     writer: str
     event: Annotated[Event, Field(discriminator="kind")]

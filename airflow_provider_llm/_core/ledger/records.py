@@ -1,8 +1,5 @@
 """A run's history: numbered records, each created only if its number is still free.
 
-That one rule orders all writers. Of two tries that decide the same thing, one is recorded and the other
-reads the record and decides again.
-
 A purge leaves a mark with the last number that it frees, and no number up to that counts again. So a process that
 slept through the purge can neither add to a later ledger of the run nor delete from it.
 """
@@ -10,7 +7,6 @@ slept through the purge can neither add to a later ledger of the run nor delete 
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -23,15 +19,14 @@ from airflow_provider_llm._core.ledger.events import (
     Purged,
     Record,
     Replaced,
-    Submitted,
     Try,
 )
 from airflow_provider_llm._core.ledger.state import State
 from airflow_provider_llm._core.storage.locations import Location, delete_all, in_parallel
 from airflow_provider_llm._core.storage.names import folder_name, new_id
+from airflow_provider_llm._core.storage.sequence import NumberedFiles
 from airflow_provider_llm._core.storage.versions import parse_record
 
-_RECORD_NAME = re.compile(r"(\d{6,})\.json")
 _READ_TOGETHER = 16
 PURGE_MARKS = "purged"  # in work_dir, so that the run's own folder can go
 _LAST_TRY = "last-try.json"
@@ -48,7 +43,7 @@ class Ledger:
         self._state: State | None = None
         self._unquoted: dict[int, Record] = {}
         work_dir, *run = run_folder.path.rsplit("/", 4)  # as TaskRun.folder lays it out
-        self._marks = replace(run_folder, path=work_dir) / PURGE_MARKS / folder_name("/".join(reversed(run)))
+        self._marks = NumberedFiles(replace(run_folder, path=work_dir) / PURGE_MARKS / folder_name("/".join(run[::-1])))
         self._purged = 0  # a purge up to this number does not concern the state
         self._checked_at = 0.0
 
@@ -63,12 +58,16 @@ class Ledger:
                     raise
         return self._state
 
+    @property
+    def _records(self) -> NumberedFiles:
+        return NumberedFiles(self.run_folder / "ledger")
+
     def refresh(self) -> State:
         state = self.state
         while True:
             try:
                 while (record := self._read(state.records + 1)) is not None:
-                    self._apply(state, record)
+                    self.replay(state, record)
             except RecordError:
                 if not self._skip_purged(state):
                     raise
@@ -79,23 +78,23 @@ class Ledger:
     def purge(self, records: int, files: list[Location]) -> bool:
         """Delete the run's `files`, unless the ledger has grown beyond that many records."""
         if passes := self.state.passes:
-            (self._marks / _LAST_TRY).write(json.dumps([passes[-1].by.number, passes[-1].attached_at]).encode())
+            (self._marks.folder / _LAST_TRY).write(json.dumps([passes[-1].by.number, passes[-1].attached_at]).encode())
         if not self.append(Purged(after=records)):
             return False
-        (self._marks / f"{records + 1:06}.json").write(b"{}")
+        self._marks.file(records + 1).write(b"{}")
         delete_all([*files, self.file(records + 1)])
         return True
 
     def purged_a_later_try(self, by: Try, started_at: float) -> bool:
         """Whether a later try came, and was purged, since this one started."""
-        if self.state.passes or not self._purged or not (data := (self._marks / _LAST_TRY).read()):
+        if self.state.passes or not self._purged or not (data := (self._marks.folder / _LAST_TRY).read()):
             return False
         number, attached_at = json.loads(data)
         return number > by.number and attached_at > started_at
 
     def _last_purge(self) -> int:
         self._checked_at = self._now()
-        return max(_numbers(self._marks), default=0)
+        return self._marks.last()
 
     def _skip_purged(self, state: State) -> bool:
         """Go on after a purge whose record was gone before it could be read. False if there is none."""
@@ -117,7 +116,7 @@ class Ledger:
         state = self.state
         while state.accepts(event):
             record = Record(at=self._now(), writer=self.writer, event=event)
-            if self.file(number := state.records + 1).create(record.model_dump_json().encode()):
+            if self._records.create(number := state.records + 1, record.model_dump_json().encode()):
                 if self._last_purge() < number:
                     self._take(state, record)
                     return True
@@ -139,7 +138,7 @@ class Ledger:
             delete_all([self.file(number) for number in records])
 
     def file(self, number: int) -> Location:
-        return self.run_folder / "ledger" / f"{number:06}.json"
+        return self._records.file(number)
 
     def history(self) -> Iterator[State]:
         """Each piece of work since the last purge as it ended, oldest first. Read anew from storage."""
@@ -152,13 +151,13 @@ class Ledger:
             if _starts_afresh(record.event) and state.passes:
                 yield state
                 state = State(records=state.records)
-            self._apply(state, record)
+            self.replay(state, record)
         if state.passes:
             yield state
 
     def _unpurged(self) -> tuple[list[int], int]:
         # In this order, since a purge leaves its mark before it deletes.
-        listed, purged = _numbers(self.run_folder / "ledger"), self._last_purge()
+        listed, purged = self._records.numbers(), self._last_purge()
         return [number for number in listed if number > purged], purged
 
     def _required(self, number: int, read: dict[int, Record | None]) -> Record:
@@ -173,20 +172,18 @@ class Ledger:
         starts: list[int] = []
         # From the end, since a command that is run every day has a long history that no longer matters.
         for end in range(len(listed), 0, -_READ_TOGETHER):
-            some = sorted(listed)[max(0, end - _READ_TOGETHER) : end]
+            some = listed[max(0, end - _READ_TOGETHER) : end]
             records.update(zip(some, in_parallel(self._read, some), strict=True))
             if starts := [number for number in some if (record := records[number]) and _needs_no_past(record.event)]:
                 break
         self._purged = max(starts, default=self._purged + 1) - 1
         state = State(records=self._purged)
         for number in range(state.records + 1, max(listed, default=0) + 1):
-            self._apply(state, self._required(number, records))
+            self.replay(state, self._required(number, records))
         return state
 
-    def _apply(self, state: State, record: Record) -> None:
-        # Format version 1 reopened a closed part for a job that appeared late.
-        late_job = isinstance(record.event, Submitted) and record.event.part_id in state.parts
-        if not (_starts_afresh(record.event) or late_job or state.accepts(record.event)):
+    def replay(self, state: State, record: Record) -> None:
+        if not (_starts_afresh(record.event) or state.accepts(record.event)):
             raise self._error(state.records + 1, "does not follow from the records before it")
         self._take(state, record)
 
@@ -215,10 +212,6 @@ class Ledger:
             f"none of this task's jobs is running, delete {self.run_folder} and clear the task: stored "
             "answers are reused, and only those not yet collected are bought again."
         )
-
-
-def _numbers(folder: Location) -> list[int]:
-    return [int(name[1]) for file in folder.files() if (name := _RECORD_NAME.fullmatch(file.name))]
 
 
 def _needs_no_past(event: Event) -> bool:

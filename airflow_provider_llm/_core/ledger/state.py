@@ -246,7 +246,7 @@ class State:
                     and self.affords(event.doubtful_usd)
                 )
             case events.Submitted():
-                return part.job_id is None and not part.replaced
+                return event.reopens or (part.job_id is None and not part.replaced)
             case events.Duplicated():
                 return event.job_id not in (part.job_id, *part.duplicates)
             case events.Collected():

@@ -13,17 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_llm._core.cache.examples import drop_orphans
-from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.cache.lookup import KEYS
 from airflow_provider_llm._core.cache.store import NewRows
-from airflow_provider_llm._core.cache.version_1 import part_of
 from airflow_provider_llm._core.contract.errors import LLMError, RecordError
-from airflow_provider_llm._core.maintenance.forget_runs import Obstacle, RunEraser, Traces, abandoned_drafts
+from airflow_provider_llm._core.maintenance.forget_runs import Obstacle, RunEraser, Traces
 from airflow_provider_llm._core.maintenance.inventory import CacheFolders, caches, run_folders, store_clock
 from airflow_provider_llm._core.maintenance.purge import in_use
 from airflow_provider_llm._core.maintenance.spend import archived
+from airflow_provider_llm._core.migrations.work_dir import migrate
 from airflow_provider_llm._core.output.places import places_of, staged_at
-from airflow_provider_llm._core.storage.locations import Location, delete_all
+from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 from airflow_provider_llm._core.storage.spool import Spool, partitions_for
 from airflow_provider_llm._core.storage.tables import MissingFile
@@ -53,6 +52,7 @@ def forget(
     work_dir: Location, subjects: Sequence[bytes], now: Callable[[], float], *, dry_run: bool = False
 ) -> ForgetReport:
     """Goes round until a round finds nothing: a run may copy an answer just before it is erased."""
+    migrate(work_dir)
     erasure = _Erasure(work_dir, subjects, store_clock(work_dir, now, dry_run).now, dry_run)
     for _ in range(_MOST_ROUNDS):
         erasure.go_round()
@@ -107,15 +107,13 @@ class _Erasure:
             self.traces.note()
         # Answers with no subject need a purge, which would spare their runs if those had just been changed.
         doubtful = set(+self._without_subject(mixed & self._scopes))
-        needed_parts: set[str] = set()
         for run in runs:
             with self._guard():
                 if obstacle := self._erase_run(run, doubtful):
-                    needed_parts.update(run.ledger.state.parts)
                     self.report.under_way.append(_named(run) | {"why": obstacle.why, "until": _date(obstacle.until)})
         for folders in caches(self._work_dir) if self._scopes or self.traces.keys else ():
             with self._guard(folders):
-                if erase_answers(folders, self.traces, needed_parts, dry_run=self._dry_run):
+                if erase_answers(folders, self.traces, dry_run=self._dry_run):
                     self.again |= not self._dry_run
         if not self.again:
             self._sum_up(runs, doubtful)
@@ -133,7 +131,7 @@ class _Erasure:
         scopes = self._scopes if in_use(run.ledger.state, self._now()) else self._scopes - doubtful
         in_scope = not scopes.isdisjoint(set(map(run.scope_of, run.passes)) or scopes)
         holds = run.holds_subject() or (in_scope and run.holds_anybody())
-        # First, since only the plan ties a sample with no key, as in format version 1, to its subject.
+        # First, since only the plan ties a sample with no key to its subject.
         samples = run.erase_samples(needed="subject" if in_scope else "key" if holds else None, dry_run=self._dry_run)
         self._samples |= samples
         if not self._dry_run:
@@ -215,30 +213,19 @@ def names_subjects(folders: CacheFolders) -> bool:
     return any(block["subject"].null_count < len(block) for block in blocks)
 
 
-def erase_answers(folders: CacheFolders, traces: Traces, needed_parts: Collection[str], *, dry_run: bool) -> bool:
-    """Returns whether there was anything to erase. If so, it is gone only once a later call finds nothing.
-
-    Files of format version 1 stay where they are while a run under way names them.
-    """
-    cache, old = folders.cache, folders.old
+def erase_answers(folders: CacheFolders, traces: Traces, *, dry_run: bool) -> bool:
+    """Returns whether there was anything to erase. If so, it is gone only once a later call finds nothing."""
+    cache = folders.cache
+    if not dry_run and cache.folder.files():
+        cache.sweep()  # after this, no writer that has read an erased answer can add it again
     base = cache.catalog.read()
-    moving = [file for file in old.segments() if traces.has_answers(file) and part_of(file) not in needed_parts]
-    if not dry_run:
-        if moving:  # to the cache, where every change is ordered
-            old.put_up_signpost()
-            if cache.rewrite(base, [], (block for file in moving for block in Segment(file).blocks()), NewRows()):
-                delete_all(moving)
-        delete_all(abandoned_drafts((old.scope / old.settings_digest).files()))
-        if cache.folder.files():
-            cache.sweep()  # after this, no writer that has read an erased answer can add it again
-        base = cache.catalog.read()
     answers = [file for file in base.answers if traces.has_answers(cache.folder / file.name)]
     uses = [file for file in base.uses if traces.keys_in(cache.folder / file.name)]
     if (answers or uses) and not dry_run:
         kept_answers = (traces.without(block) for file in answers for block in cache.segment(file).blocks())
         kept_uses = (traces.without(block) for file in uses for block in cache.uses(file))
         cache.rewrite(base, [*answers, *uses], kept_answers, NewRows(kept_uses, sum(file.rows for file in uses)))
-    return (not dry_run and drop_orphans(cache)) or bool(moving or answers or uses)
+    return (not dry_run and drop_orphans(cache)) or bool(answers or uses)
 
 
 def count_without_subject(folders: CacheFolders, traces: Traces, starts: Collection[float]) -> int:
@@ -247,9 +234,9 @@ def count_without_subject(folders: CacheFolders, traces: Traces, starts: Collect
     A use bears that time, which tells a row that is nobody's from one whose subject was not asked for.
     """
     known = pc.field("subject").is_valid() | pc.field("used_at").isin(pa.array(starts, pa.float64()))
-    cache, old = folders.cache, folders.old.segments()
+    cache = folders.cache
     catalog = cache.catalog.read()
-    segments = [*map(Segment, old), *map(cache.segment, catalog.answers)]
+    segments = map(cache.segment, catalog.answers)
     partitions = partitions_for(sum(file.rows for file in (*catalog.answers, *catalog.uses)))
     uses = (block.filter(known).select(["key"]) for file in catalog.uses for block in cache.uses(file))
     answers = (traces.without(block) for segment in segments for block in segment.blocks(["key"]))

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from airflow_provider_llm._core.cache.store import Cache
-from airflow_provider_llm._core.cache.version_1 import OldFolder
 from airflow_provider_llm._core.contract.backend import Backends
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.ledger.events import Planned, Replaced
@@ -39,7 +38,7 @@ class RunFolder:
 
 @dataclass(frozen=True)
 class CacheFolders:
-    """A cache, and the place where format version 1 kept the same answers. Either may be empty."""
+    """Where a cache lies."""
 
     work_dir: Location
     scope: str
@@ -53,10 +52,6 @@ class CacheFolders:
     def cache(self) -> Cache:
         return Cache(self.work_dir / "store" / self.scope / self.settings_digest)
 
-    @property
-    def old(self) -> OldFolder:
-        return OldFolder(self.work_dir / "answers" / self.scope, self.settings_digest)
-
 
 def run_folders(work_dir: Location, dag_id: str | None = None) -> list[RunFolder]:
     runs = defaultdict(list)
@@ -67,8 +62,7 @@ def run_folders(work_dir: Location, dag_id: str | None = None) -> list[RunFolder
 
 
 def caches(work_dir: Location) -> list[CacheFolders]:
-    files = (file for top in ("answers", "store") for file in our_files(work_dir / top))
-    paths = (file.relative_to(work_dir).split("/") for file in files)
+    paths = (file.relative_to(work_dir).split("/") for file in our_files(work_dir / "store"))
     names = {(steps[1], steps[2]) for steps in paths if len(steps) > 3 and _DIGEST.fullmatch(steps[2])}
     return [CacheFolders(work_dir, *name) for name in sorted(names)]
 
@@ -79,11 +73,15 @@ def our_files(top: Location) -> list[Location]:
     return [file for file in files if is_folder_name(file.relative_to(top).partition("/")[0])]
 
 
-def is_old(file: Location, cutoff: float) -> bool:
+def modified_at(file: Location) -> float | None:
     try:
-        return file.fs.modified(file.path).timestamp() <= cutoff
+        return file.fs.modified(file.path).timestamp()
     except FileNotFoundError:
-        return False
+        return None
+
+
+def is_old(file: Location, cutoff: float) -> bool:
+    return (modified := modified_at(file)) is not None and modified <= cutoff
 
 
 def size_of(file: Location) -> int:
@@ -122,7 +120,7 @@ def settle(work_dir: Location, ledger: Ledger, now: Callable[[], float] = time.t
     if state.is_settled:
         return True
     current, by = state.current, state.current.by
-    space = Workspace(work_dir, current.planned.task, Backends(_no_service), clock=Clock(now))
+    space = Workspace(work_dir, current.planned.task, Backends(_no_service), clock=Clock(now), is_marked=True)
     space.ledger, space.folder = ledger, ledger.run_folder
     for part in state.open_parts:
         if state.current is not current or current.by != by:

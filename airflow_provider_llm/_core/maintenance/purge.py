@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from airflow_provider_llm._core.cache.kinds import Kinds
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.ledger.records import PURGE_MARKS, Ledger
 from airflow_provider_llm._core.ledger.state import PartStatus, State
@@ -18,6 +16,7 @@ from airflow_provider_llm._core.maintenance.inventory import (
     caches,
     is_old,
     is_under_way,
+    modified_at,
     our_files,
     run_folders,
     settle,
@@ -25,6 +24,7 @@ from airflow_provider_llm._core.maintenance.inventory import (
     store_clock,
 )
 from airflow_provider_llm._core.maintenance.retention import KeptRuns, Pruner
+from airflow_provider_llm._core.migrations.work_dir import MARKER, migrate
 from airflow_provider_llm._core.storage.locations import Location, delete_all, remove_empty_folders
 from airflow_provider_llm._core.storage.names import is_folder_name
 
@@ -47,6 +47,7 @@ def in_use(state: State, now: float) -> bool:
 
 
 def purge(work_dir: Location, older_than: float, now: Callable[[], float], *, dry_run: bool = False) -> PurgeReport:
+    migrate(work_dir)
     clock = store_clock(work_dir, now, dry_run)
     return _Purge(work_dir, clock.started_at - older_than, clock.now, dry_run).run()
 
@@ -55,10 +56,9 @@ class _Purge:
     def __init__(self, work_dir: Location, cutoff: float, now: Callable[[], float], dry_run: bool) -> None:
         self._work_dir, self._cutoff, self._now, self._dry_run = work_dir, cutoff, now, dry_run
         self._report, self._kept = PurgeReport(), KeptRuns(work_dir, now)
+        self._migrated_at = modified_at(work_dir / MARKER) or 0.0
 
     def run(self) -> PurgeReport:
-        if not self._dry_run:
-            self._remember_kinds()
         # Twice, since what becomes of a dead run's answers depends on which runs are kept.
         runs = run_folders(self._work_dir)
         for step in (self._is_due, self._remove):
@@ -69,18 +69,11 @@ class _Purge:
             marks = our_files(self._work_dir / PURGE_MARKS)
             delete_all([mark for mark in marks if is_old(mark, self._now() - RESULTS_KEPT_SECONDS)])
         if self._work_dir.is_local and not self._dry_run:
-            for top in ("runs", "answers", "store", PURGE_MARKS):
+            for top in ("runs", "store", PURGE_MARKS):
                 for folder in (self._work_dir / top).local_path.glob("*"):
                     if is_folder_name(folder.name):
                         remove_empty_folders(Location.local(folder))
         return self._report
-
-    def _remember_kinds(self) -> None:
-        """Of answers of format version 1, only the records of their runs tell the kind."""
-        kinds = Kinds(self._work_dir)
-        for place in caches(self._work_dir):
-            with suppress(RecordError):  # reported when it is pruned
-                kinds.remembered(place.old, place.cache, place.cache.catalog.read())
 
     def _take(self, step: Callable[[RunFolder, Ledger], bool], run: RunFolder) -> bool:
         """A run for which the step says no is kept."""
@@ -102,7 +95,11 @@ class _Purge:
             return False
         # A ledger that ends in an interrupted purge has no age that matters.
         dated = [file for file in run.files if state.passes or not file.is_within(run.folder / "ledger")]
-        return _is_as_listed(run, ledger) and all(is_old(file, self._cutoff) for file in dated)
+        # A migration writes files anew, so up to then only the records tell a run's age.
+        cutoff = (
+            max(self._cutoff, self._migrated_at) if state.passes and state.updated_at <= self._cutoff else self._cutoff
+        )
+        return _is_as_listed(run, ledger) and all(is_old(file, cutoff) for file in dated)
 
     def _remove(self, run: RunFolder, ledger: Ledger) -> bool:
         if not _is_as_listed(run, ledger):
@@ -149,18 +146,15 @@ class _Purge:
         return pruned.holds_answers
 
     def _remove_leftovers(self, scopes_in_use: set[str]) -> None:
-        """Half-written files, markers of runs that are gone, and the notes of scopes that hold nothing."""
-        markers = self._kept.markers()
-        for top in (self._work_dir / "answers", self._work_dir / "store"):
-            for file in our_files(top):
-                scope, *rest = file.relative_to(top).split("/")
-                is_marker, is_note = rest[:1] == ["unfinished"], len(rest) == 1 and file.name.endswith(".json")
-                unwanted = (is_marker and file not in markers) or (is_note and scope not in scopes_in_use)
-                unwanted = (unwanted and not self._kept.in_doubt(scope)) or file.name.endswith(".draft")
-                if unwanted and is_old(file, self._cutoff):
-                    self._report.bytes += size_of(file)
-                    if not self._dry_run:
-                        file.delete()
+        """Half-written files, and the notes of scopes that hold nothing."""
+        for file in our_files(top := self._work_dir / "store"):
+            scope, *rest = file.relative_to(top).split("/")
+            is_note = len(rest) == 1 and file.name.endswith(".json")
+            unwanted = is_note and scope not in scopes_in_use and not self._kept.in_doubt(scope)
+            if (unwanted or file.name.endswith(".draft")) and is_old(file, self._cutoff):
+                self._report.bytes += size_of(file)
+                if not self._dry_run:
+                    file.delete()
 
 
 def _is_as_listed(run: RunFolder, ledger: Ledger) -> bool:

@@ -19,14 +19,13 @@ from airflow_provider_llm._core.cache.examples import drop_orphans
 from airflow_provider_llm._core.cache.files import SEGMENT, Segment
 from airflow_provider_llm._core.cache.lookup import KEYS
 from airflow_provider_llm._core.cache.store import USES, NewRows
-from airflow_provider_llm._core.cache.version_1 import SIGNPOST, part_of
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.ledger.events import Planned, Record
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import Pass
 from airflow_provider_llm._core.maintenance.inventory import CacheFolders, RunFolder, is_old, size_of
 from airflow_provider_llm._core.planning.plan import PlanFiles
-from airflow_provider_llm._core.storage.locations import Location, delete_all
+from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 from airflow_provider_llm._core.storage.spool import Spool, partitions_for
 from airflow_provider_llm._core.storage.tables import MissingFile, StoredTable, numbers
@@ -35,7 +34,6 @@ from airflow_provider_llm._core.storage.versions import parse_record
 log = logging.getLogger(__name__)
 
 _CLASHES = 8
-_BYTES_A_ROW = 40  # at least, for a file whose rows nobody has counted
 
 # A lookup may prefer an older outcome that differs in one of these, so only an equal one supersedes it.
 _KIND = ["key", "status", "final", "max_tokens", "wire"]
@@ -51,7 +49,6 @@ class Need:
     pass_id: str
     place: CacheFolders
     started_at: float
-    part_ids: frozenset[str]  # they begin the names of its files of format version 1
     plan: PlanFiles | None
     reused: tuple[Location, ...]
     borrows: bool  # from the other caches of its scope
@@ -63,7 +60,6 @@ class Need:
             owner.id,
             CacheFolders.of(work_dir, owner.planned),
             owner.started_at,
-            frozenset(part.part.id for turn in owner.turns for part in turn.parts),
             None if told else PlanFiles(owner.planned.plan, folder / "plans" / owner.planned.plan.id),
             tuple(folder / opened.reused_file for opened in owner.rounds if opened.reused_file and not told),
             owner.policy.reuse == "any",
@@ -126,12 +122,6 @@ class KeptRuns:
             return -math.inf  # a borrower has yet to say what it took
         return min((need.started_at for need in needs), default=math.inf)
 
-    def markers(self) -> set[Location]:
-        """By these, later runs find the jobs of an unfinished run of format version 1."""
-        places = {need.place for needs in self._needs.values() for need in needs.values()}
-        found = (marker for place in places for marker in place.old.unfinished_runs())
-        return {file for file, task in found if task.folder(self._work_dir) in self._records}
-
     def has_newcomer(self, place: CacheFolders) -> bool:
         """Look again. True if a pass has begun on this cache since the last look."""
         before = len(self.needs(place))
@@ -171,7 +161,7 @@ class Pruner:
                     pruned = self._try(missing, scratch)
                 if pruned and not self.dry_run:
                     drop_orphans(cache)
-            except MissingFile as error:  # merged or absorbed meanwhile, or deleted by hand
+            except MissingFile as error:  # merged meanwhile, or deleted by hand
                 missing.add(error.file)
                 if not self.dry_run and error.file.is_within(cache.folder):
                     cache.drop_if_deleted(error.file)
@@ -180,7 +170,6 @@ class Pruner:
                 pruned.bytes += self._sweep()
                 if not self.dry_run:
                     self._release_reservations()
-                    self._tend_signpost()
                 return pruned
             clashes += 1
         log.warning(f"Runs kept changing {cache.folder}, so its old answers are left for the next purge.")
@@ -197,24 +186,20 @@ class Pruner:
                 file, rows, horizon if is_old(file, self.cutoff) else min(horizon, self.cutoff), holds_answers
             )
 
-        # In this order, since answers move from the old folder to the cache.
-        old, base = [file for file in self.place.old.segments() if file not in missing], cache.catalog.read()
+        base = cache.catalog.read()
         stored = {
             source(cache.folder / file.name, file.rows, file in base.answers): file
             for file in (*base.answers, *base.uses)
             if cache.folder / file.name not in missing
         }
-        parts = {part_id for need in needs for part_id in need.part_ids}
-        named = [file for file in old if part_of(file) in parts]  # a kept run reads these where they are
-        loose = [source(file, size_of(file) // _BYTES_A_ROW) for file in old if part_of(file) not in parts]
-        wanted = chain(*(need.keys() for need in needs), *(Segment(file).blocks(["key"]) for file in named))
-        sifted = Sifted([*loose, *stored], wanted, sum(need.rows for need in needs), scratch)
-        losing = [each for each in (*loose, *stored) if sifted.lost[each] or not sifted.rows[each]]
+        wanted = chain(*(need.keys() for need in needs))
+        sifted = Sifted(list(stored), wanted, sum(need.rows for need in needs), scratch)
+        losing = [each for each in stored if sifted.lost[each] or not sifted.rows[each]]
         answers, uses = [s for s in losing if s.holds_answers], [s for s in losing if not s.holds_answers]
         pruned = Pruned(
             len(answers),
             sum(size_of(each.file) * sifted.lost[each] // max(sifted.rows[each], 1) for each in losing),
-            bool(named) or any(each.holds_answers for each in sifted.rows - sifted.lost),
+            any(each.holds_answers for each in sifted.rows - sifted.lost),
         )
         if self.dry_run or not losing:
             return pruned
@@ -223,13 +208,10 @@ class Pruner:
             used = self.kept.has_newcomer(self.place) or cache.catalog.read().uses != base.uses
             return None if used else swapped
 
-        if any(sifted.lost[each] < sifted.rows[each] for each in answers):
-            self.place.old.put_up_signpost()
-        replaced = [stored[each] for each in losing if each in stored]
+        replaced = [stored[each] for each in losing]
         kept_uses = NewRows(sifted.survivors(uses), sum(each.rows for each in uses))
         if not cache.rewrite(base, replaced, sifted.survivors(answers), kept_uses, unless_used_since):
             return None
-        delete_all([each.file for each in losing if each not in stored])
         return pruned
 
     def _sweep(self) -> int:
@@ -247,15 +229,6 @@ class Pruner:
         for held in catalog.read().reservations:
             if not Ledger(held.task.folder(self.place.work_dir), self.now).state.pass_named(held.pass_id):
                 catalog.update(lambda newest, holder=held.holder: newest.released_by(holder))  # type: ignore[misc]
-
-    def _tend_signpost(self) -> None:
-        old, catalog = self.place.old, self.place.cache.catalog
-        signpost = old.scope / old.settings_digest / SIGNPOST
-        if not catalog.read().answers and not self.kept.needs(self.place) and is_old(signpost, self.cutoff):
-            signpost.delete()
-        # Read again: a run may have renewed it just before it went.
-        if ((newest := catalog.read()).answers or newest.reservations) and signpost.read() is None:
-            old.put_up_signpost()
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import State
 from airflow_provider_llm._core.maintenance.inventory import run_folders
+from airflow_provider_llm._core.migrations.work_dir import migrate
 from airflow_provider_llm._core.output.places import Place, places_of
 from airflow_provider_llm._core.status.account import Figures, account
 from airflow_provider_llm._core.status.overview import uncollected
@@ -47,6 +48,7 @@ _SCHEMA = pa.schema(
 
 def all_lines(work_dir: Location) -> tuple[list[Line], list[str]]:
     """With what could not be read."""
+    migrate(work_dir)
     runs = in_parallel(lambda run: run_lines(work_dir, run.folder), run_folders(work_dir))
     damaged = [problem for _, problems in runs for problem in problems]
     # The archive is read last, since a purge writes to it before it deletes a ledger.

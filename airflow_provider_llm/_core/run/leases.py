@@ -6,6 +6,7 @@ import msgspec
 
 from airflow_provider_llm._core.ledger.state import PartState
 from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.versions import FORMAT_VERSION
 
 
 class Heartbeat(msgspec.Struct):
@@ -13,12 +14,11 @@ class Heartbeat(msgspec.Struct):
     done: int
     # The intent to pay: the worker starts no more of the part's requests than this, counting those that are saved.
     allowed: int = 0
-    format_version: int = 2
+    format_version: int = FORMAT_VERSION
 
 
 def heartbeat_file(run_folder: Location, part: PartState, writer: str, claim: int) -> Location:
-    old = part.claim is not None and part.claim.format_version == 1 and claim == part.claims
-    return run_folder / "parts" / f"{part.part.id}.{writer}{'' if old else f'.{claim}'}.alive"
+    return run_folder / "parts" / f"{part.part.id}.{writer}.{claim}.alive"
 
 
 def last_heartbeat(run_folder: Location, part: PartState) -> Heartbeat | None:

@@ -14,21 +14,20 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.cache.absorbing import absorb
-from airflow_provider_llm._core.cache.catalog import Catalog, Reservation
+from airflow_provider_llm._core.cache.catalog import Reservation
 from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.contract.errors import LLMError, RecordError
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.ledger.state import Pass
+from airflow_provider_llm._core.migrations.work_dir import mark
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.batch_jobs import UnreadableResults
 from airflow_provider_llm._core.run.leases import last_heartbeat
 from airflow_provider_llm._core.run.parts import PartSteps
-from airflow_provider_llm._core.run.reservations import awaited_reservations, clear_litter, commit, saved_by, store_keys
+from airflow_provider_llm._core.run.reservations import awaited_reservations, clear_litter, commit, saved_by
 from airflow_provider_llm._core.run.waiting import Wait
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.names import TaskRun
-from airflow_provider_llm._core.storage.scratch import scratch_folder
 from airflow_provider_llm._core.storage.tables import MissingFile, StoredTable
 
 log = logging.getLogger(__name__)
@@ -45,9 +44,9 @@ class Neighbours:
     def arrive(self) -> None:
         """Before a pass looks for answers: store those of runs that have given up."""
         planned = self._space.state.current.planned
-        self._space.old_folder(planned).put_up_signpost()
-        self._reserve_for_version_1()
-        absorb(self._space.work_dir, self._space.old_folder(planned), self._space.cache(planned))
+        if not self._space.is_marked:
+            mark(self._space.work_dir)
+            self._space.is_marked = True
         catalog = self._space.cache(planned).catalog.read()
         clear_litter(self._space, planned, catalog)
         # Each arrival looks after a few, or many runs at once would all read each other's ledgers.
@@ -160,32 +159,3 @@ class Neighbours:
         if task not in self._spaces:
             self._spaces[task] = replace(self._space, task=task, on_progress=lambda state, done: None)
         return self._spaces[task]
-
-    def _reserve_for_version_1(self) -> None:
-        """A run of format version 1 made no reservation, so one is made for it, ahead of all others."""
-        planned = self._space.state.current.planned
-        for marker, task in self._space.old_folder(planned).unfinished_runs():
-            space = self._space_of(task)
-            try:
-                for owner in space.ledger.refresh().passes:
-                    same_cache = space.cache(owner.planned) == self._space.cache(planned)
-                    if same_cache and owner.turns and not owner.receipt and not owner.turns[0].committed:
-                        self._reserve_for(space, owner)
-            except RecordError as error:
-                log.warning(f"Requests that run {task.run_id} has under way may be bought again: {error}")
-            else:
-                marker.delete()
-
-    def _reserve_for(self, space: Workspace, owner: Pass) -> None:
-        theirs = Reservation(id=owner.id, task=space.task, pass_id=owner.id, turn=1, at=owner.started_at)
-        with scratch_folder() as scratch:
-            store_keys(space, theirs, (space.part_index(part) for part in owner.rounds[0].parts), scratch)
-
-        def put_first(catalog: Catalog) -> Catalog:
-            return (
-                catalog
-                if catalog.is_held_by(theirs.holder)
-                else catalog.but(reservations=(theirs, *catalog.reservations))
-            )
-
-        space.cache(owner.planned).catalog.update(put_first)

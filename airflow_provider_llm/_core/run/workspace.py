@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 
 from airflow_provider_llm._core.cache.files import Segment, totals_of
 from airflow_provider_llm._core.cache.store import Cache
-from airflow_provider_llm._core.cache.version_1 import OldFolder
 from airflow_provider_llm._core.contract.backend import Backend, Backends, BatchBackend
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.ledger.events import Collected, Part, Planned
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import PartState, Pass, State, Turn
+from airflow_provider_llm._core.migrations.work_dir import migrate
 from airflow_provider_llm._core.parsing.types import AnswerType, task_answer_type
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.budget import Spend, bound_of
@@ -43,6 +43,10 @@ class Workspace:
     on_features: Callable[[int, int], None] = lambda done, total: None
     is_variant: bool = False  # its settings are meant to differ, so they are no change in its scope
     elsewhere: Callable[[], Spend] = Spend  # of the other runs that share this run's limits
+    is_marked: bool = False  # whether work_dir is known to state its format, which an empty one does not
+
+    def __post_init__(self) -> None:
+        self.is_marked = self.is_marked or migrate(self.work_dir)
 
     @cached_property
     def folder(self) -> Location:
@@ -82,9 +86,6 @@ class Workspace:
 
     def cache(self, planned: Planned) -> Cache:
         return Cache(self.scope(planned) / planned.plan.settings_digest)
-
-    def old_folder(self, planned: Planned) -> OldFolder:
-        return _old_folder(self.work_dir, planned)
 
     def turn_files(self, turn: Turn) -> Iterator[Location]:
         """What a turn reused, then what it bought, oldest round first."""
@@ -145,12 +146,5 @@ class Workspace:
 
 def checkpoints_of(work_dir: Location, part: PartState) -> list[Location]:
     """What has been saved so far of on-demand work."""
-    planned = part.owner.planned
-    old = [] if part.turn.rounds[0].reserved else _old_folder(work_dir, planned).segments()
-    files = [*old, *(planned.task.folder(work_dir) / "bought").files()]
+    files = (part.owner.planned.task.folder(work_dir) / "bought").files()
     return [file for file in files if file.name.startswith(part.part.id) and file.name.endswith(_CHECKPOINT)]
-
-
-def _old_folder(work_dir: Location, planned: Planned) -> OldFolder:
-    scope = planned.task.scope_name(planned.settings.policy.reuse_scope)
-    return OldFolder(work_dir / "answers" / scope, planned.plan.settings_digest)

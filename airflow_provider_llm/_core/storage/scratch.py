@@ -12,9 +12,7 @@ import os
 import re
 import secrets
 import shutil
-import stat
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -23,10 +21,6 @@ from pathlib import Path
 from airflow_provider_llm._core.contract.errors import LLMError
 
 _LOCK = re.compile(r"airflow-llm-[0-9a-f]{24}\.lock")
-# Release 0.1.0 locked nothing. It kept a folder for one step of a run, and wrote to it all along.
-_UNLOCKED = re.compile(r"airflow-llm-[a-z0-9_]{8}")
-_UNLOCKED_CONTENT = re.compile(r"tmp[a-z0-9_]{8}|plan|_files|probe|(picked|part)-.*|.*\.(parquet|jsonl)")
-_UNLOCKED_IDLE_SECONDS = 7 * 86_400
 
 
 class Scratch:
@@ -85,8 +79,6 @@ def sweep_scratch() -> None:
             with suppress(OSError):  # in use, another user's, or gone already
                 if _LOCK.fullmatch(name):
                     _remove_unless_held(Path(top, name))
-                elif _UNLOCKED.fullmatch(name) and _is_abandoned(Path(top, name)):
-                    shutil.rmtree(Path(top, name))
 
 
 @cache
@@ -120,16 +112,3 @@ def _remove(lock: Path) -> None:
     shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
     if not lock.with_suffix("").exists():
         lock.unlink()
-
-
-def _is_abandoned(folder: Path) -> bool:
-    """A person may have chosen such a name too, so the folder must look like ours in every way."""
-    facts = folder.lstat()
-    if facts.st_uid != os.geteuid() or facts.st_mode & ~stat.S_ISGID != stat.S_IFDIR | 0o700:
-        return False
-    cutoff = time.time() - _UNLOCKED_IDLE_SECONDS
-    return (
-        facts.st_mtime < cutoff
-        and all(map(_UNLOCKED_CONTENT.fullmatch, os.listdir(folder)))
-        and all(path.lstat().st_mtime < cutoff for path in folder.rglob("*"))
-    )

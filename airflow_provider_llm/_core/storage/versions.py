@@ -9,7 +9,7 @@ from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.contract.settings import Model
 from airflow_provider_llm._core.storage.locations import Location
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _UNKNOWN_TO_US = ("extra_forbidden", "union_tag_invalid", "literal_error")
 
 

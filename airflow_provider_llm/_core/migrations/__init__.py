@@ -1,0 +1,1 @@
+"""Brings what earlier releases stored up to date. No other package knows their formats."""
