@@ -21,6 +21,7 @@ from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Generation, Target
 from airflow_provider_llm._core.parsing.types import AnswerType
 from airflow_provider_llm._formats.huggingface_bodies import (
+    TASKS,
     TEI_TASKS,
     HubBodies,
     Payload,
@@ -28,7 +29,6 @@ from airflow_provider_llm._formats.huggingface_bodies import (
     checked_request_params,
 )
 from airflow_provider_llm._formats.huggingface_checks import Parameters
-from airflow_provider_llm._formats.huggingface_tasks import TASKS
 from airflow_provider_llm._formats.openai import OpenAIBodies
 
 ROUTER_URL = "https://router.huggingface.co"

@@ -29,7 +29,7 @@ import mistralrs
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "tokenizer.model"]
 _TOO_LONG = re.compile(r"Prompt sequence length is greater than (\d+)")
 
@@ -70,7 +70,7 @@ class LocalModel(Backend):
     def __init__(self, target: Target, generation: Generation, access: Access) -> None:
         super().__init__(target, generation, access)
         self._options = checked(LocalOptions, target.options, "options")
-        self._model = target.model or DEFAULT_MODEL
+        self._model = target.model or _DEFAULT_MODEL
         if self._model.startswith(("/", "~", ".")) and not Path(self._model).expanduser().is_dir():
             raise InputError(f"There is no model folder at {self._model}.")
         sampling = checked(_Sampling, generation.request_params, "request_params")

@@ -114,12 +114,12 @@ def account_advice(message: object) -> str | None:
     return "This concerns the account, not a row. Raise the limit or add credit in Anthropic's console."
 
 
-class _Line(msgspec.Struct, gc=False):
+class _MessageBatchLine(msgspec.Struct, gc=False):
     custom_id: str
     result: dict[str, Any]
 
 
-_decode_line = msgspec.json.Decoder(_Line).decode
+_decode_line = msgspec.json.Decoder(_MessageBatchLine).decode
 
 
 def parse_line(line: bytes) -> Result:

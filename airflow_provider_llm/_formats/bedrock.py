@@ -8,11 +8,63 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from airflow_provider_llm._core.contract.errors import InputError, RowError
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result, failure
 from airflow_provider_llm._core.contract.settings import Generation
-from airflow_provider_llm._formats import anthropic, converse, openai_chat, prompt_strings
+from airflow_provider_llm._formats import anthropic, converse, openai_chat
 from airflow_provider_llm._formats.replies import answer, embedding, json_text
+
+_LLAMA_MARKERS = re.compile(r"<\|\w+\|>")
+_MISTRAL_MARKERS = re.compile(r"\[/?INST\]|</?s>")
+
+
+def _llama3_prompt(request: Request) -> dict[str, Any]:
+    return _llama(request, "<|start_header_id|>{}<|end_header_id|>\n\n", "<|eot_id|>")
+
+
+def _llama4_prompt(request: Request) -> dict[str, Any]:
+    return _llama(request, "<|header_start|>{}<|header_end|>\n\n", "<|eot|>")
+
+
+def _llama(request: Request, header: str, end: str) -> dict[str, Any]:
+    turns = "".join(header.format(role) + text + end for role, text in _texts(request, _LLAMA_MARKERS))
+    return {"prompt": f"<|begin_of_text|>{turns}{header.format('assistant')}"}
+
+
+def _mistral_prompt(request: Request) -> dict[str, Any]:
+    prompt, system = "<s>", ""
+    for role, text in _texts(request, _MISTRAL_MARKERS):
+        if role == "system":
+            system = text + "\n\n"
+        elif role == "user":
+            prompt, system = f"{prompt}[INST] {system}{text} [/INST]", ""
+        else:
+            prompt += f" {text}</s>"
+    return {"prompt": prompt}
+
+
+def _texts(request: Request, markers: re.Pattern[str]) -> list[tuple[str, str]]:
+    texts = [("system", request.system)] if request.system else []
+    for turn in request.turns:
+        if not all(isinstance(part, str) for part in turn["parts"]):
+            raise InputError('This model family takes no attachments. Use invocation_type="Converse".')
+        texts.append((turn["role"], "\n\n".join(map(str, turn["parts"]))))
+    # The format has no way to escape them, and a row must not be able to speak as the system.
+    if any(markers.search(text) for _, text in texts):
+        raise RowError('The text holds one of the model\'s control markers. Use invocation_type="Converse".')
+    return texts
+
+
+def _parse_llama(body: dict[str, Any]) -> Result:
+    tokens = body.get("prompt_token_count"), body.get("generation_token_count")
+    return answer(body, body["generation"] or "", body.get("stop_reason"), *tokens)
+
+
+def _parse_mistral(body: dict[str, Any]) -> Result:
+    output = body["outputs"][0]
+    return answer(body, output["text"] or "", output.get("stop_reason"), None, None)
+
 
 FamilyName = Literal["anthropic", "nova", "llama", "llama4", "mistral", "mistral-chat", "gpt-oss", "titan-embed", "raw"]
 
@@ -31,9 +83,9 @@ FAMILIES: dict[FamilyName, Family] = {
         r"anthropic\.claude",
     ),
     "nova": Family(lambda g: converse.settings(g, nova=True), converse.prompt, r"amazon\.nova"),
-    "llama": Family(lambda g: openai_chat.settings(g, "max_gen_len"), prompt_strings.llama3, r"meta\.llama3"),
-    "llama4": Family(lambda g: openai_chat.settings(g, "max_gen_len"), prompt_strings.llama4, r"meta\.llama4"),
-    "mistral": Family(openai_chat.settings, prompt_strings.mistral, r"mistral\.(mistral-7b|mixtral|.*-2402)"),
+    "llama": Family(lambda g: openai_chat.settings(g, "max_gen_len"), _llama3_prompt, r"meta\.llama3"),
+    "llama4": Family(lambda g: openai_chat.settings(g, "max_gen_len"), _llama4_prompt, r"meta\.llama4"),
+    "mistral": Family(openai_chat.settings, _mistral_prompt, r"mistral\.(mistral-7b|mixtral|.*-2402)"),
     "mistral-chat": Family(openai_chat.settings, openai_chat.prompt, r"mistral\."),
     "gpt-oss": Family(
         lambda g: openai_chat.settings(g, "max_completion_tokens"),
@@ -69,13 +121,13 @@ _PARSERS: tuple[tuple[str, type, Callable[[dict[str, Any]], Result]], ...] = (
     ("output", dict, converse.parse),
     ("content", list, anthropic.parse),
     ("choices", list, openai_chat.parse),
-    ("generation", str, prompt_strings.parse_llama),
-    ("outputs", list, prompt_strings.parse_mistral),
+    ("generation", str, _parse_llama),
+    ("outputs", list, _parse_mistral),
     ("embedding", list, lambda body: embedding(body, body["embedding"], body.get("inputTextTokenCount"))),
 )
 
 
-class _Line(msgspec.Struct, rename="camel", gc=False):
+class _OutputRecord(msgspec.Struct, rename="camel", gc=False):
     """Leaves out `modelInput`, which is most of each line."""
 
     record_id: str | int | None = None
@@ -83,7 +135,7 @@ class _Line(msgspec.Struct, rename="camel", gc=False):
     error: dict[str, Any] | str | None = None
 
 
-_decode_line = msgspec.json.Decoder(_Line).decode
+_decode_line = msgspec.json.Decoder(_OutputRecord).decode
 
 
 def family_of(model: str) -> FamilyName | None:

@@ -99,7 +99,7 @@ def parse(body: dict[str, Any]) -> Result:
     return result
 
 
-class _Line(msgspec.Struct, gc=False):
+class _GeminiResultLine(msgspec.Struct, gc=False):
     key: str | None = None
     metadata: dict[str, Any] | None = None  # holds the key when results come inline
     response: dict[str, Any] | None = None
@@ -107,7 +107,7 @@ class _Line(msgspec.Struct, gc=False):
     status: dict[str, Any] | str | None = None  # Vertex's place for an error
 
 
-_decode_line = msgspec.json.Decoder(_Line).decode
+_decode_line = msgspec.json.Decoder(_GeminiResultLine).decode
 
 
 def parse_line(line: bytes) -> Result:

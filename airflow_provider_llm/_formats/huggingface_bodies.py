@@ -1,8 +1,11 @@
-"""The body and reply of one Hugging Face task, on one kind of server."""
+"""Hugging Face's tasks: what each takes and gives, and its body and reply on each kind of server."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import filetype
@@ -13,17 +16,99 @@ from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Generation
 from airflow_provider_llm._core.output.folder import FileAnswer
-from airflow_provider_llm._core.parsing.types import AnswerType
-from airflow_provider_llm._formats import huggingface_answers, huggingface_checks, replies
-from airflow_provider_llm._formats.huggingface_tasks import TASKS, Cap, HubBody
+from airflow_provider_llm._core.parsing.types import AnswerType, VectorAnswer
+from airflow_provider_llm._formats import huggingface_answers as answers
+from airflow_provider_llm._formats import huggingface_checks as checks
+from airflow_provider_llm._formats import replies
+
+
+class HubBody(Enum):
+    JSON = auto()
+    # The file's own bytes or, to carry parameters, JSON with the file in base64.
+    IMAGE = auto()
+    AUDIO = auto()
+    TENSOR = auto()  # always JSON
+
+
+class Cap(Enum):
+    """When `max_tokens` is sent."""
+
+    NEVER = auto()
+    IF_CHANGED = auto()  # the model has a length of its own, which our default should not replace
+    ALWAYS = auto()
+
+
+@dataclass(frozen=True)
+class HubTask:
+    inputs: Mapping[str, Callable[[str, Any], Any]]  # each with its check
+    answer: Callable[[], AnswerType]
+    body: HubBody = HubBody.JSON
+    needs: tuple[str, ...] = ()  # parameters
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    cap: Cap = Cap.NEVER
+    accept: str | None = None  # the default format of the files that it makes
+    batches: bool = False
+
+
+def _records(shape: Any, read: Callable[[Any], Any] = answers.many) -> Callable[[], AnswerType]:
+    return partial(answers.RecordsAnswer, shape, read)
+
+
+_TEXT = {"inputs": checks.text}
+_FILE = {"inputs": checks.file}
+_DIALOGUE = {"text": checks.text, "past_user_inputs": checks.history, "generated_responses": checks.history}
+_LABELS = _records(list[answers.Label], answers.labels)
+_MASKS = partial(answers.RecordsWithFiles, list[answers.Mask], answers.many)
+_TRACKS = partial(answers.RecordsWithFiles, list[answers.Track], answers.tracks)
+_NUMBERS = _records(list[float], answers.numbers)
+
+TASKS = {
+    "text-generation": HubTask(
+        _TEXT, AnswerType, cap=Cap.ALWAYS, defaults={"return_full_text": False, "details": True}
+    ),
+    "text2text-generation": HubTask(_TEXT, AnswerType, cap=Cap.ALWAYS),
+    "summarization": HubTask(_TEXT, AnswerType, cap=Cap.IF_CHANGED),
+    "translation": HubTask(_TEXT, AnswerType, cap=Cap.IF_CHANGED),
+    "text-classification": HubTask(_TEXT, _LABELS),
+    "token-classification": HubTask(_TEXT, _records(list[answers.Entity], answers.entities)),
+    "fill-mask": HubTask(_TEXT, _records(list[answers.Filling])),
+    "feature-extraction": HubTask(_TEXT, VectorAnswer, batches=True),
+    "text-to-image": HubTask(_TEXT, FileAnswer, accept="image/png"),
+    "text-to-speech": HubTask(_TEXT, FileAnswer, accept="audio/flac"),
+    "zero-shot-classification": HubTask(_TEXT, _LABELS, needs=("candidate_labels",)),
+    "question-answering": HubTask(
+        {"question": checks.text, "context": checks.text}, _records(answers.Span, answers.one)
+    ),
+    "sentence-similarity": HubTask({"source_sentence": checks.text, "sentences": checks.sentences}, _NUMBERS),
+    "conversational": HubTask(_DIALOGUE, AnswerType, cap=Cap.IF_CHANGED),
+    "table-question-answering": HubTask(
+        {"query": checks.text, "table": checks.table}, _records(answers.Cells, answers.one)
+    ),
+    "tabular-classification": HubTask({"data": checks.table}, _records(list[str], answers.classes)),
+    "tabular-regression": HubTask({"data": checks.table}, _NUMBERS),
+    "automatic-speech-recognition": HubTask(_FILE, AnswerType, HubBody.AUDIO),
+    "audio-classification": HubTask(_FILE, _LABELS, HubBody.AUDIO),
+    "audio-to-audio": HubTask(_FILE, _TRACKS, HubBody.AUDIO, accept="audio/flac"),
+    "speech-segmentation": HubTask(_FILE, _records(list[answers.ImageSegment], answers.segments), HubBody.AUDIO),
+    "image-classification": HubTask(_FILE, _LABELS, HubBody.IMAGE),
+    "image-segmentation": HubTask(_FILE, _MASKS, HubBody.IMAGE),
+    "image-to-text": HubTask(_FILE, AnswerType, HubBody.IMAGE, cap=Cap.IF_CHANGED),
+    "image-to-image": HubTask(_FILE, FileAnswer, HubBody.IMAGE, accept="image/png"),
+    "object-detection": HubTask(_FILE, _records(list[answers.Detection]), HubBody.IMAGE),
+    "zero-shot-image-classification": HubTask(_FILE, _LABELS, HubBody.IMAGE, needs=("candidate_labels",)),
+    "latent-to-image": HubTask(
+        {"inputs": checks.tensor}, FileAnswer, HubBody.TENSOR, needs=("shape", "dtype"), accept="image/png"
+    ),
+}
+
 
 Server = Literal["endpoint", "router", "tgi", "community"]
 JSON = "application/json"
 TEI_TASKS = ("text-classification", "sentence-similarity")  # those in which only TEI takes `truncate`
 
-_BOUNDS: dict[str, type[huggingface_checks.Parameters]] = {
-    "community": huggingface_checks.CommunityParameters,
-    "tgi": huggingface_checks.TGIParameters,
+_BOUNDS: dict[str, type[checks.Parameters]] = {
+    "community": checks.CommunityParameters,
+    "tgi": checks.TGIParameters,
 }
 _SAME_FOR_ALL_ROWS = ("max_new_tokens", "num_return_sequences")
 # api-inference-community knows formats by these names, and answers any other with the first.
@@ -39,9 +124,9 @@ class Payload(NamedTuple):
     media_type: str = JSON
 
 
-def checked_request_params(generation: Generation, bounds: type[huggingface_checks.Parameters]) -> dict[str, Any]:
+def checked_request_params(generation: Generation, bounds: type[checks.Parameters]) -> dict[str, Any]:
     try:
-        return huggingface_checks.parameters(bounds, generation.request_params)
+        return checks.parameters(bounds, generation.request_params)
     except RowError as error:
         raise InputError(f"request_params: {error}") from None
 
@@ -52,7 +137,7 @@ class HubBodies:
         self._name, self._community = generation.task, server == "community"
         if self._community and self._name == "translation":
             raise InputError('api-inference-community has no translation task. Use task="text2text-generation".')
-        self._bounds = _BOUNDS.get(server or "", huggingface_checks.Parameters)
+        self._bounds = _BOUNDS.get(server or "", checks.Parameters)
         given = checked_request_params(generation, self._bounds)
         defaults = self._defaults(generation).items()
         self.settings = {name: value for name, value in defaults if name not in generation.request_params} | given
@@ -94,11 +179,7 @@ class HubBodies:
         return self.file_format if self.file_format and (self._community or self.task.answer is FileAnswer) else JSON
 
     def answer_type(self) -> AnswerType:
-        return (
-            huggingface_answers.RecordsAnswer(list[str], huggingface_answers.texts)
-            if self._several_texts
-            else self.task.answer()
-        )
+        return answers.RecordsAnswer(list[str], answers.texts) if self._several_texts else self.task.answer()
 
     def build(self, requests: Sequence[Request], *, tei: bool = False) -> Payload:
         rows = [self._checked(request) for request in requests]
@@ -109,7 +190,7 @@ class HubBodies:
                 raise RowError("Rows with different parameters cannot share a call.")
             inputs = [text for text, _ in rows]
         if self.task.body is HubBody.TENSOR:
-            huggingface_checks.tensor_size(inputs, parameters["shape"], parameters["dtype"])
+            checks.tensor_size(inputs, parameters["shape"], parameters["dtype"])
         if isinstance(inputs, bytes) and not parameters:
             return Payload(inputs, filetype.guess_mime(inputs) or "application/octet-stream")
         # TEI and the router take the parameters of feature-extraction beside the inputs.
@@ -123,7 +204,7 @@ class HubBodies:
         """The row's inputs and parameters. A value that is not one of the task's inputs is a parameter."""
         values = self._named_values(request)
         offered = values.keys() | self.settings.keys()
-        required = [name for name, check in self.task.inputs.items() if check is not huggingface_checks.history]
+        required = [name for name, check in self.task.inputs.items() if check is not checks.history]
         if missing := [name for name in required if name not in values]:
             raise InputError(f"{self._name} needs {' and '.join(missing)}. Map columns with inputs={{name: column}}.")
         if missing := [name for name in self.task.needs if name not in offered]:
@@ -149,12 +230,12 @@ class HubBodies:
 
     def _parameters(self, of_row: dict[str, Any]) -> dict[str, Any]:
         parameters = self.settings
-        own = {name: huggingface_checks.cell_value(name, value) for name, value in of_row.items() if value is not None}
+        own = {name: checks.cell_value(name, value) for name, value in of_row.items() if value is not None}
         if own:
             if own.keys() & _SAME_FOR_ALL_ROWS:
                 raise InputError("Set max_tokens and num_return_sequences for the whole task, not for a row.")
             self._check_parameters_can_travel(own)
-            parameters = huggingface_checks.parameters(self._bounds, parameters | own)
+            parameters = checks.parameters(self._bounds, parameters | own)
         if missing := [name for name in self.task.needs if name not in parameters]:
             raise RowError(f"{' and '.join(missing)} must not be null.", "bad_parameter")
         return parameters
@@ -178,9 +259,9 @@ class HubBodies:
         return [self._generated(reply, content)]
 
     def _generated(self, reply: Any, content: bytes) -> Result:
-        first = huggingface_answers.one(reply)
+        first = answers.one(reply)
         details = (first.get("details") if isinstance(first, dict) else None) or {}
-        text = content.decode() if self._several_texts else huggingface_answers.texts(reply)[0]
+        text = content.decode() if self._several_texts else answers.texts(reply)[0]
         # Only TGI says why it stopped.
         finish = details.get("finish_reason") or "stop"
         return replies.answer(reply, text, finish, None, details.get("generated_tokens"))

@@ -73,13 +73,13 @@ class _Response(msgspec.Struct, gc=False):
     body: dict[str, Any] | None = None
 
 
-class _Line(msgspec.Struct, gc=False):
+class _OpenAIResultLine(msgspec.Struct, gc=False):
     custom_id: str | None = None
     response: _Response | None = None
     error: dict[str, Any] | str | None = None
 
 
-_decode_line = msgspec.json.Decoder(_Line).decode
+_decode_line = msgspec.json.Decoder(_OpenAIResultLine).decode
 
 
 def parse_line(line: bytes) -> Result:

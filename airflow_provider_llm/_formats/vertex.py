@@ -132,12 +132,12 @@ class ImportColumns:
                 self._add_field(path, name, part)
 
 
-class _Line(msgspec.Struct, gc=False):
+class _VertexInputLine(msgspec.Struct, gc=False):
     request: dict[str, msgspec.Raw]
 
 
 def check_lines(lines: Iterable[bytes]) -> None:
-    columns, decode = ImportColumns(), msgspec.json.Decoder(_Line).decode
+    columns, decode = ImportColumns(), msgspec.json.Decoder(_VertexInputLine).decode
     last: dict[str, msgspec.Raw] = {}
     for line in lines:
         request = decode(line).request

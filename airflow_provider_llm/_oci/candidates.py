@@ -14,7 +14,7 @@ from airflow_provider_llm.gpu._shapes import load_index
 if TYPE_CHECKING:
     from airflow_provider_llm.gpu._selection import Explain
 
-COMPUTE_TARGET = "compute-target"  # in place of a shape's name, which is the target's own business
+_COMPUTE_TARGET = "compute-target"  # in place of a shape's name, which is the target's own business
 
 
 def named_candidates(spec: Spec) -> list[Candidate]:
@@ -71,7 +71,7 @@ def _with_index_facts(candidate: Candidate, instance_count: int) -> Candidate:
 
 def _on_target(target: ComputeTarget, candidate: Candidate | None) -> Candidate:
     """A target bills for its machines whatever runs on them, so the deployment has no price of its own."""
-    candidate = candidate or Candidate(shape=COMPUTE_TARGET)
+    candidate = candidate or Candidate(shape=_COMPUTE_TARGET)
     if target.gpus is not None and (needed := candidate.tensor_parallel or 0) > max(target.gpus, 1):
         raise InputError(f"The model needs {counted(needed, 'GPU')}, and compute_target asks for {target.gpus}.")
     used = candidate.gpu_count and (candidate.tensor_parallel or candidate.gpu_count)

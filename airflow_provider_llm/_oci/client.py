@@ -55,7 +55,7 @@ class DataScience:
     def remaining_limit(self, name: str, compartment_id: str | None = None) -> int | None:
         compartment = self.compartment(compartment_id)
         try:
-            with oci_errors(f"read the limit {name}"):
+            with _oci_errors(f"read the limit {name}"):
                 available = self._limits.get_resource_availability("data-science", name, compartment).data
         except Rejected as error:
             if error.status == 401:
@@ -80,7 +80,7 @@ class DataScience:
     def call(self, operation: str, *arguments: Any, **options: Any) -> Any:
         """One of the SDK's operations. A create must bring its `opc_retry_token`."""
         method = getattr(self._data_science, operation)
-        with oci_errors(operation.replace("_", " ")):
+        with _oci_errors(operation.replace("_", " ")):
             return method(*arguments, **options)
 
     def pages(self, operation: str, *arguments: Any, **options: Any) -> list[Json]:
@@ -146,7 +146,7 @@ def is_out_of_capacity(message: str) -> bool:
 
 
 @contextmanager
-def oci_errors(doing: str) -> Iterator[None]:
+def _oci_errors(doing: str) -> Iterator[None]:
     import oci
 
     try:

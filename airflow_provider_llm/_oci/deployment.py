@@ -22,7 +22,7 @@ from airflow_provider_llm._oci.lifecycle import (
 )
 from airflow_provider_llm._oci.settings import BucketPath, Candidate, Spec, digest
 from airflow_provider_llm._oci.tags import SERVING, SETTINGS, SHAPE, TagOwner, is_deleted, tag
-from airflow_provider_llm._oci.waiting import Progress, Steps, Wait, wait_for
+from airflow_provider_llm._oci.waiting import ResourceWait, Steps, TryState, wait_for
 
 if TYPE_CHECKING:
     from airflow_provider_llm.gpu._selection import Explain
@@ -36,7 +36,7 @@ _REGISTRATION_FAILURES = ("FAILED", "PARTIALLY_SUCCEEDED", "CANCELING", "CANCELE
 
 class Deploying(Steps):
     def __init__(
-        self, api: DataScience, progress: Progress, owner: TagOwner, spec: Spec, explain: Explain | None = None
+        self, api: DataScience, progress: TryState, owner: TagOwner, spec: Spec, explain: Explain | None = None
     ) -> None:
         super().__init__(api, progress)
         self._owner = owner
@@ -45,7 +45,7 @@ class Deploying(Steps):
         self._named = named_candidates(spec)
         payloads.check_before_any_call(spec, self._named)
 
-    def step(self) -> Json | Wait:
+    def step(self) -> Json | ResourceWait:
         ours = self._ours()
         self.seen = {each["id"]: each for each in ours if state_of(each) != "DELETED"}
         living = [each for each in ours if not is_deleted(each)]
@@ -62,7 +62,7 @@ class Deploying(Steps):
         leaving = [each for each in ours if phase_of(each) is Phase.LEAVING]
         return wait_for("model_deployment", *leaving) if leaving else self._create(ours)
 
-    def timed_out(self, wait: Wait) -> Exception:
+    def timed_out(self, wait: ResourceWait) -> Exception:
         return LLMError(
             f"Timed out: {wait.why}. Nothing was removed: the next try reattaches, and the teardown deletes it."
         )
@@ -80,7 +80,7 @@ class Deploying(Steps):
                 ours = list(({each["id"]: each for each in ours} | {followed: fresh}).values())
         return ours
 
-    def _follow(self, deployment: Json) -> Json | Wait:
+    def _follow(self, deployment: Json) -> Json | ResourceWait:
         self.seen[deployment["id"]] = deployment
         if deployment["id"] != self.progress.followed:
             self.progress = self.progress.changed(followed=deployment["id"], activated=False)
@@ -94,7 +94,7 @@ class Deploying(Steps):
             return self._activate(deployment)
         return wait_for("model_deployment", deployment)
 
-    def _activate(self, deployment: Json) -> Wait:
+    def _activate(self, deployment: Json) -> ResourceWait:
         """A teardown deactivated it, and the task was then cleared."""
         if not self.progress.activated:
             try:
@@ -105,9 +105,9 @@ class Deploying(Steps):
             self.progress = self.progress.changed(activated=True)
         elif [state_of(request) for request in work_requests(self.api, deployment)[:1]] == ["FAILED"]:
             return self._failed(deployment, failure_reasons(self.api, deployment))
-        return Wait(why=f"deployment {deployment['id']} is being activated")
+        return ResourceWait(why=f"deployment {deployment['id']} is being activated")
 
-    def _failed(self, deployment: Json, reasons: str) -> Wait:
+    def _failed(self, deployment: Json, reasons: str) -> ResourceWait:
         if is_out_of_capacity(reasons):
             self._refuse(shape_and_price(deployment)[0], reasons)
             return self._remove(deployment)
@@ -133,11 +133,11 @@ class Deploying(Steps):
         refused = self.progress.refused | {str(shape): reason.rstrip(".")}
         self.progress = self.progress.changed(refused=refused, followed=None)
 
-    def _remove(self, *deployments: Json) -> Wait:
+    def _remove(self, *deployments: Json) -> ResourceWait:
         for deployment in deployments:
             with suppress(NotFound, Conflict):  # one that is busy is asked again at the next step
                 self.api.call("delete_model_deployment", deployment["id"])
-        return Wait(why=f"deleting {', '.join(deployment['id'] for deployment in deployments)}")
+        return ResourceWait(why=f"deleting {', '.join(deployment['id'] for deployment in deployments)}")
 
     @cached_property
     def _candidates(self) -> list[Candidate]:
@@ -146,12 +146,12 @@ class Deploying(Steps):
         payloads.check_before_any_call(self._spec, candidates)
         return candidates
 
-    def _create(self, earlier: list[Json]) -> Json | Wait:
+    def _create(self, earlier: list[Json]) -> Json | ResourceWait:
         refused = {shape.lower() for shape in self.progress.refused}
         untried = [candidate for candidate in self._candidates if candidate.shape.lower() not in refused]
         for candidate in untried:
             entries = register(self.api, self._owner, self._spec, candidate)
-            if isinstance(entries, Wait):
+            if isinstance(entries, ResourceWait):
                 return entries
             try:
                 deployment = self._owner.create_once(self.api, _KIND, self._body(candidate, entries), earlier)
@@ -179,7 +179,7 @@ class Entries(NamedTuple):
     group_id: str | None
 
 
-def register(api: DataScience, owner: TagOwner, spec: Spec, candidate: Candidate) -> Entries | Wait:
+def register(api: DataScience, owner: TagOwner, spec: Spec, candidate: Candidate) -> Entries | ResourceWait:
     """Safe to repeat. Each run registers anew, because a reference pins the versions of the objects that it saw."""
     model_ids, pending = {}, []
     for source, bucket in {weights.source: weights.bucket for weights in spec.weights}.items():

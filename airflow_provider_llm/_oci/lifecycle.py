@@ -26,7 +26,7 @@ class Phase(Enum):
     UNKNOWN = auto()
 
 
-PHASES = {
+_PHASES = {
     "CREATING": Phase.CHANGING,
     "UPDATING": Phase.CHANGING,
     "ACTIVE": Phase.READY,
@@ -44,7 +44,7 @@ def state_of(resource: Json) -> str:
 
 
 def phase_of(resource: Json) -> Phase:
-    return PHASES.get(state_of(resource), Phase.UNKNOWN)
+    return _PHASES.get(state_of(resource), Phase.UNKNOWN)
 
 
 def work_requests(api: DataScience, resource: Json) -> list[Json]:

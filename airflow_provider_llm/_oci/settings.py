@@ -26,7 +26,7 @@ from airflow_provider_llm._oci.ids import ocid
 from airflow_provider_llm._oci.servers import SERVERS, Flags, Image, Server, parse_flags, parse_image
 from airflow_provider_llm.gpu._needs import DEFAULT_NEEDS, InstanceNeeds
 
-DEFAULT_NAME = "odsc-llm"
+_DEFAULT_NAME = "odsc-llm"
 TAG_PREFIX = "airflow-llm-"
 _RESERVED_PORTS = (8446, 8447, 24224)
 _BUCKET_PATH = re.compile(r"oci://([\w.-]+)@([\w-]+)(?:/(.*))?")
@@ -109,7 +109,7 @@ class Weights(Strict):
 
 
 class Model(Weights):
-    name: Name = DEFAULT_NAME
+    name: Name = _DEFAULT_NAME
     task: Literal["chat", "completion", "embedding", "vision"] = "chat"
     gpu_count: Annotated[Count | None, OR_DEFAULT] = None
     env: Environment = {}

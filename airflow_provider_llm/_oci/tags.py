@@ -13,7 +13,7 @@ from airflow_provider_llm._oci.settings import TAG_PREFIX, digest
 
 RUN = f"{TAG_PREFIX}run"
 TASK = f"{TAG_PREFIX}task"
-ATTEMPT = f"{TAG_PREFIX}attempt"
+_ATTEMPT = f"{TAG_PREFIX}attempt"
 SETTINGS = f"{TAG_PREFIX}settings"
 SERVING = f"{TAG_PREFIX}serving"
 SHAPE = f"{TAG_PREFIX}shape"  # the name, then the hourly price if it is known
@@ -69,11 +69,11 @@ class TagOwner:
 
         `earlier` are its deleted forerunners, whose tokens are spent. `scope` tells apart a task's several resources.
         """
-        first = 1 + max((int(tag(each, ATTEMPT)) for each in earlier if tag(each, ATTEMPT).isdigit()), default=0)
+        first = 1 + max((int(tag(each, _ATTEMPT)) for each in earlier if tag(each, _ATTEMPT).isdigit()), default=0)
         for attempt in range(first, first + _MOST_SPENT_TOKENS):
             # The shape stays out of the token: two tries that pick differently must still collide.
             token = digest(self.tags, self.project_id, kind, scope, attempt)
-            tags = body["freeformTags"] | self.tags | {ATTEMPT: str(attempt)}
+            tags = body["freeformTags"] | self.tags | {_ATTEMPT: str(attempt)}
             placed = body | {"compartmentId": self.compartment_id, "projectId": self.project_id, "freeformTags": tags}
             try:
                 made = api.call(f"create_{kind}", placed, opc_retry_token=token).data

@@ -12,7 +12,7 @@ from airflow_provider_llm._core.storage.names import TaskRun
 from airflow_provider_llm._oci.client import Conflict, DataScience, Json, NotFound
 from airflow_provider_llm._oci.lifecycle import Phase, failure_reasons, phase_of, state_of
 from airflow_provider_llm._oci.tags import RUN, is_deleted, made_by, run_digest, short_task_id, tag
-from airflow_provider_llm._oci.waiting import Progress, Steps, Wait, wait_for
+from airflow_provider_llm._oci.waiting import ResourceWait, Steps, TryState, wait_for
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +30,14 @@ class TearingDown(Steps):
     most_faults = math.inf  # giving up early would leave GPUs billing
 
     def __init__(
-        self, api: DataScience, progress: Progress, task: TaskRun, searches: Sequence[Search], *, deactivate: bool
+        self, api: DataScience, progress: TryState, task: TaskRun, searches: Sequence[Search], *, deactivate: bool
     ) -> None:
         super().__init__(api, progress)
         self._task = task
         self._searches = searches
         self._deactivate = deactivate
 
-    def step(self) -> Json | Wait:
+    def step(self) -> Json | ResourceWait:
         found = {each["id"]: each for each in self._find("model_deployment")}
         # OCI stops listing a deployment some time after it is deleted.
         self.seen = {id_: {"id": id_, "lifecycleState": "DELETED"} for id_ in self.progress.handled} | found
@@ -48,21 +48,21 @@ class TearingDown(Steps):
             return self._stop_all(remaining)
         if not self.progress.handled and not self.progress.looked:
             self.progress = self.progress.changed(looked=True)
-            return Wait(why="nothing is running, but a create that was cut off may yet appear")
+            return ResourceWait(why="nothing is running, but a create that was cut off may yet appear")
         if not self._deactivate:
             self._tidy_catalogue()
         verb = "deactivated" if self._deactivate else "deleted"
         log.info(f"This run has nothing running. Now {verb}: {', '.join(self.progress.handled) or 'nothing'}.")
         return {"format_version": 1, verb: list(self.progress.handled)}
 
-    def timed_out(self, wait: Wait) -> Exception:
+    def timed_out(self, wait: ResourceWait) -> Exception:
         return LLMError(f"Timed out: {wait.why}. It may still be billed. Clear this task, or use OCI's console.")
 
     def _is_done(self, deployment: Json) -> bool:
         idle = ("INACTIVE", "FAILED") if self._deactivate else ()
         return state_of(deployment) in ("DELETED", *idle)
 
-    def _stop_all(self, deployments: list[Json]) -> Wait:
+    def _stop_all(self, deployments: list[Json]) -> ResourceWait:
         """One that cannot be stopped must not spare the others."""
         notes, errors = [], []
         for deployment in deployments:
@@ -72,7 +72,11 @@ class TearingDown(Steps):
                 errors.append(error)
         if errors:
             raise errors[0]
-        return Wait(why="; ".join(filter(None, notes))) if any(notes) else wait_for("model_deployment", *deployments)
+        return (
+            ResourceWait(why="; ".join(filter(None, notes)))
+            if any(notes)
+            else wait_for("model_deployment", *deployments)
+        )
 
     def _stop(self, deployment: Json) -> str | None:
         """Returns what to look at again after one interval, or None if only a change of state is awaited."""

@@ -22,26 +22,26 @@ Kind = Literal["model_deployment", "model_group", "work_request"]
 _MOST_FAILED_POLLS = 10
 
 
-class Watched(Strict):
+class _ResourceState(Strict):
     kind: Kind
     id: str
     state: str
 
 
-class Wait(Strict):
+class ResourceWait(Strict):
     """Over when any of `watched` leaves its state. With nothing to watch, it lasts one interval."""
 
     why: str
-    watched: tuple[Watched, ...] = ()
+    watched: tuple[_ResourceState, ...] = ()
 
 
-def wait_for(kind: Kind, *resources: Json) -> Wait:
-    watched = tuple(Watched(kind=kind, id=each["id"], state=state_of(each)) for each in resources)
+def wait_for(kind: Kind, *resources: Json) -> ResourceWait:
+    watched = tuple(_ResourceState(kind=kind, id=each["id"], state=state_of(each)) for each in resources)
     why = ", ".join(f"{kind.replace('_', ' ')} {each.id} is {each.state}" for each in watched)
-    return Wait(why=why, watched=watched)
+    return ResourceWait(why=why, watched=watched)
 
 
-class Progress(Strict):
+class TryState(Strict):
     """What one try remembers between steps. A new try does without it."""
 
     deadline: float
@@ -52,7 +52,7 @@ class Progress(Strict):
     handled: tuple[str, ...] = ()  # by a teardown
     looked: bool = False
 
-    def changed(self, **fields: Any) -> Progress:
+    def changed(self, **fields: Any) -> TryState:
         return self.model_copy(update=fields)
 
 
@@ -61,37 +61,41 @@ class Steps(ABC):
 
     most_faults: float = 5
 
-    def __init__(self, api: DataScience, progress: Progress) -> None:
+    def __init__(self, api: DataScience, progress: TryState) -> None:
         self.api = api
         self.progress = progress
         self.seen: dict[str, Json] = {}  # the deployments that this work is about, by id
 
     @abstractmethod
-    def step(self) -> Json | Wait:
+    def step(self) -> Json | ResourceWait:
         """Do all that can be done now. Returns the task's result, or what to wait for."""
 
     @abstractmethod
-    def timed_out(self, wait: Wait) -> Exception: ...
+    def timed_out(self, wait: ResourceWait) -> Exception: ...
 
-    def advance(self) -> Json | Wait:
+    def advance(self) -> Json | ResourceWait:
         try:
             outcome = self.step()
         except (TransientError, Conflict) as error:
             self.progress = self.progress.changed(faults=self.progress.faults + 1)
             if self.progress.faults >= self.most_faults:
                 raise
-            outcome = Wait(why=str(error).rstrip("."))
+            outcome = ResourceWait(why=str(error).rstrip("."))
         else:
             self.progress = self.progress.changed(faults=0)
-        if isinstance(outcome, Wait):
+        if isinstance(outcome, ResourceWait):
             if time.time() >= self.progress.deadline:
                 raise self.timed_out(outcome)
             log.info(f"Waiting: {outcome.why}.")
         return outcome
 
 
-class Poller:
-    def __init__(self, api: Callable[[], DataScience], wait: Wait, deadline: float, poll_interval: float) -> None:
+class ResourcePoller:
+    """Looks for any change of state. Unlike a wait for jobs, it gives up when polls keep failing."""
+
+    def __init__(
+        self, api: Callable[[], DataScience], wait: ResourceWait, deadline: float, poll_interval: float
+    ) -> None:
         self._open = api
         self._api: DataScience | None = None
         self._wait = wait
@@ -122,13 +126,13 @@ class SensorTimedOut(LLMError):
     """The deployment did not reach the state in time."""
 
 
-class Sensing(Steps):
-    def __init__(self, api: DataScience, progress: Progress, deployment: object, target_state: str) -> None:
+class SensorSteps(Steps):
+    def __init__(self, api: DataScience, progress: TryState, deployment: object, target_state: str) -> None:
         super().__init__(api, progress)
         self._id = deployment_id(deployment)
         self._target = checked_state(target_state)
 
-    def step(self) -> Json | Wait:
+    def step(self) -> Json | ResourceWait:
         try:
             deployment = self.api.get_deployment(self._id)
         except NotFound:
@@ -144,5 +148,8 @@ class Sensing(Steps):
             raise FinalError(f"Deployment {self._id} is {state}, so it will not become {self._target}: {reasons}.")
         return wait_for("model_deployment", deployment)
 
-    def timed_out(self, wait: Wait) -> Exception:
+    def timed_out(self, wait: ResourceWait) -> Exception:
         return SensorTimedOut(f"The sensor's timeout has passed: {wait.why}. It is left as it is.")
+
+
+Poller, Progress, Sensing, Wait = ResourcePoller, TryState, SensorSteps, ResourceWait

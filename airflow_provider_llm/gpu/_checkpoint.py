@@ -18,8 +18,8 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import SafetensorsRepoMetadata, TensorInfo, validate_repo_id
 
 from airflow_provider_llm._core.contract.errors import AccessError, InputError, LLMError
+from airflow_provider_llm.gpu._architecture import HALF_BYTES
 from airflow_provider_llm.gpu._config import MOST_LAYERS, Fields, is_count, language_model, whole_model
-from airflow_provider_llm.gpu._mixers import HALF_BYTES
 from airflow_provider_llm.gpu._weights import is_tied
 
 _CONFIG = "config.json"
@@ -151,7 +151,7 @@ def _read(files: _Files, file: str | None, name: str) -> ModelFacts:
     if file.endswith(".gguf"):
         parts = _gguf_parts(files, file)
         with files.open(parts[0]) as opened:
-            return ModelFacts(gguf_config(opened, name), sum(files.sizes[part] for part in parts), True, name)
+            return ModelFacts(_gguf_config(opened, name), sum(files.sizes[part] for part in parts), True, name)
     config = _json(files, file)
     if file != _CONFIG:
         return ModelFacts(config, None, False, name)  # the files beside it may belong to another model
@@ -233,7 +233,7 @@ def _indexed_bytes(files: _Files, config: dict[str, Any]) -> int | None:
     return {"float32": total // 2, "float16": total, "bfloat16": total}.get(dtypes[0]) if dtypes else None
 
 
-def gguf_config(file: IO[bytes], name: str) -> dict[str, Any]:
+def _gguf_config(file: IO[bytes], name: str) -> dict[str, Any]:
     metadata = _metadata(file, name)
     architecture = str(metadata.get("general.architecture"))
     prefix = f"{architecture}."

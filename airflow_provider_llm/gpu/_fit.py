@@ -12,7 +12,7 @@ from airflow_provider_llm.gpu._shapes import Shape
 
 GIB = 2**30
 MEMORY_UTILIZATION = 0.9  # passed as a flag, because vLLM's default has changed between releases
-MIN_COMPUTE_CAPABILITY = 7.5
+_MIN_COMPUTE_CAPABILITY = 7.5
 
 # A "24 GB" A10 exposes 22.07 GiB. Other GPUs are taken to lose the same share.
 _EXPOSED_BYTES_PER_GB = 22.07 * GIB / 24
@@ -83,7 +83,7 @@ def _obstacle(workload: Workload, shape: Shape) -> str | None:
         return f"{'memory' if shape.memory_gb is None else 'GPU count'} unknown: add it to shape_index"
     if shape.is_cpu:
         return None
-    if shape.compute_capability is not None and shape.compute_capability < MIN_COMPUTE_CAPABILITY:
+    if shape.compute_capability is not None and shape.compute_capability < _MIN_COMPUTE_CAPABILITY:
         return "too old for vLLM"
     if workload.quantization and workload.quantization not in shape.quantizations:
         return f"not listed for {workload.quantization}"

@@ -60,7 +60,7 @@ def estimate_memory(
     whole = whole_model(config)
     text = language_model(whole)
     layers = _layers(whole, text)
-    if problem := head_split_problem(layers, tensor_parallel):
+    if problem := _head_split_problem(layers, tensor_parallel):
         raise InputError(f"vLLM cannot use tensor_parallel={tensor_parallel}: {problem}. Pass another number.")
     if weight_bytes is None:
         try:
@@ -71,8 +71,8 @@ def estimate_memory(
             ) from None
     return MemoryEstimate(
         weight_bytes=weight_bytes,
-        kv_cache_bytes=concurrency * cache_bytes_per_sequence(layers, context_length, tensor_parallel),
-        state_bytes=concurrency * state_bytes_per_sequence(layers),
+        kv_cache_bytes=concurrency * _cache_bytes_per_sequence(layers, context_length, tensor_parallel),
+        state_bytes=concurrency * _state_bytes_per_sequence(layers),
     )
 
 
@@ -81,7 +81,7 @@ def tensor_parallel_problem(config: Mapping[str, Any], tensor_parallel: int) -> 
     _check_positive(tensor_parallel=tensor_parallel)
     whole = whole_model(config)
     layers = _layers(whole, language_model(whole))
-    return head_split_problem(layers, tensor_parallel) or _block_split_problem(whole, layers, tensor_parallel)
+    return _head_split_problem(layers, tensor_parallel) or _block_split_problem(whole, layers, tensor_parallel)
 
 
 def quantization_of(config: Mapping[str, Any]) -> str | None:
@@ -141,7 +141,7 @@ def _block_split_problem(whole: Fields, layers: list[Layer], tensor_parallel: in
     return None
 
 
-def cache_bytes_per_sequence(layers: list[Layer], context_length: int, tensor_parallel: int) -> int:
+def _cache_bytes_per_sequence(layers: list[Layer], context_length: int, tensor_parallel: int) -> int:
     total = 0
     for layer in layers:
         if attention := layer.attention:
@@ -151,11 +151,11 @@ def cache_bytes_per_sequence(layers: list[Layer], context_length: int, tensor_pa
     return total
 
 
-def state_bytes_per_sequence(layers: list[Layer]) -> int:
+def _state_bytes_per_sequence(layers: list[Layer]) -> int:
     return sum(layer.recurrence.state_bytes for layer in layers if layer.recurrence)
 
 
-def head_split_problem(layers: list[Layer], tensor_parallel: int) -> str | None:
+def _head_split_problem(layers: list[Layer], tensor_parallel: int) -> str | None:
     gpus = f"{tensor_parallel} GPUs"
     for layer in layers:
         if attention := layer.attention:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from math import ceil
 
+from airflow_provider_llm.gpu._architecture import HALF_BYTES, Matrix
 from airflow_provider_llm.gpu._config import CannotKnow, Fields, is_count, language_model
-from airflow_provider_llm.gpu._mixers import HALF_BYTES, Matrix
 
 _SKIP_LISTS = (
     "modules_to_not_convert",
@@ -48,7 +48,7 @@ class Scheme:
         return matrix.copies * (matrix.outputs * row + matrix.inputs * self.bytes_per_input)
 
 
-UNQUANTISED = Scheme(16, group_bytes=0)
+_UNQUANTISED = Scheme(16, group_bytes=0)
 _USUAL_GROUP = 128  # the default of both AWQ and GPTQ
 _FP8 = Scheme(8)
 _MXFP4 = Scheme(4, group=32, group_bytes=1)
@@ -123,13 +123,13 @@ class Quantization:
 
     def layer_bytes(self, index: int, matrix: Matrix) -> float:
         if not self._rules or matrix.name in _NEVER_QUANTISED:
-            return UNQUANTISED.bytes_of(matrix)
+            return _UNQUANTISED.bytes_of(matrix)
         names = {matrix.name, *(matrix.name.replace(usual, other) for usual, other in _OTHER_NAMES)}
         paths = [f"{prefix}.{index}.{name}" for prefix in _LAYER_PREFIXES for name in names]
         if self._skipped.includes(paths):
-            return UNQUANTISED.bytes_of(matrix)
+            return _UNQUANTISED.bytes_of(matrix)
         schemes = (scheme for targets, scheme in self._rules if targets is None or targets.includes(paths))
-        return next(schemes, UNQUANTISED).bytes_of(matrix)
+        return next(schemes, _UNQUANTISED).bytes_of(matrix)
 
     def tower_bytes(self, parameters: int) -> tuple[float, float]:
         """The least and the most that a vision or audio encoder may take."""
@@ -142,7 +142,7 @@ class Quantization:
         return quantised, quantised if self.method == "bitsandbytes" else whole_size
 
     def head_bytes(self, matrix: Matrix) -> float:
-        return (self._rules[0][1] if self._rules and self._includes_head else UNQUANTISED).bytes_of(matrix)
+        return (self._rules[0][1] if self._rules and self._includes_head else _UNQUANTISED).bytes_of(matrix)
 
 
 class _Modules:

@@ -22,7 +22,7 @@ from airflow_provider_llm.gpu._shapes import IndexChanges, load_index
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-DEFAULT_CONTEXT_LENGTH = 8192
+_DEFAULT_CONTEXT_LENGTH = 8192
 
 Model = str | os.PathLike[str] | Mapping[str, Any]
 RemainingLimit = Callable[[str], int | None]
@@ -138,7 +138,7 @@ def survey(
 def _workload(model: Model, needs: Needs, revision: str | None, token: str | None) -> Workload:
     facts = read_model(model, revision=revision, token=token)
     longest = max_context(facts.config)
-    context_length = needs.context_length or min(DEFAULT_CONTEXT_LENGTH, longest or DEFAULT_CONTEXT_LENGTH)
+    context_length = needs.context_length or min(_DEFAULT_CONTEXT_LENGTH, longest or _DEFAULT_CONTEXT_LENGTH)
     if longest and context_length > longest:
         raise InputError(f"context_length is {context_length:,}, but this model takes at most {longest:,} tokens.")
     known_bytes = needs.weight_bytes or facts.weight_bytes

@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import ceil
 
-from airflow_provider_llm.gpu._architecture import Layer, LayerKind
+from airflow_provider_llm.gpu._architecture import HALF_BYTES, Layer, LayerKind, Matrix
 from airflow_provider_llm.gpu._config import CannotKnow, Fields, check_weights_are_modelled
-from airflow_provider_llm.gpu._mixers import HALF_BYTES, Matrix
 from airflow_provider_llm.gpu._quantization import Quantization
 
 # The rest of the 5% is left for norms, biases and other small tensors.

@@ -10,9 +10,9 @@ from typing import Annotated
 import msgspec
 from werkzeug import Request, Response
 
-from airflow_provider_llm.testing._base import KeyServiceStandIn, Respond, Route, timestamp
+from airflow_provider_llm.testing._base import KeyServiceStandIn, Route, timestamp
 from airflow_provider_llm.testing._calls import Answer, Json, Question, Reply, ServiceError
-from airflow_provider_llm.testing._claude import MESSAGES, PromptCache, require_model
+from airflow_provider_llm.testing._chat_bodies import MESSAGES, PromptCache, require_model
 from airflow_provider_llm.testing._jobs import Job, Outcome, Record, Results
 from airflow_provider_llm.testing._server import json_body, json_response
 
@@ -57,6 +57,7 @@ class _Batch:
     deleted: bool = False
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class AnthropicStandIn(KeyServiceStandIn):
     """Serves the `anthropic` SDK's messages, message batches and models at `url`.
 
@@ -80,36 +81,8 @@ class AnthropicStandIn(KeyServiceStandIn):
     _conn_type = "anthropic"
     _refusals = _REFUSALS
 
-    def __init__(
-        self,
-        respond: Respond | None = None,
-        *,
-        port: int = 0,
-        host: str = "127.0.0.1",
-        job_seconds: float = 0.0,
-        live_seconds: float = 0.0,
-        min_records: int = 1,
-        max_records: int = 100_000,
-        max_bytes: float = 256e6,
-        max_active_jobs: int | None = None,
-        max_queued_tokens: int | None = None,
-        page_size: int = 10,
-        keep_calls: bool = True,
-    ) -> None:
-        super().__init__(
-            respond,
-            port=port,
-            host=host,
-            job_seconds=job_seconds,
-            live_seconds=live_seconds,
-            min_records=min_records,
-            max_records=max_records,
-            max_bytes=max_bytes,
-            max_active_jobs=max_active_jobs,
-            max_queued_tokens=max_queued_tokens,
-            page_size=page_size,
-            keep_calls=keep_calls,
-        )
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._batches: dict[str, _Batch] = {}
         self.spend_limit_reached = False
         self.prompt_cache = PromptCache()

@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
 from functools import partial
 from typing import Literal, Self
@@ -40,39 +41,32 @@ _TICK_SECONDS = 0.05
 Route = tuple[str, str | None, Callable[..., Response]]
 
 
+@dataclass(eq=False, repr=False)
 class StandIn(ABC):
-    """A model service on a local port. A subclass supplies the abstract members: the vendor's dialect."""
+    """A model service on a local port. A subclass supplies the abstract members: the vendor's dialect.
 
-    model: str
+    It declares only the settings that it adds, and those whose defaults differ.
+    """
 
-    def __init__(
-        self,
-        respond: Respond | None,
-        *,
-        port: int,
-        host: str,
-        job_seconds: float,
-        live_seconds: float,
-        min_records: int,
-        max_records: int,
-        max_bytes: float,
-        max_active_jobs: int | None,
-        max_queued_tokens: int | None,
-        page_size: int,
-        keep_calls: bool,
-    ) -> None:
-        self.respond = respond
-        self.job_seconds = job_seconds
-        self.live_seconds = live_seconds
-        self.min_records = min_records
-        self.max_records = max_records
-        self.max_bytes = max_bytes
-        self.max_active_jobs = max_active_jobs
-        self.max_queued_tokens = max_queued_tokens
-        self.page_size = page_size
+    model: str = field(init=False)
+
+    respond: Respond | None = None
+    _: KW_ONLY
+    port: int = 0
+    host: str = "127.0.0.1"
+    job_seconds: float = 0.0
+    live_seconds: float = 0.0
+    min_records: int = 1
+    max_records: int = 100_000
+    max_bytes: float = 256e6
+    max_active_jobs: int | None = None
+    max_queued_tokens: int | None = None
+    page_size: int = 10
+    keep_calls: bool = True
+
+    def __post_init__(self) -> None:
         self.peak_active_jobs = 0
 
-        self._address = (host, port)
         self._server: Server | None = None
         self._clock: threading.Thread | None = None
         self._stopped = threading.Event()
@@ -80,7 +74,6 @@ class StandIn(ABC):
 
         self._bill_lock = threading.Lock()
         self._bill = Bill()
-        self._keep_calls = keep_calls
         self._calls: list[Call] = []
         self._attempts: Counter[str] = Counter()
 
@@ -138,7 +131,7 @@ class StandIn(ABC):
 
     def start(self) -> Self:
         if self._server is None:
-            self._server = Server(*self._address, self._serve)
+            self._server = Server(self.host, self.port, self._serve)
             self._stopped.clear()
             self._clock = threading.Thread(target=self._keep_time, name="stand-in clock", daemon=True)
             self._clock.start()
@@ -261,7 +254,7 @@ class StandIn(ABC):
                 batch=batch,
                 attempt=self._attempts.get(prompt, 0) + 1,
             )
-            if self._keep_calls:
+            if self.keep_calls:
                 self._attempts[prompt] = call.attempt
                 self._calls.append(call)
         try:
@@ -321,7 +314,7 @@ class StandIn(ABC):
             bill.live += not call.batch
             bill.input_tokens += answer.input_tokens
             bill.output_tokens += answer.output_tokens
-            if self._keep_calls:
+            if self.keep_calls:
                 bill.answers[call.prompt] += 1
 
     def _check_queued_tokens(self) -> Rejection | None:

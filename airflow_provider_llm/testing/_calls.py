@@ -18,7 +18,7 @@ _BYTES_PER_TOKEN = 4
 
 log = logging.getLogger(__name__)
 
-OPERATIONS = ("upload", "create", "get", "list", "cancel", "download", "delete", "live")
+_OPERATIONS = ("upload", "create", "get", "list", "cancel", "download", "delete", "live")
 FAULTS = ("throttle", "server", "lost_reply", "denied", "expired_credentials", "quota")
 
 _SCHEMA_KEYWORDS = {"type", "properties", "$ref", "anyOf", "oneOf", "allOf", "enum"}
@@ -166,12 +166,12 @@ class Script:
     def __init__(self) -> None:
         self.operations: Counter[str] = Counter()
         self.revoked: set[str] = set()
-        self._faults: dict[str, deque[str]] = {name: deque() for name in OPERATIONS}
-        self._callbacks: dict[str, list[Callable[[], object]]] = {name: [] for name in OPERATIONS}
+        self._faults: dict[str, deque[str]] = {name: deque() for name in _OPERATIONS}
+        self._callbacks: dict[str, list[Callable[[], object]]] = {name: [] for name in _OPERATIONS}
         self._lock = threading.Lock()
 
     def add_fault(self, operation: str, fault: str, times: int) -> None:
-        require_choice("operation", operation, OPERATIONS)
+        require_choice("operation", operation, _OPERATIONS)
         require_choice("fault", fault, FAULTS)
         if fault == "quota" and operation != "create":
             raise ValueError(f"Only create can meet a quota fault; got {operation!r}")
@@ -179,7 +179,7 @@ class Script:
             self._faults[operation].extend([fault] * times)
 
     def add_callback(self, operation: str, callback: Callable[[], object]) -> Callable[[], None]:
-        require_choice("operation", operation, OPERATIONS)
+        require_choice("operation", operation, _OPERATIONS)
         self._callbacks[operation].append(callback)
         return lambda: self._callbacks[operation].remove(callback)
 

@@ -12,7 +12,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from airflow_provider_llm.triggers.jobs import _LEAST_SECONDS_DEFERRED, off_loop
 
 if TYPE_CHECKING:
-    from airflow_provider_llm._oci.waiting import Poller
+    from airflow_provider_llm._oci.waiting import ResourcePoller
 
 
 class OCIDeploymentTrigger(BaseTrigger):
@@ -43,14 +43,14 @@ class OCIDeploymentTrigger(BaseTrigger):
                 yield TriggerEvent({"progress": self._progress})
                 return
 
-    def _poller(self) -> Poller:
+    def _poller(self) -> ResourcePoller:
         from airflow_provider_llm._airflow.access import AirflowAccess
         from airflow_provider_llm._oci.client import DataScience
-        from airflow_provider_llm._oci.waiting import Poller, Wait
+        from airflow_provider_llm._oci.waiting import ResourcePoller, ResourceWait
 
-        return Poller(
+        return ResourcePoller(
             lambda: DataScience(AirflowAccess().connection(self._conn_id)),
-            Wait.model_validate(self._wait),
+            ResourceWait.model_validate(self._wait),
             self._progress["deadline"],
             self._poll_interval,
         )

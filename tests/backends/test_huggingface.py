@@ -14,7 +14,7 @@ import pytest
 from airflow_provider_llm import LLMEndpointHook, LLMError
 from airflow_provider_llm._backends import huggingface
 from airflow_provider_llm._core.planning.prompts import Row
-from airflow_provider_llm._formats.huggingface_tasks import TASKS
+from airflow_provider_llm._formats.huggingface_bodies import TASKS
 from tests.harness import Bench, Triage, read_output, run_task
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(16)

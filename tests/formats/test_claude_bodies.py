@@ -17,7 +17,7 @@ from airflow_provider_llm._formats import anthropic, converse
 from airflow_provider_llm._formats import anthropic as anthropic_rules
 from airflow_provider_llm._formats import anthropic as anthropic_schemas
 from airflow_provider_llm.testing._bedrock.bodies import CONVERSE, check_for_model, invoke_format
-from airflow_provider_llm.testing._claude import MESSAGES, check_schema
+from airflow_provider_llm.testing._chat_bodies import MESSAGES, check_schema
 
 HAIKU = "claude-haiku-4-5"
 ROUTES = ["anthropic", "Converse", "InvokeModel"]

@@ -5,7 +5,7 @@ import pytest
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.settings import checked
 from airflow_provider_llm._oci.candidates import named_candidates
-from airflow_provider_llm._oci.containers import container_details
+from airflow_provider_llm._oci.payloads import container_details
 from airflow_provider_llm._oci.servers import parse_image
 from airflow_provider_llm._oci.settings import Spec
 

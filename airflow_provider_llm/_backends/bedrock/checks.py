@@ -10,8 +10,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.parsers import ResponseParserError
 
-from airflow_provider_llm._backends.bedrock.backend import Bedrock, _split
-from airflow_provider_llm._backends.bedrock.errors import translated
+from airflow_provider_llm._backends.bedrock.backend import Bedrock, _split, translated
 from airflow_provider_llm._backends.findings import PROBE, CannotTell, Finding, finding
 from airflow_provider_llm._core.contract.backend import Backend, Submission
 from airflow_provider_llm._core.contract.errors import AccessError, LLMError

@@ -15,7 +15,7 @@ from airflow_provider_llm._core.contract.requests import File, Request, canonica
 
 TEXT = "text/plain"
 JSON = "application/json"
-FORM = "multipart/form-data"
+_FORM = "multipart/form-data"
 # What a task adds beside its method, for callers who would rather poll.
 _TASK_ROUTES = ("/submit", "/retry")
 
@@ -61,7 +61,7 @@ def read_openapi(document: Schema, batchable: Collection[str]) -> Iterator[Metho
         gives, _ = _first_content(post.get("responses", {}).get("200"))
         schema = _resolved(body.get("schema", {}), document)
         arguments = {key: _resolved(value, document) for key, value in schema.get("properties", {}).items()}
-        files = [key for key in arguments if takes == FORM and key not in body.get("encoding", {})]
+        files = [key for key in arguments if takes == _FORM and key not in body.get("encoding", {})]
         list_name = None
         if name in batchable:
             list_name = next(iter(arguments), None)
@@ -96,7 +96,7 @@ def body_for(method: Method, requests: Sequence[Request], params: Mapping[str, A
         value = {method.list_name: value}
     if method.takes == JSON:
         return Body(canonical(value), JSON)
-    if method.takes == FORM and method.files and isinstance(value, dict):
+    if method.takes == _FORM and method.files and isinstance(value, dict):
         return Body(*encode_multipart_formdata(list(_form_fields(method, value))))
     if method.takes.startswith("text/"):
         return Body(_text(method, value), f"{method.takes}; charset=utf-8")

@@ -36,13 +36,13 @@ from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._formats import gemini, schemas, vertex
 from airflow_provider_llm._formats import vertex as vertex_import
 
-LOCATION = r"[a-z][a-z0-9-]{0,40}"
+_LOCATION = r"[a-z][a-z0-9-]{0,40}"
 PROJECT = r"[a-z0-9][a-z0-9.:-]{0,100}"
 _STAGING = re.compile(r"gs://(?:[^/@]*@)?([a-z0-9][a-z0-9._-]{1,220}[a-z0-9])(?:/(.*))?", re.DOTALL)
 _LabelKey = Annotated[str, Field(pattern=r"^[\p{Ll}\p{Lo}][\p{Ll}\p{Lo}\p{N}_-]{0,62}$")]
 _LabelValue = Annotated[str, Field(pattern=r"^[\p{Ll}\p{Lo}\p{N}_-]{0,63}$")]
 
-_JOB_NAME = re.compile(rf"projects/{PROJECT}/locations/({LOCATION})/batchPredictionJobs/(\d+)")
+_JOB_NAME = re.compile(rf"projects/{PROJECT}/locations/({_LOCATION})/batchPredictionJobs/(\d+)")
 _MODEL = re.compile(r"(?:publishers/google/models/|google/|models/)?(gemini-[\w.@-]+)")
 _REGIONAL_SHARE, _REGIONAL_PRICES_SINCE = 1.1, 3.5  # of the global price, and from which version of Gemini
 _NO_BATCH = "Do not support publisher model"
@@ -70,7 +70,7 @@ _tls_context = cache(httpx.create_ssl_context)  # a triggerer holds hundreds of 
 
 class VertexOptions(VendorOptions):
     project: Annotated[str, Field(pattern=f"^{PROJECT}$")] | None = None
-    location: Annotated[str, Field(pattern=f"^{LOCATION}$")] | None = None
+    location: Annotated[str, Field(pattern=f"^{_LOCATION}$")] | None = None
     staging_uri: Annotated[str, Field(max_length=800)] | None = None
     labels: dict[_LabelKey, _LabelValue] = Field(default={}, max_length=64)
 
@@ -86,7 +86,7 @@ class VertexOptions(VendorOptions):
         return "/".join([f"gs://{parts[1]}", *folders])
 
 
-def host_of(location: str) -> str:
+def _host_of(location: str) -> str:
     if location == "global":
         return "aiplatform.googleapis.com"
     if location in ("us", "eu"):
@@ -120,7 +120,7 @@ class Vertex(VendorApi):
         assert self._parent  # a missing project shows now, before the table is read
         # A model is the same in every project and location.
         endpoint = endpoint_name(self.url)
-        return {"endpoint": host_of("global") if endpoint.endswith(".googleapis.com") else endpoint, "model": model}
+        return {"endpoint": _host_of("global") if endpoint.endswith(".googleapis.com") else endpoint, "model": model}
 
     def list_price(self) -> Price | None:
         listed, version = list_price(self.price_provider, self._model), re.match(r"gemini-(\d+(\.\d+)?)", self._model)
@@ -238,7 +238,7 @@ class Vertex(VendorApi):
     @cached_property
     def _location(self) -> str:
         location = self.options.location or os.environ.get("GOOGLE_CLOUD_LOCATION") or "global"
-        if not re.fullmatch(LOCATION, location):
+        if not re.fullmatch(_LOCATION, location):
             raise InputError(f"GOOGLE_CLOUD_LOCATION must name a location, such as us-central1: {location!r}")
         return location
 
@@ -277,7 +277,7 @@ class Vertex(VendorApi):
         return settings | gemini.prompt(request)
 
     def _url_in(self, location: str) -> str:
-        return self.configured_url(None, os.environ.get("GOOGLE_VERTEX_BASE_URL"), f"https://{host_of(location)}")
+        return self.configured_url(None, os.environ.get("GOOGLE_VERTEX_BASE_URL"), f"https://{_host_of(location)}")
 
     def _job_url(self, job_id: str) -> str:
         """A full name has its own project and location, whatever the task's are."""

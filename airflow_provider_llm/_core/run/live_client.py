@@ -104,7 +104,7 @@ class LiveEngine:
                     break
                 if self._may_start:
                     self._start(call)
-                else:  # reading the request took so long that the caller's leave has run out
+                else:  # reading the request took so long that the time allowed has run out
                     self._again.appendleft(call)
             yield self._receive()
 

@@ -14,7 +14,9 @@ from airflow_provider_llm.testing._chat_bodies import (
     ANTHROPIC_KEYS,
     BodyFormat,
     allow_keys,
+    check_complexity,
     check_roles,
+    check_settings,
     malformed,
     parse_anthropic,
     parse_openai_chat,
@@ -23,7 +25,6 @@ from airflow_provider_llm.testing._chat_bodies import (
     write_anthropic,
     write_openai_chat,
 )
-from airflow_provider_llm.testing._claude import check_complexity, check_settings
 
 _UNUSED_BLOCK_MEMBERS = dict.fromkeys(
     ("text", "image", "document", "video", "toolUse", "toolResult", "guardContent", "reasoningContent")

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
 from typing import Any, Self
@@ -12,13 +13,12 @@ from botocore.config import Config
 from botocore.utils import parse_timestamp
 from werkzeug import Request, Response
 
-from airflow_provider_llm.testing._base import Handler, Respond, StandIn
+from airflow_provider_llm.testing._base import Handler, StandIn
 from airflow_provider_llm.testing._bedrock import s3 as _s3
 from airflow_provider_llm.testing._bedrock.bodies import BATCH_CONVERSE, CONVERSE, check_for_model, invoke_format
 from airflow_provider_llm.testing._bedrock.validation import InputLimits, check_request, read_input
 from airflow_provider_llm.testing._calls import Answer, Json, Question, Reply, ServiceError
-from airflow_provider_llm.testing._chat_bodies import BodyFormat, malformed
-from airflow_provider_llm.testing._claude import PromptCache
+from airflow_provider_llm.testing._chat_bodies import BodyFormat, PromptCache, malformed
 from airflow_provider_llm.testing._jobs import Job, Outcome, Record, Rejection, Results
 from airflow_provider_llm.testing._server import json_body, json_response
 
@@ -72,6 +72,7 @@ _S3_FAULTS = {
 }
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class BedrockStandIn(StandIn):
     """Serves boto3's `bedrock`, `bedrock-runtime` and `s3` clients at `url`.
 
@@ -85,44 +86,20 @@ class BedrockStandIn(StandIn):
     model = "bedrock:us.anthropic.claude-haiku-4-5-20251001-v1:0"
     embedding_model = "bedrock:amazon.titan-embed-text-v2:0"
 
-    def __init__(
-        self,
-        respond: Respond | None = None,
-        *,
-        port: int = 0,
-        host: str = "127.0.0.1",
-        job_seconds: float = 0.0,
-        live_seconds: float = 0.0,
-        min_records: int = 100,
-        max_records: int = 50_000,
-        max_bytes: float = 1e9,
-        max_active_jobs: int | None = 20,
-        max_queued_tokens: int | None = None,
-        page_size: int = 10,
-        keep_calls: bool = True,
-        strict_record_ids: bool = True,
-        bucket: str | None = None,
-    ) -> None:
-        super().__init__(
-            respond,
-            port=port,
-            host=host,
-            job_seconds=job_seconds,
-            live_seconds=live_seconds,
-            min_records=min_records,
-            max_records=max_records,
-            max_bytes=max_bytes,
-            max_active_jobs=max_active_jobs,
-            max_queued_tokens=max_queued_tokens,
-            page_size=page_size,
-            keep_calls=keep_calls,
-        )
-        self.strict_record_ids = strict_record_ids
+    min_records: int = 100
+    max_records: int = 50_000
+    max_bytes: float = 1e9
+    max_active_jobs: int | None = 20
+    strict_record_ids: bool = True
+    bucket: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.models_without_batch: set[str] = set()
         self.account_verified = True
         self.prompt_cache = PromptCache()
         # A fresh name keeps one test's cached listings out of the next.
-        self.bucket = bucket or f"stand-in-{secrets.token_hex(4)}"
+        self.bucket = self.bucket or f"stand-in-{secrets.token_hex(4)}"
         self._staging_uri = f"s3://{self.bucket}/staging/"
         self._storage = _s3.S3()
 

@@ -119,12 +119,12 @@ def _check_rules(rules: Json, value: Any) -> None:
         raise _Violation(f"satisfy regular expression pattern: {rules['pattern']}")
 
 
-class _Line(msgspec.Struct, rename="camel"):
+class _InputRecord(msgspec.Struct, rename="camel"):
     model_input: Json
     record_id: str | None = None
 
 
-_decode_line = msgspec.json.Decoder(_Line).decode
+_decode_line = msgspec.json.Decoder(_InputRecord).decode
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class _Object:
 
 
 @dataclass
-class _Upload:
+class _ObjectUpload:
     name: str
     generation: str | None
     content: bytes = b""
@@ -38,7 +38,7 @@ class CloudStorage:
     def __init__(self, bucket: str) -> None:
         self.bucket = bucket
         self._objects: dict[str, _Object] = {}
-        self._uploads: dict[str, _Upload] = {}
+        self._uploads: dict[str, _ObjectUpload] = {}
         self._generations = itertools.count(1)
         self._lock = threading.RLock()
         self.seconds_between_changes = 0.0  # of one name. The service wants about 1
@@ -80,7 +80,7 @@ class CloudStorage:
             content = _BETWEEN_PARTS.split(second, 1)[1].removesuffix(b"\r\n" if second[:1] == b"\r" else b"\n")
         elif kind == "resumable":
             upload_id = secrets.token_hex(8)
-            self._uploads[upload_id] = _Upload(name or msgspec.json.decode(content)["name"], generation)
+            self._uploads[upload_id] = _ObjectUpload(name or msgspec.json.decode(content)["name"], generation)
             return Response(headers={"Location": f"{request.base_url}?uploadType=resumable&upload_id={upload_id}"})
         if not name:
             raise ServiceError(400, "Required parameter: name")

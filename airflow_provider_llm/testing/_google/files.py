@@ -162,12 +162,12 @@ def _check_id(file_id: str) -> None:
         raise ServiceError(400, "A file ID takes lowercase letters, digits and inner dashes.")
 
 
-class _Line(msgspec.Struct, forbid_unknown_fields=True):
+class _GeminiInputLine(msgspec.Struct, forbid_unknown_fields=True):
     key: str
     request: Json
 
 
-_decode_line = msgspec.json.Decoder(_Line).decode
+_decode_line = msgspec.json.Decoder(_GeminiInputLine).decode
 
 
 @dataclass

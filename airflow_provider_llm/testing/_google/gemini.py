@@ -3,12 +3,13 @@
 import secrets
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
 from werkzeug import Request, Response
 
-from airflow_provider_llm.testing._base import Handler, KeyServiceStandIn, Respond, Route
+from airflow_provider_llm.testing._base import Handler, KeyServiceStandIn, Route
 from airflow_provider_llm.testing._calls import Answer, Json, Question, Reply, ServiceError
 from airflow_provider_llm.testing._google.bodies import (
     fields,
@@ -49,6 +50,7 @@ _REFUSALS = {
 }
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class GeminiStandIn(KeyServiceStandIn):
     """Serves the `google-genai` SDK's models, files and batches at `url`, as the Gemini API (not Vertex).
 
@@ -75,46 +77,19 @@ class GeminiStandIn(KeyServiceStandIn):
     model = "gemini:gemini-2.5-flash"
     embedding_model = "gemini:gemini-embedding-001"
     delivers_partial_results = False
-    batch_ignores: tuple[str, ...] = ("responseJsonSchema",)
+    batch_ignores: tuple[str, ...] = field(default=("responseJsonSchema",), init=False)
     _conn_type = "http"
     _refusals = _REFUSALS
 
-    def __init__(
-        self,
-        respond: Respond | None = None,
-        *,
-        port: int = 0,
-        host: str = "127.0.0.1",
-        job_seconds: float = 0.0,
-        live_seconds: float = 0.0,
-        min_records: int = 1,
-        max_records: int = sys.maxsize,
-        max_bytes: float = 2e9,
-        max_active_jobs: int | None = 100,
-        max_queued_tokens: int | None = None,
-        page_size: int = 10,
-        keep_calls: bool = True,
-        block_prompts: bool = False,
-        inline_results: bool = False,
-        long_file_names: bool = False,
-    ) -> None:
-        super().__init__(
-            respond,
-            port=port,
-            host=host,
-            job_seconds=job_seconds,
-            live_seconds=live_seconds,
-            min_records=min_records,
-            max_records=max_records,
-            max_bytes=max_bytes,
-            max_active_jobs=max_active_jobs,
-            max_queued_tokens=max_queued_tokens,
-            page_size=page_size,
-            keep_calls=keep_calls,
-        )
-        self.block_prompts = block_prompts
-        self.inline_results = inline_results
-        self.long_file_names = long_file_names
+    max_records: int = sys.maxsize
+    max_bytes: float = 2e9
+    max_active_jobs: int | None = 100
+    block_prompts: bool = False
+    inline_results: bool = False
+    long_file_names: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._files = Files()
         self._batches: dict[str, Batch] = {}
 

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from http import HTTPStatus
@@ -10,7 +11,7 @@ from typing import Any
 import msgspec
 from werkzeug import Request, Response
 
-from airflow_provider_llm.testing._base import Handler, KeyServiceStandIn, Respond, Route, timestamp
+from airflow_provider_llm.testing._base import Handler, KeyServiceStandIn, Route, timestamp
 from airflow_provider_llm.testing._calls import Answer, Json, Question, Reply, ServiceError
 from airflow_provider_llm.testing._google.bodies import fields, read_generate, repeated, write_generate
 from airflow_provider_llm.testing._google.cloud_storage import CloudStorage
@@ -106,6 +107,7 @@ def echo(line: Json, *, keys: bool) -> Json:
     return typed | {"request": line["request"]}
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class VertexStandIn(KeyServiceStandIn):
     """Serves Vertex AI's `generateContent` and `batchPredictionJobs` at `url`, with the Cloud Storage `bucket`.
 
@@ -126,41 +128,14 @@ class VertexStandIn(KeyServiceStandIn):
     _conn_type = "google_cloud_platform"
     _refusals = _REFUSALS
 
-    def __init__(
-        self,
-        respond: Respond | None = None,
-        *,
-        port: int = 0,
-        host: str = "127.0.0.1",
-        job_seconds: float = 0.0,
-        live_seconds: float = 0.0,
-        min_records: int = 1,
-        max_records: int = 200_000,
-        max_bytes: float = 1e9,
-        max_active_jobs: int | None = None,
-        max_queued_tokens: int | None = None,
-        page_size: int = 10,
-        keep_calls: bool = True,
-        bucket: str = "stand-in",
-        echo_keys: bool = True,
-    ) -> None:
-        super().__init__(
-            respond,
-            port=port,
-            host=host,
-            job_seconds=job_seconds,
-            live_seconds=live_seconds,
-            min_records=min_records,
-            max_records=max_records,
-            max_bytes=max_bytes,
-            max_active_jobs=max_active_jobs,
-            max_queued_tokens=max_queued_tokens,
-            page_size=page_size,
-            keep_calls=keep_calls,
-        )
-        self.bucket = bucket
-        self.echo_keys = echo_keys
-        self._storage = CloudStorage(bucket)
+    max_records: int = 200_000
+    max_bytes: float = 1e9
+    bucket: str = "stand-in"
+    echo_keys: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._storage = CloudStorage(self.bucket)
 
     @property
     def connection(self) -> Json:

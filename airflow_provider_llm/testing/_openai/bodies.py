@@ -39,7 +39,7 @@ _MAX_INPUT_TOKENS = 8192
 _MAX_REQUEST_TOKENS = 300_000
 
 
-def strict_problem(schema: Json) -> str | None:
+def _strict_problem(schema: Json) -> str | None:
     """The first reason why strict mode refuses `schema`, if there is one."""
     return _first_problem(msgspec.json.encode(schema))
 
@@ -190,7 +190,7 @@ def _checked_schema(definition: Json, key: str, use: str) -> Json:
     name, schema = definition["name"], definition[key]
     if not _SCHEMA_NAME.fullmatch(name):
         raise invalid(f"Invalid {use} name: it must match '^{_SCHEMA_NAME.pattern}$'.", "invalid_value")
-    if definition.get("strict") and (problem := strict_problem(schema)):
+    if definition.get("strict") and (problem := _strict_problem(schema)):
         raise invalid(f"Invalid schema for {use} '{name}': {problem}")
     return schema
 

@@ -26,14 +26,14 @@ _MAX_UPLOAD_BYTES = 512 * 2**20
 _MAX_LISTED = 10_000
 
 
-class _Line(msgspec.Struct):
+class _OpenAIInputLine(msgspec.Struct):
     custom_id: str
     method: str
     url: str
     body: Json
 
 
-_decode_line = msgspec.json.Decoder(_Line).decode
+_decode_line = msgspec.json.Decoder(_OpenAIInputLine).decode
 
 
 @dataclass(frozen=True)

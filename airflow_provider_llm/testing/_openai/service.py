@@ -11,7 +11,7 @@ from typing import ClassVar
 import msgspec
 from werkzeug import Request, Response
 
-from airflow_provider_llm.testing._base import Handler, Respond, StandIn
+from airflow_provider_llm.testing._base import Handler, StandIn
 from airflow_provider_llm.testing._calls import Answer, Json, Question, Reply, ServiceError, count_tokens
 from airflow_provider_llm.testing._jobs import Job, Outcome, Record, Rejection, Results
 from airflow_provider_llm.testing._openai.bodies import (
@@ -132,6 +132,7 @@ class Batch:
         return self.problems or [{"code": code, "message": message, "param": None, "line": None}]
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class OpenAIStandIn(StandIn):
     """Serves `openai.OpenAI(base_url=f"{url}/v1")`.
 
@@ -146,36 +147,14 @@ class OpenAIStandIn(StandIn):
     _max_files: ClassVar[int | None] = None
     _endpoints: ClassVar[tuple[str, ...]] = (f"/v1{CHAT}", f"/v1{EMBEDDINGS}")
 
-    def __init__(
-        self,
-        respond: Respond | None = None,
-        *,
-        port: int = 0,
-        host: str = "127.0.0.1",
-        job_seconds: float = 0.0,
-        live_seconds: float = 0.0,
-        min_records: int = 1,
-        max_records: int | None = None,
-        max_bytes: float = 200e6,
-        max_active_jobs: int | None = None,
-        max_queued_tokens: int | None = None,
-        page_size: int = 100,
-        keep_calls: bool = True,
-    ) -> None:
-        super().__init__(
-            respond,
-            port=port,
-            host=host,
-            job_seconds=job_seconds,
-            live_seconds=live_seconds,
-            min_records=min_records,
-            max_records=self._usual_max_records if max_records is None else max_records,
-            max_bytes=max_bytes,
-            max_active_jobs=max_active_jobs,
-            max_queued_tokens=max_queued_tokens,
-            page_size=page_size,
-            keep_calls=keep_calls,
-        )
+    max_records: int | None = None
+    max_bytes: float = 200e6
+    page_size: int = 100
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_records is None:
+            self.max_records = self._usual_max_records
         self._files = Files(self._max_files)
         self._batches: dict[str, Batch] = {}
 
