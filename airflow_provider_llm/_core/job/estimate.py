@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_llm._core.cache.files import SEGMENT
-from airflow_provider_llm._core.cache.lookup import Pending
+from airflow_provider_llm._core.cache.lookup import Pending, segments_of
 from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.contract.prices import cost_in_words, total
@@ -26,7 +26,7 @@ from airflow_provider_llm._core.job.receipt import Receipt, receipt
 from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.ledger.events import Part, Planned
 from airflow_provider_llm._core.run.budget import budget_problem, output_bound
-from airflow_provider_llm._core.run.earlier_caches import Lender, could_borrow, lender_at, lenders_of, with_borrowed
+from airflow_provider_llm._core.run.earlier_caches import cache_at, could_borrow, earlier_caches, with_borrowed
 from airflow_provider_llm._core.run.turns import (
     changed_settings,
     find_answers,
@@ -65,9 +65,9 @@ def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
         planned = run.describe(files.plan, settings, runtime.by)
         run.space.ledger.suppose(planned)
         found, _ = find_answers(run.space, run.current, files, scratch)
-        found, _ = with_borrowed(run.space, files, found, scratch, may_store=False)
+        found, _ = with_borrowed(run.space, files, found, scratch)
         changed = changed_settings(run.space, planned) if found.pending.count else ()
-        warn_of_buying_again(could_borrow(run.space, files, found, changed, scratch, may_store=False), changed)
+        warn_of_buying_again(could_borrow(run.space, files, found, changed, scratch), changed)
         cutter = first_parts(run.space, planned, found.pending, scratch, whole_table=not found.reused)
         elsewhere = _other_scopes(run.space, planned, found.pending)
     parts, plan, to_send = cutter.parts, files.plan, found.pending.count
@@ -136,20 +136,20 @@ def _other_scopes(space: Workspace, planned: Planned, pending: Pending) -> dict[
 
 def recent_answers(space: Workspace, planned: Planned) -> pa.Table:
     """Those of today's settings. With none, those of the last settings that gave the same kind of answer."""
-    if len(found := _latest_of(lender_at(space, planned, planned.plan.settings_digest))):
+    if len(found := _latest_of(cache_at(space, planned, planned.plan.settings_digest))):
         return found
     with suppress(RecordError):  # a guess will do
-        last, (others, _) = last_cache(space, planned), lenders_of(space, planned, may_store=False)
-        for other in sorted(others, key=lambda other: other.digest != last):
+        last, (others, _) = last_cache(space, planned), earlier_caches(space, planned)
+        for other in sorted(others, key=lambda other: other.folder.name != last):
             if len(found := _latest_of(other)):
                 break
     return found
 
 
-def _latest_of(place: Lender) -> pa.Table:
+def _latest_of(cache: Cache) -> pa.Table:
     columns = ["status", "input_tokens", "output_tokens"]
     found = SEGMENT.empty_table().select(columns)
-    for segment in reversed(place.segments()[-20:]):
+    for segment in reversed(segments_of(cache, cache.catalog.read())[-20:]):
         if len(found) < 5_000:
             with suppress(MissingFile):  # merged meanwhile
                 found = pa.concat_tables(

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import inf
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -44,64 +43,60 @@ _MOST_KEYS_HELD = 100_000  # with more, an index would spare hardly any block
 
 
 def window_of(state: State) -> Window | None:
-    """None if the current pass borrows nothing. Whatever `reuse` now says, a clear finds what the run borrowed."""
+    """None if the current pass takes none. Whatever `reuse` now says, a clear finds what the run took."""
     current, digest = state.current, state.current.planned.plan.settings_digest
     alike = [owner for owner in state.passes if owner.planned.plan.settings_digest == digest]
-    borrowers = [p for p in alike if p.policy.reuse == "any" and any(r.borrowed_file for r in p.rounds)]
-    seen_before = tuple((oldest_reused(owner), owner.ended_at) for owner in borrowers if owner.receipt)
+    takers = [p for p in alike if p.policy.reuse == "any" and any(r.borrowed_file for r in p.rounds)]
+    seen_before = tuple((oldest_reused(owner), owner.ended_at) for owner in takers if owner.receipt)
     if current.policy.reuse != "any":
         return Window(inf, seen_before) if seen_before else None
-    return Window(min(map(oldest_reused, [current, *borrowers])), seen_before)
+    return Window(min(map(oldest_reused, [current, *takers])), seen_before)
 
 
-def with_borrowed(
-    space: Workspace, files: PlanFiles, found: Lookup, scratch: Path, *, may_store: bool = True
-) -> tuple[Lookup, Path | None]:
-    """The lookup, counting borrowed answers as reused, and the file of those. They replace stored failures too."""
+def with_borrowed(space: Workspace, files: PlanFiles, found: Lookup, scratch: Path) -> tuple[Lookup, Path | None]:
+    """The lookup, counting earlier answers as reused, and the file of those. They replace stored failures too."""
     if not (found.pending.count or found.reused_failures) or not (window := window_of(space.state)):
         return found, None
-    lenders, unknown = lenders_of(space, space.state.current.planned, may_store=may_store)
-    for lender in unknown:
+    caches, unknown = earlier_caches(space, space.state.current.planned)
+    for cache in unknown:
         log.warning(
-            f"The answers under the settings {lender.digest} are not used. The records of the runs that bought them "
-            "are gone, so it cannot be told what kind of answer they are."
+            f"The answers under the settings {cache.folder.name} are not used. The records of the runs that bought "
+            "them are gone, so it cannot be told what kind of answer they are."
         )
-    file, count = _borrow(space, files, _lacking(files, found, scratch), lenders, window, scratch)
+    file, count = _look_up(space, files, _lacking(files, found, scratch), caches, window, scratch)
     if not count:
         return found, None
     return _without(found, Segment(Location.local(file)), count, scratch), file
 
 
-def could_borrow(
-    space: Workspace, files: PlanFiles, found: Lookup, changed: Sequence[str], scratch: Path, *, may_store: bool = True
-) -> int:
+def could_borrow(space: Workspace, files: PlanFiles, found: Lookup, changed: Sequence[str], scratch: Path) -> int:
     """How many of the pending requests reuse="any" would spare, where a change of settings is about to buy them."""
     current = space.state.current
     may_help = current.policy.reuse is True and current.planned.settings.generation.may_borrow
     if not may_help or not found.pending.count or set(changed) <= {"prompt", "system"}:
         return 0
     try:
-        lenders, _ = lenders_of(space, current.planned, may_store=may_store)
-        return _borrow(space, files, found.pending, lenders, Window(oldest_reused(current)), scratch)[1]
+        caches, _ = earlier_caches(space, current.planned)
+        return _look_up(space, files, found.pending, caches, Window(oldest_reused(current)), scratch)[1]
     except RecordError:  # advice must not stop a run that needs none of those answers
         return 0
 
 
-def _borrow(
-    space: Workspace, files: PlanFiles, wanted: Pending, lenders: Sequence[Lender], window: Window, scratch: Path
+def _look_up(
+    space: Workspace, files: PlanFiles, wanted: Pending, caches: Sequence[Cache], window: Window, scratch: Path
 ) -> tuple[Path, int]:
     answer_type = space.required_judge(space.state.current.planned)
-    while lenders:
-        asked = keys_elsewhere(files, wanted.blocks(["row", "key"]), [lender.digest for lender in lenders])
+    while caches:
+        asked = keys_elsewhere(files, wanted.blocks(["row", "key"]), [cache.folder.name for cache in caches])
         tags = None
-        if wanted.count * len(lenders) <= _MOST_KEYS_HELD:
+        if wanted.count * len(caches) <= _MOST_KEYS_HELD:
             held = list(asked)
             asked, tags = iter(held), pa.concat_arrays([key_tags(table["key"]) for table in held])
-        segments = [segment for lender in lenders for segment in lender.segments(tags)]
+        segments = [segment for cache in caches for segment in segments_of(cache, cache.catalog.read(), tags)]
         try:
-            return look_up_earlier(asked, wanted.count * len(lenders), segments, window, answer_type, scratch)
+            return look_up_earlier(asked, wanted.count * len(caches), segments, window, answer_type, scratch)
         except MissingFile as error:  # merged meanwhile
-            if cache := next((one.cache for one in lenders if error.file.is_within(one.cache.folder)), None):
+            if cache := next((one for one in caches if error.file.is_within(one.folder)), None):
                 cache.drop_if_deleted(error.file)
             else:
                 raise
@@ -126,12 +121,12 @@ def _failures(found: Lookup, columns: Sequence[str]) -> Iterator[pa.Table]:
         yield block.filter(is_failure(block))
 
 
-def _without(found: Lookup, borrowed: Segment, count: int, scratch: Path) -> Lookup:
-    """Take the borrowed requests out of the pending ones, and out of the reused failures."""
+def _without(found: Lookup, taken: Segment, count: int, scratch: Path) -> Lookup:
+    """Take the requests that were found out of the pending ones, and out of the reused failures."""
     partitions = partitions_for(found.pending.count + found.reused_failures)
 
     def others(tables: Iterator[pa.Table], schema: pa.Schema) -> Iterator[pa.Table]:
-        keys = Spool(KEYS, scratch).add_by_key(borrowed.blocks(["key"]), partitions)
+        keys = Spool(KEYS, scratch).add_by_key(taken.blocks(["key"]), partitions)
         return Spool(schema, scratch).add_by_key(tables, partitions).anti_join(keys)
 
     writer = PendingWriter(scratch)
@@ -150,31 +145,20 @@ def _without(found: Lookup, borrowed: Segment, count: int, scratch: Path) -> Loo
     return replace(result, reused_file=reused.file, reused_failures=found.reused_failures - (count - spared))
 
 
-class Lender(NamedTuple):
-    cache: Cache
-
-    @property
-    def digest(self) -> str:
-        return self.cache.folder.name
-
-    def segments(self, tags: pa.Array | None = None) -> list[Segment]:
-        return segments_of(self.cache, self.cache.catalog.read(), tags)
+def cache_at(space: Workspace, planned: Planned, digest: str) -> Cache:
+    return Cache(space.scope(planned) / digest)
 
 
-def lender_at(space: Workspace, planned: Planned, digest: str) -> Lender:
-    return Lender(Cache(space.scope(planned) / digest))
-
-
-def lenders_of(space: Workspace, planned: Planned, *, may_store: bool) -> tuple[list[Lender], list[Lender]]:
+def earlier_caches(space: Workspace, planned: Planned) -> tuple[list[Cache], list[Cache]]:
     """The other caches that hold today's kind of answer, and those whose kind cannot be told."""
     alike, unknown, today = [], [], AnswerKind.of(planned.settings.generation)
     for digest in digests_in(space.scope(planned)):
         if digest != planned.plan.settings_digest:
-            catalog = (lender := lender_at(space, planned, digest)).cache.catalog.read()
+            catalog = (cache := cache_at(space, planned, digest)).catalog.read()
             if (kind := catalog.kind) == today:
-                alike.append(lender)
+                alike.append(cache)
             elif catalog.answers and (not kind or not kind.task or (kind.typed and not kind.question)):
-                unknown.append(lender)
+                unknown.append(cache)
     return alike, unknown
 
 
@@ -183,18 +167,18 @@ def digests_in(scope: Location) -> list[str]:
     return sorted(filter(_DIGEST.fullmatch, {file.relative_to(scope).partition("/")[0] for file in scope.files()}))
 
 
-def record_uses(space: Workspace, owner: Pass, borrowed_file: Path, scratch: Path) -> None:
-    """Count borrowed answers as used where they are stored, so that a purge keeps them and an erasure finds them."""
+def record_uses(space: Workspace, owner: Pass, earlier_answers: Path, scratch: Path) -> None:
+    """Count earlier answers as used where they are stored, so that a purge keeps them and an erasure finds them."""
     partitions, digests = partitions_for(owner.planned.plan.rows), []
-    blocks = StoredTable(Location.local(borrowed_file), "").blocks(ORIGINS.names)
-    loans, lent = Spool(ORIGINS, scratch).add_by_key(blocks, partitions), Spool(USES, scratch)
-    for used, borrowed in Spool(USES, scratch).add_by_key(uses_of(space, owner), partitions).join(loans):
-        found = rows_for(borrowed, used["key"])
-        digests += [digest for digest in borrowed["lender"].unique().to_pylist() if digest not in digests]
+    blocks = StoredTable(Location.local(earlier_answers), "").blocks(ORIGINS.names)
+    origins, uses = Spool(ORIGINS, scratch).add_by_key(blocks, partitions), Spool(USES, scratch)
+    for used, taken in Spool(USES, scratch).add_by_key(uses_of(space, owner), partitions).join(origins):
+        found = rows_for(taken, used["key"])
+        digests += [digest for digest in taken["lender"].unique().to_pylist() if digest not in digests]
         places = pc.index_in(found["lender"], pa.array(digests, pa.string()))
-        lent.add(used.set_column(0, "key", found["lent_key"]).filter(places.is_valid()), places.drop_null())
-    for place, used in lent:
-        _add_uses(lender_at(space, owner.planned, digests[place]).cache, used)
+        uses.add(used.set_column(0, "key", found["lent_key"]).filter(places.is_valid()), places.drop_null())
+    for place, used in uses:
+        _add_uses(cache_at(space, owner.planned, digests[place]), used)
 
 
 def _add_uses(cache: Cache, used: pa.Table) -> None:
