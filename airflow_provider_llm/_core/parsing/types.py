@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime
@@ -92,9 +91,9 @@ class TypedAnswer(AnswerType):
         self._model = model
         self._validate = self._validate_whole if has_defaults(self.schema) else model.model_validate_json
         self._keys = {name: field.validation_alias or name for name, field in model.model_fields.items()}
-        self._has_serializers = "'serialization': {" in repr(model.__pydantic_core_schema__)
+        self._has_serializers = "serialization" in _object_keys(model.__pydantic_core_schema__)
         self._labels = Labels(self.schema)
-        self._field_names = set(re.findall(r"'([^']+)': \{", repr(self.schema)))
+        self._field_names = _object_keys(self.schema)
 
     def parse(self, text: str | None) -> BaseModel:
         if text and text[0] == "{" and text[-1] == "}":
@@ -190,6 +189,13 @@ class TypedAnswer(AnswerType):
             quotes = kind in ("value_error", "assertion_error", "union_tag_invalid") or "url" not in problem
             problems.append(f"{place or 'answer'}: {'rejected by a validator' if quotes else problem['msg']}")
         return "The answer fails output_type. " + "; ".join(problems)
+
+
+def _object_keys(schema: Any) -> set[Any]:
+    """Every key that holds an object, at any depth."""
+    if isinstance(schema, dict):
+        return {key for key, value in schema.items() if isinstance(value, dict)} | _object_keys(list(schema.values()))
+    return set().union(*map(_object_keys, schema)) if isinstance(schema, list | tuple) else set()
 
 
 class ChoiceAnswer(TypedAnswer):

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import filetype
 import msgspec
 import pyarrow as pa
 
@@ -18,7 +17,7 @@ from airflow_provider_llm._core.contract.errors import InputError, RowError
 from airflow_provider_llm._core.contract.requests import File
 from airflow_provider_llm._core.planning.prompts import Prompter
 from airflow_provider_llm._core.sources.files.discovery import version_of
-from airflow_provider_llm._core.storage.locations import Location, numbered_lines
+from airflow_provider_llm._core.storage.locations import Location, file_type, numbered_lines
 from airflow_provider_llm._core.storage.tables import TableWriter
 
 MAX_FILE_BYTES = 70_000_000  # 100 MB as base64
@@ -75,8 +74,7 @@ def source_folder(source: Location) -> Location:
 
 
 def any_file(data: bytes) -> File:
-    media_type = filetype.guess_mime(data) if data else None
-    return {"media_type": media_type or "application/octet-stream", "data": base64.b64encode(data).decode()}
+    return {"media_type": file_type(data).media_type, "data": base64.b64encode(data).decode()}
 
 
 def attachment(data: bytes) -> File:
@@ -89,7 +87,7 @@ def attachment(data: bytes) -> File:
 def prepared_requests(file: Location, backend: BatchBackend) -> Iterator[tuple[str, dict[str, object]]]:
     """Each line's id and body. A line with no id takes its line number."""
     try:
-        with file.open_lines() as stream:
+        with file.open_unpacked() as stream:
             for number, line in numbered_lines(stream):
                 try:
                     given, body = backend.read_prepared(msgspec.json.decode(line or b"", type=dict))

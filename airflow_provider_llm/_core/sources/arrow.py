@@ -23,7 +23,7 @@ from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.batches import Batch, Readable
 from airflow_provider_llm._core.sources.columns import listed
-from airflow_provider_llm._core.sources.spools import spool_tables
+from airflow_provider_llm._core.storage.tables import ArrowFile
 from airflow_provider_llm._core.storage.values import map_entries
 
 _VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
@@ -52,8 +52,8 @@ def open_stream(stream: Any, origin: str, scratch: Path, limit: int | None) -> R
     schema = _plain_schema(reader, origin)
     if schema is None:
         return None
-    read = spool_tables(_recut(_batches(reader, origin, limit), schema), schema, scratch)
-    return Readable(schema, lambda: (Batch(cut, {}) for cut in read()))
+    copy = ArrowFile.create(scratch, _recut(_batches(reader, origin, limit), schema))
+    return Readable(schema, lambda: (Batch(cut, {}) for cut in copy.tables()))
 
 
 def unfit_column(origin: str, name: str, what: str) -> InputError:

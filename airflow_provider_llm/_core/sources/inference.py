@@ -5,9 +5,12 @@ from __future__ import annotations
 import json
 import logging
 import math
+import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from importlib import import_module
 from itertools import chain
 from typing import Any
 from uuid import UUID
@@ -16,17 +19,25 @@ import msgspec
 import pyarrow as pa
 
 from airflow_provider_llm._core.sources import limits
-from airflow_provider_llm._core.sources.cells import foreign_classes, is_nan, native
 
 log = logging.getLogger(__name__)
 
 _PLAIN = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string(), bytes: pa.binary()}
 _INFERRED = (datetime, date, time, timedelta, Decimal)
 _EXACT_IN_FLOAT = 2**53
+_FINER_THAN_PYTHON = {"ns", "ps", "fs", "as"}
+_SCALARS = {*_PLAIN, type(None)}
 
 
 class ShapeError(Exception):
     """The values cannot form a table. The reader adds where."""
+
+
+@dataclass
+class _Other:
+    """A value of a class that Arrow does not know, without that class."""
+
+    builtins: Any
 
 
 def _kind(cls: type) -> type:
@@ -206,7 +217,7 @@ class InferredType:
 def _as_text(value: Any) -> str:
     try:
         if not isinstance(value, dict | list | str | int | float):
-            value = msgspec.to_builtins(value)
+            value = _builtin(value)
         if isinstance(value, str):
             return value
         return json.dumps(value, ensure_ascii=False, default=_builtin)
@@ -215,8 +226,66 @@ def _as_text(value: Any) -> str:
 
 
 def _builtin(value: Any) -> Any:
+    if isinstance(value, _Other):
+        return value.builtins
     own = native(value, foreign_classes())
     return own if type(own) is not type(value) else msgspec.to_builtins(value)
+
+
+def plain_copy(value: Any) -> Any:
+    """A deep copy that makes the same cell, and needs none of the classes that a task may have defined."""
+    cls = type(value)
+    if cls in _SCALARS:
+        return value
+    kind = cls if cls is dict or cls is list else _kind(cls)
+    if kind is dict:
+        return {
+            str.__str__(key) if isinstance(key, str) else key: item if type(item) in _SCALARS else plain_copy(item)
+            for key, item in value.items()
+        }
+    if kind is list:
+        return [item if type(item) in _SCALARS else plain_copy(item) for item in value]
+    if kind in _PLAIN:
+        return str.__str__(value) if kind is str else kind(value)
+    if kind is not object:
+        return value
+    own = native(value, foreign_classes())
+    if type(own) is not cls:
+        return plain_copy(own)
+    try:
+        return _Other(msgspec.to_builtins(value))
+    except TypeError:
+        raise ShapeError(f"a value of type {cls.__name__}, which cannot be stored in a table") from None
+
+
+def foreign_classes() -> tuple[type, ...]:
+    """The classes that `native` changes. A library that nobody has loaded has no values."""
+    numpy, pandas = _loaded("numpy"), _loaded("pandas")
+    return (
+        *((numpy.generic, numpy.ndarray) if numpy else ()),
+        *((type(pandas.NaT), type(pandas.NA)) if pandas else ()),
+    )
+
+
+def native(value: Any, foreign: tuple[type, ...]) -> Any:
+    """Changes the value itself only: a list that comes back may still hold foreign values."""
+    if not issubclass(type(value), foreign):
+        return value
+    if not hasattr(value, "dtype"):
+        return None  # NaT or NA
+    # numpy would give times in nanoseconds as integers.
+    if value.dtype.kind in "mM" and sys.modules["numpy"].datetime_data(value.dtype)[0] in _FINER_THAN_PYTHON:
+        value = value.astype(f"{value.dtype.kind}8[us]")
+    return value.tolist()
+
+
+def is_nan(value: object) -> bool:
+    return isinstance(value, float) and value != value
+
+
+def _loaded(name: str) -> Any:
+    """The module if it is in use. Importing it waits for another thread that is still doing so."""
+    return import_module(name) if name in sys.modules else None
 
 
 def is_encodable(text: str) -> bool:

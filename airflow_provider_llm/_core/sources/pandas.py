@@ -13,8 +13,7 @@ from airflow_provider_llm._core.contract.spec import is_a
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.arrow import plain, require_distinct, storable_type, unfit_column
 from airflow_provider_llm._core.sources.batches import Batch, Readable
-from airflow_provider_llm._core.sources.cells import is_nan
-from airflow_provider_llm._core.sources.inference import InferredType, ShapeError, is_encodable
+from airflow_provider_llm._core.sources.inference import InferredType, ShapeError, is_encodable, is_nan
 from airflow_provider_llm._core.sources.objects import to_column
 from airflow_provider_llm._core.sources.own_values import own_column, own_field
 

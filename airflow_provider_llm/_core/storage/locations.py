@@ -1,9 +1,10 @@
-"""Files on disk or in object storage, written whole or not at all."""
+"""Files on disk or in object storage: written whole or not at all, and read as bytes or text."""
 
 from __future__ import annotations
 
 import codecs
 import errno
+import gzip
 import io
 import os
 import posixpath
@@ -11,14 +12,15 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from glob import has_magic
 from itertools import count
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
+import filetype
 import tenacity
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
@@ -27,7 +29,7 @@ from airflow_provider_llm._core.contract.errors import InputError
 
 # A result line repeats its request, which may be 100 MB.
 MAX_LINE_BYTES = 256 << 20
-
+_REMOTE_BLOCK = 4 << 20
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -40,6 +42,14 @@ _patiently = tenacity.Retrying(
     stop=tenacity.stop_after_attempt(12) | tenacity.stop_after_delay(60),
     reraise=True,
 )
+
+
+class FileType(NamedTuple):
+    media_type: str
+    extension: str
+
+
+UNKNOWN_FILE = FileType("application/octet-stream", "bin")
 
 
 @dataclass(frozen=True)
@@ -95,11 +105,19 @@ class Location:
         self.fs.invalidate_cache(self.path)
         return self.fs.open(self.path, "rb", **options)
 
+    @property
+    def is_gzip(self) -> bool:
+        return self.name.lower().endswith((".gz", ".gzip"))
+
     @contextmanager
-    def open_lines(self) -> Iterator[IO[bytes]]:
-        """Open for `readline`, unpacking a file whose name says that it is compressed."""
-        with self.open(compression="infer") as stream:
-            yield io.BufferedReader(stream, 1 << 20)  # type: ignore[type-var]
+    def open_unpacked(self, **options: Any) -> Iterator[Any]:
+        with (
+            self.open(block_size=_REMOTE_BLOCK, **options) as stream,
+            gzip.open(stream) if self.is_gzip else nullcontext(stream) as unpacked,
+        ):
+            yield unpacked
+
+    open_lines = open_unpacked
 
     def read(self) -> bytes | None:
         """The content, or None where there is no such file. Any other failure is raised."""
@@ -270,15 +288,26 @@ def _s3_reply(error: BaseException) -> dict[str, Any]:
     return reply if isinstance(reply, dict) else {}
 
 
+def file_type(data: bytes) -> FileType:
+    """By a file's first bytes. A text may happen to start like another format."""
+    kind = filetype.guess(data) if data else None
+    return FileType(kind.mime, kind.extension) if kind else UNKNOWN_FILE
+
+
+def open_text(stream: IO[bytes], encoding: str = "utf-8", newline: str = "\n") -> IO[str]:
+    """Bytes that are not valid become surrogates, which `encode` refuses, so that a caller knows the line at fault."""
+    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    return io.TextIOWrapper(stream, codec, "surrogateescape", newline)
+
+
 def numbered_lines(stream: IO[bytes]) -> Iterator[tuple[int, bytes | None]]:
     """Blank lines are left out. One that is over the limit comes as None and ends the stream."""
-    for number in count(1):
-        line = stream.readline(MAX_LINE_BYTES + 1)
-        if len(line) > MAX_LINE_BYTES:
-            yield number, None
-        if not line or len(line) > MAX_LINE_BYTES:
-            return
-        if number == 1:
-            line = line.removeprefix(codecs.BOM_UTF8)
-        if line and not line.isspace():
-            yield number, line
+    with open_text(stream) as text:
+        for number in count(1):
+            line = text.readline(MAX_LINE_BYTES + 1).encode(errors="surrogateescape")
+            if len(line) > MAX_LINE_BYTES:
+                yield number, None
+            if not line or len(line) > MAX_LINE_BYTES:
+                return
+            if not line.isspace():
+                yield number, line

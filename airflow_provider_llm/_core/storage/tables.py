@@ -1,8 +1,9 @@
-"""Parquet files read and written a block at a time, with a format version in each."""
+"""Tables in files, a block at a time: Parquet with a format version to keep, and Arrow for scratch space."""
 
 from __future__ import annotations
 
 import io
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
@@ -169,6 +170,38 @@ class MissingFile(RecordError):
 
 def _unstamped(table: pa.Table) -> pa.Table:
     return table.replace_schema_metadata(None)
+
+
+class ArrowFile:
+    """A temporary file of tables, each with its own schema, which can be read any number of times."""
+
+    def __init__(self, path: Path, compression: str | None = None) -> None:
+        self.path = path
+        self._options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
+
+    @classmethod
+    def create(cls, scratch: Path, tables: Iterable[pa.Table] = (), compression: str | None = None) -> Self:
+        scratch.mkdir(parents=True, exist_ok=True)
+        file = cls(scratch / f"{uuid.uuid4().hex}.arrows", compression)
+        file.path.touch()
+        for table in tables:
+            file.append(table)
+        return file
+
+    def append(self, table: pa.Table) -> None:
+        with (
+            pa.OSFile(str(self.path), "ab") as file,
+            pa.ipc.new_stream(file, table.schema, options=self._options) as writer,
+        ):
+            writer.write_table(table)
+
+    def tables(self) -> Iterator[pa.Table]:
+        with pa.OSFile(str(self.path)) as file:
+            while file.tell() < file.size():
+                yield pa.ipc.open_stream(file).read_all()
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        return (batch for table in self.tables() for batch in table.to_batches())
 
 
 def stretches(sizes: pa.Array | pa.ChunkedArray, limit: int) -> list[slice]:

@@ -118,11 +118,7 @@ def test_a_row_that_ends_in_the_column_name_is_not_a_header(put, read):
         (b"id,text\r1,a\r2,SECRET\xe9\r", ["text"], "line 3: the text is not valid utf-8"),
         ("id,text\n".encode("utf-16"), ["text"], 'source_options={"encoding"'),
         ("id,text\n".encode("utf-16-le"), ["text"], 'source_options={"encoding"'),
-        (
-            gzip.compress(b"id,text\n1,a\n2,SECRET\n", mtime=0)[:-6],
-            ["text"],
-            "line 4: the gzip data is cut off",
-        ),
+        (gzip.compress(b"id,text\n1,SECRET\n", mtime=0), ["text"], "End its name in .gz"),
     ],
     ids=lambda value: ascii(value)[:40],
 )
@@ -136,7 +132,9 @@ def test_refusals_name_the_file_and_the_cause(put, refusal, content, needed, exp
     ("content", "options"),
     [
         ("id,text\n1,a\n2,b\n".encode("utf-16"), {"encoding": "utf-16"}),
-        ("\ufeffid,text\n1,a\n2,b\n".encode("utf-16-be"), {"encoding": "utf-16-be"}),
+        ("\ufeffid,text\n1,a\n2,b\n".encode("utf-16-be"), {"encoding": "utf-16"}),
+        ("id,text\n1,a\n2,b\n".encode("utf-16-be"), {"encoding": "utf-16-be"}),
+        ("\ufeffid,text\n1,a\n2,b\n", {"encoding": "UTF8"}),
         ("id:text\n1:a\n2:b\n", {"delimiter": ":"}),
         ("x,y\nid,text\n1,a\n2,b\n", {"header_line": 2}),
         ("sep=;\nid;text\n1;a\n2;b\n", {"header_line": 2}),
@@ -175,9 +173,27 @@ def test_a_comma_in_a_name_does_not_beat_the_real_delimiter(put, read):
     assert read(put("t.csv", "text;price, EUR\na;1\n")) == [{"text": "a", "price, EUR": "1"}]
 
 
-@pytest.mark.parametrize("content", ["", "\ufeff", "\n\n", "id,text\n", gzip.compress(b"", mtime=0)])
+@pytest.mark.parametrize("content", ["", "\ufeff", "\n\n", "id,text\n"])
 def test_no_rows(put, read, content):
     assert read(put("t.csv", content), ["text"]) == []
+    assert read(put("t.csv.gz", gzip.compress(content.encode())), ["text"]) == []
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (gzip.compress(b"id,text\n1,a\n2,SECRET\n", mtime=0)[:-6], "line 4: the gzip data is cut off"),
+        (b"id,text\n1,SECRET\n", "take .gz off its name"),
+    ],
+    ids=["cut off", "not packed"],
+)
+def test_bad_gzip(put, refusal, content, expected):
+    assert expected in refusal(put("t.csv.gz", content), ["text"])
+
+
+def test_a_byte_order_mark_never_becomes_part_of_a_name(put, refusal):
+    path = put("t.csv", "\ufeffid,text\n1,SECRET\n".encode("utf-16-be"))
+    assert '{"encoding": "utf-16"}' in refusal(path, ["text"], encoding="utf-16-be")
 
 
 cells = st.text(st.sampled_from(list('ab ,;\t|"\r\n\u2028é\0')) | st.characters(codec="utf-8"), max_size=8)

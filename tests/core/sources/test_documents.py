@@ -33,7 +33,7 @@ def test_each_file_is_a_row(put, read, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "advice"), [(PDF, "file_columns"), (b"SECRET\xe9", "encoding"), (b"a\0", "encoding")]
+    ("content", "advice"), [(PDF, "file_columns"), (b"SECRET\xe9", "encoding"), (b"\xff\xfea\0", "encoding")]
 )
 def test_a_file_without_text_fails_its_row_if_the_prompt_needs_text(put, opened, content, advice):
     put("d/a", content)
@@ -102,3 +102,9 @@ def test_bad_splits(split):
 def test_the_extra_is_named(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "semantic_text_splitter", None)
     assert "[documents]" in refusal(["a"], split={"max_chars": 5})
+
+
+def test_an_image_has_no_text_in_any_encoding_but_a_text_may_start_like_one(put, read):
+    put("d/a", b"\x89PNG\r\n\x1a\n")
+    put("d/b", "GIFT for a BMW")
+    assert [row["text"] for row in read("d", format="files", encoding="latin-1")] == [None, "GIFT for a BMW"]

@@ -159,7 +159,8 @@ def test_parquet_without_rows_is_still_checked(put, refusal):
 )
 def test_damaged_parquet(put, refusal, damage):
     whole = put("t.parquet", pa.table({"text": ["SECRET"] * 50}), compression="none").read_bytes()
-    assert "t.parquet is cut off, damaged" in refusal(put("t.parquet", damage(whole)))
+    name = "t.parquet.gz" if damage(whole).startswith(b"\x1f\x8b") else "t.parquet"
+    assert f"{name} is cut off, damaged" in refusal(put(name, damage(whole)))
 
 
 @pytest.mark.parametrize("source", ["out", "out/*.jsonl"])

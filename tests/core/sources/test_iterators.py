@@ -126,6 +126,21 @@ def test_values_of_classes_defined_in_a_task(read):
     assert read(iter(rows)) == read(deque(rows)) == [{"c": "red", "p": '{"x": 1}', "d": {"a": 1}}]
 
 
+def test_an_iterator_of_nested_local_classes_gives_the_cells_of_a_list(read):
+    class Size(enum.IntEnum):
+        LARGE = 2
+
+    class Mood(enum.Enum):
+        GLAD = "glad"
+
+    @dataclass
+    class Point:
+        x: int
+
+    rows = [{"n": Size.LARGE, "m": Mood.GLAD, "v": [Point(1), (Mood.GLAD, {3})]}, {"n": 1, "m": 0, "v": "a"}]
+    assert read(iter(rows)) == read(rows)
+
+
 def test_an_error_of_the_generator_is_its_own(opened):
     with pytest.raises(TypeError, match="mine"):
         opened(_fail() for _ in range(1))

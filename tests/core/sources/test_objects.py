@@ -30,7 +30,7 @@ def test_unicode_line_separators_do_not_split_a_json_line(put, read):
 
 
 def test_blank_lines_marks_and_varying_keys(put, read):
-    content = '\ufeff{"a": 1}\r\n\r\n  \n\ufeff{"b": "x"}\n{}'
+    content = '\ufeff{"a": 1}\r\n\r\n  \n {"b": "x"} \n{}'
     assert read(put("t.NDJSON", content)) == [
         {"a": 1, "b": None},
         {"a": None, "b": "x"},
@@ -91,6 +91,7 @@ def test_faults_follow_their_rows_when_a_batch_is_split(opened):
         ('{"a": 1}\n\n{"a": "SECRET', "line 3: this is not valid JSON"),
         ('{"a": 1} {"a": "SECRET"}\n', "line 1: this is not valid JSON"),
         ('{"a": 1}\n["SECRET"]\n', "line 2: this is not a JSON object"),
+        ('{"a": 1}\n\ufeff{"a": "SECRET"}\n', "line 2: this is not valid JSON at character 1"),
         ('{"a": 1e999}\n', "line 1: a number is too large"),
         ('{"a": 1}\n{"a": ' + "[" * 40 + "]" * 40 + '}\n{"a": 1}', "line 2: values are nested deeper"),
         ('{"a": 1}\n{"\\ud800": 1}\n', "line 2: a column name is not valid"),

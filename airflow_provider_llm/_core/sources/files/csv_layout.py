@@ -13,7 +13,7 @@ from airflow_provider_llm._core.contract.settings import SourceOptions
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.columns import folded, require_columns
 from airflow_provider_llm._core.sources.files.discovery import extension
-from airflow_provider_llm._core.sources.files.text import line_error
+from airflow_provider_llm._core.sources.files.text import IF_PARQUET, line_error, misnamed
 from airflow_provider_llm._core.storage.locations import Location
 
 # Decoded text never holds a lone surrogate, so this delimiter leaves each record in one cell.
@@ -232,9 +232,12 @@ def _head(lines: Iterator[str], file: Location, options: SourceOptions) -> tuple
         if options.header_line and number:
             raise line_error(file, options.header_line, "the file ends above this line. Check `header_line`")
         return number, stated, []
-    if "\0" in line:
-        problem = 'this is not text. If it is UTF-16, say so, as in source_options={"encoding": "utf-16-le"}'
-        raise line_error(file, number, problem)
+    if "\0" in line or line.startswith("\ufeff"):  # which no column's name does
+        problem = (
+            f"this is not {options.encoding} text. If it is UTF-16, set "
+            'source_options={"encoding": "utf-16"}, or "utf-16-le" if it has no byte-order mark'
+        )
+        raise misnamed(file) or line_error(file, number, f"{problem}. {IF_PARQUET}")
     if len(line) > _HEAD_LENGTH:
         raise line_error(file, number, f"the header is longer than the limit of {_HEAD_LENGTH >> 20} MB")
     head, length = [line], len(line)

@@ -42,7 +42,7 @@ _FORMATS: dict[str, Format] = {
 _NEVER_DATA = re.compile(
     r"(readme|license)(\.txt)?|thumbs\.db|desktop\.ini|.*_\$folder\$|.*\.(md|pdf|crc|md5|sha256)", re.I
 )
-_CHECKSUM_OR_LITTER = re.compile(r"thumbs\.db|desktop\.ini|.*_\$folder\$|.*\.(crc|md5|sha256)", re.I)
+_CHECKSUM_OR_SYSTEM_FILE = re.compile(r"thumbs\.db|desktop\.ini|.*_\$folder\$|.*\.(crc|md5|sha256)", re.I)
 _EVERYTHING: set[Pattern] = {(), ("*",), ("**",)}
 _AS_DOCUMENTS = 'To make a row of each document, set source_options={"format": "files"}.'
 HIDDEN_RULE = (
@@ -224,7 +224,7 @@ class _Walk:
             yield from (SourceFile(regular(folder / name), {}, parts[name]) for name in wanted)
             return
         self.finished |= "_SUCCESS" in names and only_marks
-        never_data = _CHECKSUM_OR_LITTER if self.documents else _NEVER_DATA
+        never_data = _CHECKSUM_OR_SYSTEM_FILE if self.documents else _NEVER_DATA
         for name, is_folder, left in steps:
             if is_folder and left:
                 yield from self._below(folder / name, left, above)

@@ -26,7 +26,7 @@ from airflow_provider_llm._core.sources.files import excel_script
 from airflow_provider_llm._core.sources.files.csv_layout import HEAD_LINES, Record, find_header
 from airflow_provider_llm._core.sources.files.excel_script import UNCALCULATED
 from airflow_provider_llm._core.sources.files.grid import text_batches, text_schema
-from airflow_provider_llm._core.sources.files.text import GZIP_ERRORS, misnamed, open_bytes
+from airflow_provider_llm._core.sources.files.text import GZIP_ERRORS, IF_PARQUET, IF_TEXT, misnamed
 from airflow_provider_llm._core.storage.locations import Location
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,10 @@ _TOO_LARGE = (
     f"{limits.WORKBOOK_BYTES >> 20} MB of text and {limits.WORKBOOK_MEMORY >> 30} GB of memory. "
     "Delete any cell far outside the table, or save the sheet as CSV"
 )
-_DAMAGED = "is cut off, damaged or not a workbook. Open it in a spreadsheet and save it again as .xlsx or CSV"
+_DAMAGED = (
+    "is cut off, damaged or not a workbook. Open it in a spreadsheet and save it again as .xlsx or CSV. "
+    f"If it holds text, and is not a workbook, {IF_TEXT}. {IF_PARQUET}"
+)
 _REFUSALS = {
     excel_script.DAMAGED: _DAMAGED,
     excel_script.LOCKED: "is protected by a password. Save a copy without one",
@@ -66,7 +69,7 @@ def _unpack(file: Location, scratch: Path, sheet: str | None) -> dict[str, Any]:
     scratch.mkdir(parents=True, exist_ok=True)
     copy = Path(tempfile.mkdtemp(dir=scratch)) / "workbook"
     try:
-        with open_bytes(file) as stream, copy.open("wb") as target:
+        with file.open_unpacked() as stream, copy.open("wb") as target:
             while target.write(stream.read(1 << 20)):
                 if target.tell() > limits.WORKBOOK_BYTES:
                     raise InputError(f"{file} {_TOO_LARGE}.")
@@ -83,7 +86,7 @@ def _unpack(file: Location, scratch: Path, sheet: str | None) -> dict[str, Any]:
         check=False,
     )
     copy.unlink()
-    if done.returncode == excel_script.DAMAGED and (error := misnamed(file, "xlsx")):
+    if done.returncode == excel_script.DAMAGED and (error := misnamed(file, is_workbook=True)):
         raise error
     if done.returncode in _REFUSALS:
         raise InputError(f"{file} {_REFUSALS[done.returncode]}.")

@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import msgspec
-
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.batches import Batch, Readable, changed
@@ -20,7 +18,6 @@ from airflow_provider_llm._core.storage.locations import Location
 
 # Parsed JSON is many times the size of its text.
 _BLOCK_LENGTH = 2 * 2**20
-_decode = msgspec.json.Decoder(dict).decode
 
 
 class _Block(NamedTuple):
@@ -104,40 +101,37 @@ def _blocks(file: Location, encoding: str) -> Iterator[_Block]:
         yield _Block(numbers, held)
 
 
-def _parse(block: _Block, file: Location) -> list[dict[str, Any]]:
-    try:
-        return list(map(_decode, block.lines))
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        pass
-    return [_parse_leniently(line, file, number) for number, line in zip(*block, strict=True)]
-
-
-def _parse_leniently(line: str, file: Location, number: int) -> dict[str, Any]:
-    """Also takes what Python writes and strict JSON forbids: NaN, Infinity and lone surrogates."""
-    try:
-        # Files joined with `cat` keep their byte-order marks.
-        row = _lenient.decode(line.removeprefix("\ufeff"))
-    except json.JSONDecodeError as error:
-        problem = f"this is not valid JSON at character {error.pos + 1}. Each line must hold one whole object"
-    except RecursionError:
-        problem = limits.TOO_DEEP
-    except ValueError:
-        problem = "a number is too large"
-    else:
-        if isinstance(row, dict):
-            return row
-        problem = 'this is not a JSON object. Each line must hold one, such as {"text": "..."}'
-    if line.lstrip().startswith("["):
-        problem += ". If the file is one JSON array, convert it first, as with `jq -c '.[]'`"
-    elif "\r" in line.rstrip():
-        problem += ", and end in LF or CRLF rather than CR"
-    raise line_error(file, number, problem)
-
-
 def _finite(literal: str) -> float:
     if math.isinf(number := float(literal)):
         raise ValueError
     return number
 
 
-_lenient = json.JSONDecoder(parse_float=_finite)
+def _parse(block: _Block, file: Location) -> list[dict[str, Any]]:
+    # Python's own decoder, since the faster ones refuse NaN or lone surrogates, which Python writes.
+    decode = json.JSONDecoder(parse_float=_finite).raw_decode
+    rows: list[dict[str, Any]] = []
+    for line in block.lines:
+        try:
+            row, end = decode(text := line.strip(" \t\r\n"))
+            if end < len(text):
+                raise json.JSONDecodeError("", text, end)
+            if type(row) is not dict:
+                raise TypeError
+        except (ValueError, TypeError, RecursionError) as error:
+            raise line_error(file, block.numbers[len(rows)], _problem(line, error)) from None
+        rows.append(row)
+    return rows
+
+
+def _problem(line: str, error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        place = len(line) - len(line.lstrip(" \t\r\n")) + error.pos + 1
+        problem = f"this is not valid JSON at character {place}. Each line must hold one whole object"
+    elif isinstance(error, TypeError):
+        problem = 'this is not a JSON object. Each line must hold one, such as {"text": "..."}'
+    else:
+        problem = limits.TOO_DEEP if isinstance(error, RecursionError) else "a number is too large"
+    if line.lstrip().startswith("["):
+        return problem + ". If the file is one JSON array, convert it first, as with `jq -c '.[]'`"
+    return problem + ", and end in LF or CRLF rather than CR" * ("\r" in line.rstrip())

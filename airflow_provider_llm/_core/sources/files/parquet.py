@@ -6,7 +6,6 @@ nanoseconds where its dates allow, else in microseconds, and as text if it needs
 
 from __future__ import annotations
 
-import gzip
 import re
 import shutil
 import tempfile
@@ -25,7 +24,7 @@ import pyarrow.parquet as pq
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.batches import Batch, Readable, changed
-from airflow_provider_llm._core.sources.files.text import GZIP_ERRORS, misnamed, open_bytes
+from airflow_provider_llm._core.sources.files.text import GZIP_ERRORS, IF_TEXT, misnamed
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.tables import WatchedFile
 from airflow_provider_llm._core.storage.values import leaves, timestamp_text
@@ -185,19 +184,20 @@ def _readable(file: Location, scratch: Path, footer: _Footer, needs: Needs) -> R
 @contextmanager
 def _opened(file: Location, scratch: Path, int96_unit: str = "ns") -> Iterator[pq.ParquetFile]:
     with ExitStack() as stack:
-        # Columns are read in turns from all over the file, so reading ahead would be wasted.
-        stream = stack.enter_context(open_bytes(file, cache_type="none"))
-        if isinstance(stream, gzip.GzipFile):
+        if file.is_gzip:
             scratch.mkdir(parents=True, exist_ok=True)
             stream = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
             try:
-                with open_bytes(file) as packed:
+                with file.open_unpacked() as packed:
                     if stream.write(packed.read(4).removesuffix(b"PAR1")):
                         raise _unreadable(file)
                     packed.seek(0)
                     shutil.copyfileobj(packed, stream)
             except GZIP_ERRORS:
                 raise _unreadable(file) from None
+        else:
+            # Columns are read in turns from all over the file, so reading ahead would be wasted.
+            stream = stack.enter_context(file.open_unpacked(cache_type="none"))
         watched = WatchedFile(stream)
         try:
             metadata = pq.read_metadata(watched)
@@ -220,7 +220,8 @@ def _unreadable(file: Location, complaint: str = "") -> InputError:
     for words, reason in _REASONS.items():
         if re.search(words, complaint, re.I):
             return InputError(f"{file} {reason}.")
-    return misnamed(file, "parquet") or InputError(f"{file} is cut off, damaged or not Parquet. Export it again.")
+    problem = f"{file} is cut off, damaged or not Parquet. Export it again. If it holds text, {IF_TEXT}."
+    return misnamed(file) or InputError(problem)
 
 
 def _rows(parquet: pq.ParquetFile) -> int:

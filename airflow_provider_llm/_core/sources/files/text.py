@@ -1,25 +1,44 @@
-"""The lines of a text file, gzipped or not."""
+"""Text files, read as lines, or whole as the one row of a document."""
 
 from __future__ import annotations
 
 import gzip
-import io
-import re
+import logging
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from functools import partial
+from typing import IO
 
-import filetype
+import pyarrow as pa
 
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.sources import limits
-from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.sources.batches import Batch, Readable, changed
+from airflow_provider_llm._core.storage.locations import Location, file_type, open_text
+
+log = logging.getLogger(__name__)
 
 GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
-_REMOTE_BLOCK = 4 * 2**20
-_NAMES = {"text": "text", "parquet": "Parquet", "xlsx": "a workbook"}
-_FORMAT_OF_KIND = {"parquet": "parquet", "xlsx": "xlsx", "xls": "xlsx", "ods": "xlsx"}
+_BAD_GZIP = "the gzip data is cut off or damaged. If the file is not gzipped, take .gz off its name"
+IF_PARQUET = 'If it is Parquet, set source_options={"format": "parquet"}'
+IF_TEXT = 'set source_options={"format": "csv"} or "jsonl"'
+_WORKBOOKS = ("xlsx", "xls", "ods")
+# Not every format that the library knows, since some signatures are two or three letters that start many a text.
+_REMEDIES = {
+    **dict.fromkeys(_WORKBOOKS, 'Set source_options={"format": "xlsx"}'),
+    **dict.fromkeys(("zip", "bz2", "xz", "zst", "lz4", "7z", "rar", "tar"), "Unpack it first"),
+    **dict.fromkeys(("pdf", "docx", "pptx", "sqlite", "png", "jpg", "webp", "tif"), "Convert it first"),
+    "gz": "End its name in .gz",
+}
+_PDF_OR_IMAGE = ("pdf", "png", "jpg", "webp", "tif")
+_HEAD_BYTES = 8192
+
+_DOCUMENT = pa.schema([("path", pa.string()), ("text", pa.string())])
+_BLOCK = 2**16
+# The row holds the path too.
+_MOST_BYTES = limits.ROW_BYTES - _BLOCK
+_ATTACH = 'To send a PDF or an image as it is, set file_columns=["path"] and leave row.text out of the prompt'
 
 
 def line_error(file: object, line: int, problem: str) -> InputError:
@@ -30,70 +49,90 @@ def line_span(first: int, last: int) -> str:
     return f"line {first}" if first == last else f"lines {first} to {last}"
 
 
-def misnamed(file: Location, wanted: str) -> InputError | None:
-    """For a file that could not be read in the wanted format: the error, if its content shows another."""
+def misnamed(file: Location, *, is_workbook: bool = False) -> InputError | None:
+    """For a file that could not be read: the error, if its content shows another format."""
     try:
-        with open_bytes(file) as stream:
-            head = stream.read(8192)
+        with file.open_unpacked() as stream:
+            kind = file_type(stream.read(_HEAD_BYTES)).extension
     except GZIP_ERRORS:
         return None
-    kind = "parquet" if head.startswith(b"PAR1") else head and filetype.guess_extension(head)
-    # A text's first letters may look like a signature.
-    if head and not re.search(rb"[\0-\x08]", head) and kind not in ("parquet", "pdf"):
-        fix = 'If it is a table, set source_options={"format": "csv"} or "jsonl". Save HTML or XML as .xlsx or CSV'
-        return None if wanted == "text" else InputError(f"{file} holds text, and is not {_NAMES[wanted]}. {fix}.")
-    format_ = _FORMAT_OF_KIND.get(kind)
-    if (
-        not kind or format_ == wanted or (wanted == "xlsx" and kind in ("zip", "doc", "ppt"))
-    ):  # which share its containers
+    if kind not in _REMEDIES or (is_workbook and kind in (*_WORKBOOKS, "zip")):
         return None
-    fix = f'Set source_options={{"format": "{format_}"}}' if format_ else "Unpack or convert it first"
-    return InputError(f"{file} is in the {kind} format, and is not {_NAMES[wanted]}. {fix}.")
-
-
-@contextmanager
-def open_bytes(file: Location, **options: Any) -> Iterator[Any]:
-    with file.open(block_size=_REMOTE_BLOCK, **options) as stream:
-        if _is_gzip(stream):
-            with gzip.GzipFile(fileobj=stream) as unpacked:
-                yield unpacked
-        else:
-            yield stream
-
-
-def _is_gzip(stream: IO[bytes]) -> bool:
-    # Not by name: some stores unpack a `.gz` file as they serve it.
-    start = stream.read(2)
-    stream.seek(0)
-    return start == b"\x1f\x8b"
+    return InputError(f"{file} is in the {kind} format. {_REMEDIES[kind]}.")
 
 
 @contextmanager
 def open_lines(file: Location, encoding: str, *, newline: str) -> Iterator[Iterator[str]]:
-    """Lines with their endings and without a byte-order mark. `newline` is as for `open`."""
-    with open_bytes(file) as stream, io.TextIOWrapper(stream, encoding, newline=newline) as text:
+    """Lines with their endings. `newline` is as for `open`."""
+    with file.open_unpacked() as stream, open_text(stream, encoding, newline) as text:
         yield _lines(text, file, encoding)
 
 
 def _lines(text: IO[str], file: Location, encoding: str) -> Iterator[str]:
     number, readline, most = 1, text.readline, limits.ROW_BYTES
     try:
-        line = readline(most + 1).removeprefix("\ufeff")
-        while line:
-            if len(line) >= most // 4 and (len(line) >= most or len(line.encode()) >= most):
+        while line := readline(most):
+            if len(line if line.isascii() else line.encode()) >= most:
                 raise line_error(file, number, limits.ROW_TOO_LARGE)
             yield line
             number += 1
-            line = readline(most + 1)
     except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):
-            # Decoding runs ahead of the lines handed out.
-            ahead = error.object[: error.start].decode(encoding, "replace")
-            number += ahead.count("\n") or ahead.count("\r")
+        # The codecs for UTF-16 and UTF-32 fail ahead of the lines handed out.
+        where = "" if isinstance(error, UnicodeEncodeError) else ", here or a little further down"
         problem = (
-            f"the text is not valid {encoding}. Name its encoding, as in "
+            f"the text is not valid {encoding}{where}. Name its encoding, as in "
             'source_options={"encoding": "cp1252"} (Excel\'s "CSV") or "utf-16" (its "Unicode text")'
         )
-        raise misnamed(file, "text") or line_error(file, number, problem) from None
+        raise misnamed(file) or line_error(
+            file, number, f"{problem}. {IF_PARQUET}" if number == 1 else problem
+        ) from None
     except GZIP_ERRORS:
-        raise line_error(file, number, "the gzip data is cut off or damaged") from None
+        raise line_error(file, number, _BAD_GZIP) from None
+
+
+class _NoText(Exception):
+    """Says why."""
+
+
+def open_document(file: Location, encoding: str, *, needs_text: bool) -> Readable:
+    """A file without text has null. If the prompt needs text, that row fails and the others run."""
+
+    def read() -> Iterator[Batch]:
+        text, faults = None, {}
+        try:
+            text = _text(file, encoding)
+        except FileNotFoundError:
+            raise changed(file) from None
+        except _NoText as reason:
+            log.log(logging.WARNING if needs_text else logging.DEBUG, "%s: %s.", file, reason)
+            faults = {0: str(reason)} if needs_text else {}
+        try:
+            row = pa.table([[file.uri], [text]], schema=_DOCUMENT)
+        except UnicodeEncodeError:
+            raise InputError(f"The name of {file.uri!a} is not valid UTF-8. Rename the file.") from None
+        yield Batch(row, faults)
+
+    return Readable(_DOCUMENT, read)
+
+
+def _text(file: Location, encoding: str) -> str:
+    pieces, size = [], 0
+    try:
+        with file.open_unpacked() as stream, open_text(stream, encoding, newline="") as text:
+            # Some PDFs are plain ASCII, and in some encodings any bytes are valid.
+            if (kind := file_type(stream.read(_HEAD_BYTES)).extension) in _PDF_OR_IMAGE:
+                raise _NoText(f"the file is a {kind.upper()}, not text. {_ATTACH}")
+            stream.seek(0)
+            for piece in iter(partial(text.read, _BLOCK), ""):
+                pieces.append(piece)
+                size += len(piece.encode())
+                if size > _MOST_BYTES:
+                    raise _NoText(f"the file is larger than the limit of {limits.ROW_BYTES >> 20} MB")
+        return "".join(pieces)
+    except UnicodeError:
+        raise _NoText(
+            f"the file is not {encoding} text. If it is text, name its encoding, as in "
+            f'source_options={{"format": "files", "encoding": "cp1252"}} or "utf-16". {_ATTACH}'
+        ) from None
+    except GZIP_ERRORS:
+        raise _NoText(_BAD_GZIP) from None

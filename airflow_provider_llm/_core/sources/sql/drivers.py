@@ -17,9 +17,10 @@ import pyarrow as pa
 
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.sources import limits
+from airflow_provider_llm._core.sources.inference import InferredType, ShapeError
 from airflow_provider_llm._core.sources.sql.statement import with_dollar_names, without_parameters
 
-_UNFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
+_UNFIT = (pa.ArrowException, OverflowError, TypeError, ValueError, ShapeError)
 _NUMERIC = (int, float, Decimal, list)
 ZONED = pa.timestamp("us", "UTC")
 
@@ -129,8 +130,13 @@ def _inferred(values: Sequence[Any]) -> pa.Array:
         return as_array(values, JSON)
     if classes == {UUID}:
         return as_array(values, UUIDS)
-    if set in classes or (len(classes) > 1 and not classes <= {int, float} and not classes <= {int, Decimal}):
-        return _texts(values)  # Arrow would make bytes of text, or a date of a time
+    if set in classes:
+        return _texts(values)
+    if len(classes) > 1 and classes != {int, Decimal}:  # Arrow would make bytes of text, or a date of a time
+        shape = InferredType(depth=1)
+        shape.observe(values)
+        if shape.is_mixed() or (shape.has_nan and classes != {int, float}):
+            return _texts(values)
     if Decimal in classes and not all(value is None or Decimal(value).is_finite() for value in values):
         return _texts(values)
     try:

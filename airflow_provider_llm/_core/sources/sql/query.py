@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 from pathlib import Path
@@ -31,6 +30,7 @@ from airflow_provider_llm._core.sources.sql.drivers import (
     start_query,
 )
 from airflow_provider_llm._core.sources.sql.statement import explained, has_order, with_dollar_names, without_semicolon
+from airflow_provider_llm._core.storage.tables import ArrowFile
 
 _FIRST_ROWS = 8
 _MOST_ROWS = 2_000
@@ -142,9 +142,7 @@ class _Result:
         self.rows = 0
         self._names, self._origin = names, origin
         self._types: list[set[pa.DataType]] = [set() for _ in names]
-        self._sizes: list[int] = []
-        self._file = scratch / f"query-{uuid.uuid4().hex}"
-        self._file.touch()
+        self._file = ArrowFile.create(scratch)
 
     def add_values(self, columns: Sequence[Sequence[Any]]) -> int:
         arrays = list(map(as_array, columns, self._kinds))
@@ -158,11 +156,8 @@ class _Result:
             if array.null_count < len(array):
                 types.add(array.type)
         names = [*self._names, *(own_field(self._names[at]).name for at in self._loose)]
-        batch, sink = pa.record_batch([*arrays, *own], names=names), pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, batch.schema) as writer:
-            writer.write_batch(batch)
-        with self._file.open("ab") as file:
-            self._sizes.append(file.write(sink.getvalue()))
+        batch = pa.table([*arrays, *own], names=names)
+        self._file.append(batch)
         self.rows += len(batch)
         return batch.nbytes
 
@@ -173,13 +168,11 @@ class _Result:
         return pa.RecordBatchReader.from_batches(schema, self._batches(schema))
 
     def _batches(self, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        with self._file.open("rb") as file:
-            for size in self._sizes:
-                batch = pa.ipc.open_stream(file.read(size)).read_next_batch()
-                arrays = list(map(self._conformed, batch.columns[: len(self._names)], schema))
-                own = [self._own(batch, at, arrays[at]) for at in sorted(self._uneven)]
-                yield pa.record_batch(arrays + own, schema=schema)
-        self._file.unlink()
+        for batch in self._file.batches():
+            arrays = list(map(self._conformed, batch.columns[: len(self._names)], schema))
+            own = [self._own(batch, at, arrays[at]) for at in sorted(self._uneven)]
+            yield pa.record_batch(arrays + own, schema=schema)
+        self._file.path.unlink()
 
     def _own(self, batch: pa.RecordBatch, at: int, conformed: pa.Array) -> pa.Array:
         """What the values were before their own batch changed them, or else before the other batches did."""
