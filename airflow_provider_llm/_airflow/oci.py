@@ -24,7 +24,7 @@ from airflow_provider_llm._oci.lifecycle import shape_and_price, state_of
 from airflow_provider_llm._oci.settings import Pace, Removal, Spec
 from airflow_provider_llm._oci.tags import TagOwner
 from airflow_provider_llm._oci.teardown import Search, TearingDown
-from airflow_provider_llm._oci.waiting import Poller, Progress, Sensing, SensorTimedOut, Steps, Wait
+from airflow_provider_llm._oci.waiting import ResourcePoller, ResourceWait, SensorSteps, SensorTimedOut, Steps, TryState
 from airflow_provider_llm.triggers.oci import OCIDeploymentTrigger
 
 log = logging.getLogger(__name__)
@@ -72,13 +72,13 @@ def tear_down(
 
 @airflow_errors()
 def poke(conn_id: str, timeout: float, context: Context, deployment: Any, target_state: str) -> Json | None:
-    steps = Sensing(_api(conn_id), _progress(None, timeout), deployment, target_state)
+    steps = SensorSteps(_api(conn_id), _progress(None, timeout), deployment, target_state)
     try:
         with _noted(context, conn_id, steps):
             outcome = steps.step()
     except TransientError as error:
-        outcome = Wait(why=str(error).rstrip("."))
-    if isinstance(outcome, Wait):
+        outcome = ResourceWait(why=str(error).rstrip("."))
+    if isinstance(outcome, ResourceWait):
         log.info(f"Waiting: {outcome.why}.")
         return None
     return outcome
@@ -86,7 +86,7 @@ def poke(conn_id: str, timeout: float, context: Context, deployment: Any, target
 
 @airflow_errors()
 def sense(waiting: Waiting, context: Context, event: Json | None, deployment: Any, target_state: str) -> Json:
-    steps = Sensing(_api(waiting.conn_id), _progress(event, waiting.timeout), deployment, target_state)
+    steps = SensorSteps(_api(waiting.conn_id), _progress(event, waiting.timeout), deployment, target_state)
     try:
         return _finish(waiting, context, steps, waiting.poll_interval)
     except SensorTimedOut as error:
@@ -97,23 +97,23 @@ def _api(conn_id: str) -> DataScience:
     return DataScience(AirflowAccess().connection(conn_id))
 
 
-def _progress(event: Json | None, timeout: timedelta | float) -> Progress:
+def _progress(event: Json | None, timeout: timedelta | float) -> TryState:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    return Progress.model_validate(event["progress"]) if event else Progress(deadline=time.time() + seconds)
+    return TryState.model_validate(event["progress"]) if event else TryState(deadline=time.time() + seconds)
 
 
 def _finish(waiting: Waiting, context: Context, steps: Steps, interval: float, **choice: Any) -> Json:
     while True:
         with _noted(context, waiting.conn_id, steps, **choice):
             outcome = steps.advance()
-        if not isinstance(outcome, Wait):
+        if not isinstance(outcome, ResourceWait):
             return outcome
         if waiting.defer:
             wait, progress = outcome.model_dump(mode="json"), steps.progress.model_dump(mode="json")
             waiting.defer(
                 trigger=OCIDeploymentTrigger(waiting.conn_id, wait, progress, interval), method_name="execute_complete"
             )
-        poller = Poller(lambda: steps.api, outcome, steps.progress.deadline, interval)
+        poller = ResourcePoller(lambda: steps.api, outcome, steps.progress.deadline, interval)
         time.sleep(poller.pause())
         while not poller.is_over():
             time.sleep(poller.pause())

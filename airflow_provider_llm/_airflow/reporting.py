@@ -52,7 +52,7 @@ class DeploymentNote(BaseModel):
     deployments: list[Sighting]
     why: str | None = None  # only a deploy task knows
     selector: str | None = None  # the id of the task that chose the shapes
-    refused: dict[str, str] = {}  # why each shape had no room
+    refused: dict[str, str] = {}  # why each shape had no capacity
 
 
 def announce_run(context: Mapping[str, Any], handle: Handle) -> None:

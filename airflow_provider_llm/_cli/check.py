@@ -80,7 +80,8 @@ def execute(arguments: Namespace) -> None:
     else:
         print(aligned([(each.outcome, each.check, each.detail) for each in findings]))
         if figures:
-            spent = f"The trial has cost {dollars(figures['cost_usd'])} for {counted(figures['requests'], 'request')}"
+            cost = "an unknown amount" if figures["cost_usd"] is None else dollars(figures["cost_usd"])
+            spent = f"The trial has cost {cost} for {counted(figures['requests'], 'request')}"
             way_on = "Its records are in" if figures["pending"] else "To buy a new one, delete"
             print(f"\n{spent}. {way_on} {printable(figures['folder'])}")
     if failed:

@@ -168,9 +168,9 @@ def _run_with_ui(parent: Path, port: int) -> None:
     if missing := sorted({extra for module, extra in _NEEDED.items() if find_spec(module) is None}):
         raise InputError(f'The demo needs more packages. Install "airflow-provider-llm[{",".join(missing)}]".')
     with needs_extra("testing"):
-        from airflow_provider_llm._demo.sandbox import LOOPBACK, STOP_SIGNALS
+        from airflow_provider_llm._demo import sandbox
     try:
-        socket.create_server((LOOPBACK, port)).close()
+        socket.create_server((sandbox.LOOPBACK, port)).close()
     except OSError as error:
         raise InputError(f"Port {port} cannot be used ({error.strerror}). Give --port another.") from None
     try:
@@ -180,7 +180,7 @@ def _run_with_ui(parent: Path, port: int) -> None:
     except OSError as error:
         raise InputError(f"The demo's home {parent} cannot be written: {error}") from None
 
-    handlers = {number: signal.signal(number, signal.default_int_handler) for number in STOP_SIGNALS}
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in sandbox.STOP_SIGNALS}
     try:
         with suppress(KeyboardInterrupt):
             _serve(home, port)
@@ -194,23 +194,22 @@ def _run_with_ui(parent: Path, port: int) -> None:
 def _serve(home: Path, port: int) -> None:
     import httpx
 
-    from airflow_provider_llm._demo import ports
-    from airflow_provider_llm._demo.sandbox import LOOPBACK, PASSWORDS_FILE, USER, Processes, sandbox_environment
+    from airflow_provider_llm._demo import sandbox
 
     _copy_examples(home / "dags")
     password = secrets.token_urlsafe(12)
-    (home / PASSWORDS_FILE).write_text(json.dumps({USER: password}))
-    execution_port, base_port, *_ = _free_ports(1 + len(ports.OFFSETS), but_not=port)
-    url = f"http://{LOOPBACK}:{port}"
+    (home / sandbox.PASSWORDS_FILE).write_text(json.dumps({sandbox.USER: password}))
+    execution_port, base_port, *_ = _free_ports(1 + len(sandbox.OFFSETS), but_not=port)
+    url = f"http://{sandbox.LOOPBACK}:{port}"
     _say(f"Starting Airflow, which takes a minute or so. Its logs are in {home}")
 
     with (
-        Processes(home, sandbox_environment(home, port, execution_port, base_port)) as processes,
+        sandbox.Processes(home, sandbox.sandbox_environment(home, port, execution_port, base_port)) as processes,
         httpx.Client(base_url=url, trust_env=False, timeout=90) as api,
     ):
         places = ("--base-port", str(base_port), "--secrets-dir", str(home))
         processes.start("stand-ins", "airflow_provider_llm._demo.services", *places)
-        processes.wait_for((home / ports.VARIABLES_FILE).exists, "the stand-ins")
+        processes.wait_for((home / sandbox.VARIABLES_FILE).exists, "the stand-ins")
         processes.start("migration", "airflow", "db", "migrate")
         processes.finish("migration")
         processes.start("api-server", "airflow", "api-server", "--apps", "core")
@@ -220,10 +219,10 @@ def _serve(home: Path, port: int) -> None:
         for name in ("scheduler", "triggerer"):
             processes.start(name, "airflow", name, "--skip-serve-logs")  # log servers listen on all interfaces
 
-        login = {"username": USER, "password": password}
+        login = {"username": sandbox.USER, "password": password}
         token = processes.wait_for(lambda: _reply(api, "POST", "/auth/token", login), "the API server")
         api.headers["Authorization"] = f"Bearer {token['access_token']}"
-        health = f"http://{LOOPBACK}:{execution_port}/execution/health"
+        health = f"http://{sandbox.LOOPBACK}:{execution_port}/execution/health"
         processes.wait_for(lambda: _reply(api, "GET", health), "the execution API")
         dag = f"/api/v2/dags/{_FIRST_DAG}"
         processes.wait_for(lambda: _reply(api, "GET", dag), "the example DAGs")
@@ -231,15 +230,15 @@ def _serve(home: Path, port: int) -> None:
             raise LLMError(f"{_FIRST_DAG} could not be unpaused. The logs are in {home}")
         processes.wait_for(lambda: (_reply(api, "GET", f"{dag}/dagRuns") or {}).get("dag_runs"), "today's run")
 
-        print(f"Address:  {url}/dags/{_FIRST_DAG}\nUser:     {USER}\nPassword: {password}", flush=True)
+        print(f"Address:  {url}/dags/{_FIRST_DAG}\nUser:     {sandbox.USER}\nPassword: {password}", flush=True)
         _say(f"{_FIRST_DAG} is running: open its LLM tab. The answers are made up and cost nothing. Ctrl-C stops.")
         processes.wait_for(lambda: None, "Ctrl-C", math.inf)
 
 
 def _copy_examples(dags: Path) -> None:
-    from airflow_provider_llm._demo import ports
+    from airflow_provider_llm._demo import sandbox
 
-    in_wheel = Path(ports.__file__).with_name("examples")
+    in_wheel = Path(sandbox.__file__).with_name("examples")
     examples = in_wheel if in_wheel.is_dir() else in_wheel.parents[2] / "dags_examples"
     dags.mkdir()
     for file in sorted(examples.glob("*.py")):
@@ -251,14 +250,14 @@ def _copy_examples(dags: Path) -> None:
 
 def _free_ports(count: int, but_not: int) -> range:
     """Neighbouring ports, below those that the system hands to outgoing connections."""
-    from airflow_provider_llm._demo.sandbox import LOOPBACK
+    from airflow_provider_llm._demo import sandbox
 
     for _ in range(100):
         first = 20_000 + secrets.randbelow(10_000)
         candidates = range(first, first + count)
         with suppress(OSError), ExitStack() as held:
             for port in candidates:
-                held.enter_context(socket.create_server((LOOPBACK, port)))
+                held.enter_context(socket.create_server((sandbox.LOOPBACK, port)))
             if but_not not in candidates:
                 return candidates
     raise LLMError("There are no free ports for the stand-ins.")

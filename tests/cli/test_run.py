@@ -50,7 +50,7 @@ def test_answers_are_written_and_reused_for_another_destination(service, capsys)
     assert main(command(service, "--destination", "b", "--output-format=jsonl", "--output-column=said", "--json")) == 0
     assert json.loads(capsys.readouterr().out)["reused"] == service.bill.total == 3
     assert json.loads(Path("b/answers-000000.jsonl").read_text().splitlines()[0])["said"] == "echo: ticket 0"
-    assert Path("home/work/answers").is_dir()
+    assert Path("home/work/store").is_dir()
 
 
 def test_choices_reach_the_model_as_they_are(service):
