@@ -1,6 +1,6 @@
-"""Writes the sample of today's stored formats: `python -m tests.frozen.make_sample tests/frozen/v2`.
+"""Writes the sample of today's stored formats: `python -m tests.frozen.make_sample tests/frozen/v3`.
 
-Run it only for a new format version. A released sample is never changed.
+Freeze one only when a new format version is released. A released sample is never changed.
 """
 
 import json

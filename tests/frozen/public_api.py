@@ -1,17 +1,26 @@
-"""Describes the public names. After adding one: `python -m tests.frozen.public_api`."""
+"""Describes the public names that the manual shows. After adding one: `python -m tests.frozen.public_api`."""
 
 import argparse
 import dataclasses
 import enum
 import inspect
 import json
+import re
 from pathlib import Path
+
+from airflow.sdk import BaseOperator
 
 import airflow_provider_llm
 from airflow_provider_llm import gpu, testing
 from airflow_provider_llm._cli.main import build_parser
 
 SNAPSHOT = Path(__file__).with_suffix(".json")
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+SHOWN = {word for page in PAGES for word in re.findall(r"\w+", page.read_text())}
+    word for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] for word in re.findall(r"\w+", page.read_text())
+}
+AIRFLOWS_OWN = inspect.signature(BaseOperator.__init__).parameters.keys() - {"task_id"}
 
 
 def parameters(function):
@@ -31,7 +40,7 @@ def describe(name, value):
     if issubclass(value, enum.Enum):
         yield name, {member.name: repr(member.value) for member in value}
     # Not `is_dataclass`: every operator inherits Airflow's fields, which would hide our arguments.
-    elif "__dataclass_fields__" in vars(value) and name != "testing.Reply":
+    elif "__dataclass_fields__" in vars(value) and not name.endswith(("Reply", "StandIn")):
         yield name, {field.name: "field" for field in dataclasses.fields(value)}
     elif hasattr(value, "__struct_fields__"):
         yield name, dict.fromkeys(value.__struct_fields__, "field")
@@ -39,13 +48,16 @@ def describe(name, value):
         ours = [base for base in value.__mro__ if base.__module__.startswith("airflow_provider_llm")]
         bases = ours if not name.startswith("testing.") else ours[:1]
         inits = [base.__init__ for base in reversed(bases) if "__init__" in vars(base)]
-        yield name, {key: facts for init in inits for key, facts in parameters(init).items()}
+        inherited = AIRFLOWS_OWN if issubclass(value, BaseOperator) else ()
+        yield name, {key: facts for init in inits for key, facts in parameters(init).items() if key not in inherited}
     for member, attribute in inspect.getmembers(
         value, lambda member: inspect.isroutine(member) or isinstance(member, property)
     ):
         function = attribute.fget if isinstance(attribute, property) else attribute
-        if not member.startswith("_") and (getattr(function, "__module__", None) or "").startswith(
-            "airflow_provider_llm"
+        if (
+            member in SHOWN
+            and not member.startswith("_")
+            and (getattr(function, "__module__", None) or "").startswith("airflow_provider_llm")
         ):
             yield f"{name}.{member}", parameters(function)
 

@@ -159,7 +159,7 @@ class Postponed(Strict):
     until: float
     cause: Literal["quota", "fault", "no_results"]
     reason: str
-    void_claim: int | None = None  # the claim that is known to have created nothing
+    void_claim: int | None = None  # the intent that is known to have created nothing
 
 
 class Replaced(Strict):

@@ -114,7 +114,7 @@ class PartState:
     closed_at: float | None = None
     tidied: bool = False
     handed_on: bool = False  # its requests moved to other parts
-    sent_in_doubt: bool = False  # it was claimed again while an earlier create had no known outcome
+    sent_in_doubt: bool = False  # it was sent again while an earlier create had no known outcome
     duplicates: list[str] = field(default_factory=list)
     doubtful_usd: float = 0.0
 

@@ -78,11 +78,11 @@ class _Erasure:
     def go_round(self) -> None:
         self.report, self.again, self._round = ForgetReport(), False, self._round + 1
         runs = [RunEraser(self._work_dir, run, self.traces, self._now) for run in run_folders(self._work_dir)]
-        borrowed, mixed = False, set()
+        reused_any, mixed = False, set()
         for run in runs:
             with self._guard():
                 run.learn_keys()
-                borrowed |= run.borrowed
+                reused_any |= run.reused_any
                 for owner in run.passes:
                     if owner.planned.plan.has_subjects:
                         self._scopes.add(run.scope_of(owner))
@@ -98,8 +98,8 @@ class _Erasure:
                     self._scopes.add(folders.scope)
         for run in runs:
             with self._guard():
-                run.learn_loans()
-        for folders in caches(self._work_dir) if borrowed else ():
+                run.learn_earlier_keys()
+        for folders in caches(self._work_dir) if reused_any else ():
             with self._guard(folders):
                 for file in uses_files(folders):
                     self.traces.learn_sharers(file)

@@ -32,7 +32,7 @@ from airflow_provider_llm._core.run.loop import compact
 from airflow_provider_llm._core.storage.locations import Location, delete_all, remove_empty_folders
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.tables import KEY, StoredTable
-from airflow_provider_llm._core.storage.versions import parse_record
+from airflow_provider_llm._core.storage.versions import FORMAT_VERSION, parse_record
 
 _DRAFT_SECONDS = 2.0  # a draft that has not changed for this long has lost its writer
 _STARTING_SECONDS = 3_600.0  # from the first file of a plan to its record
@@ -62,7 +62,7 @@ class RunEraser:
         return [owner for state in self.history for owner in state.passes]
 
     @property
-    def borrowed(self) -> bool:
+    def reused_any(self) -> bool:
         return any(opened.borrowed_file for owner in self.passes for opened in owner.rounds)
 
     def scope_of(self, owner: Pass) -> str:
@@ -76,9 +76,9 @@ class RunEraser:
                 for sample in all_samples(decode_samples(file.read()) or {}):
                     self._traces.learn_sample(sample)
 
-    def learn_loans(self) -> None:
+    def learn_earlier_keys(self) -> None:
         for file in self._tables("reused/"):
-            self._traces.learn_loans(file)
+            self._traces.learn_earlier_keys(file)
 
     def holds_subject(self) -> bool:
         """In its working files. An answer may be there for another subject's row, or for a row with no subject."""
@@ -98,10 +98,10 @@ class RunEraser:
 
     def erase_samples(self, *, needed: str | None, dry_run: bool) -> set[tuple[str, int]]:
         """Returns their passes and rows. Those that lack the `needed` mark go too."""
-        borrowed = self.borrowed
+        reused_any = self.reused_any
 
         def erased(sample: dict[str, Any]) -> bool:
-            return self._traces.marks(sample, borrowed=borrowed) or (needed is not None and needed not in sample)
+            return self._traces.marks(sample, reused_any=reused_any) or (needed is not None and needed not in sample)
 
         found = set()
         for pass_id, files in editions(self._within("samples/")).items():
@@ -196,7 +196,7 @@ def _changed_at(file: Location) -> float:
 
 
 class _Note(Strict):
-    format_version: int = 2
+    format_version: int = FORMAT_VERSION
     keys: list[str]
 
 
@@ -233,19 +233,19 @@ class Traces:
                 seen = True
         return seen
 
-    def learn_loans(self, file: Location) -> None:
-        """With reuse="any", one answer has a key under its own settings and another under the borrower's."""
+    def learn_earlier_keys(self, file: Location) -> None:
+        """With reuse="any", one answer has a key under its own settings and another under the reusing run's."""
         wanted = pa.array(self.keys, KEY)
         for block in _stored(file).blocks(["key", "lent_key"]) if wanted else ():
             if "lent_key" not in block.column_names:
                 break
-            loans = block.filter(pc.or_(pc.is_in(block["key"], wanted), pc.is_in(block["lent_key"], wanted)))
-            for loan in loans.to_pylist():
+            pairs = block.filter(pc.or_(pc.is_in(block["key"], wanted), pc.is_in(block["lent_key"], wanted)))
+            for pair in pairs.to_pylist():
                 for keys in self._keys.values():
-                    keys.update(() if keys.isdisjoint(loan.values()) else loan.values())
+                    keys.update(() if keys.isdisjoint(pair.values()) else pair.values())
 
     def learn_sharers(self, uses: Location) -> None:
-        """A sample of a borrowed answer has the borrower's key, which only its run knew. Its subject leads to it.
+        """A sample of an earlier cache's answer has a key that only its run knew. Its subject leads to it.
 
         So the hash of whoever else used one of the keys is kept among them.
         """
@@ -260,9 +260,9 @@ class Traces:
         if (subject := _mark(sample, "subject")) in self._keys:
             self._add(subject, _mark(sample, "key"))
 
-    def marks(self, sample: dict[str, Any], *, borrowed: bool) -> bool:
+    def marks(self, sample: dict[str, Any], *, reused_any: bool) -> bool:
         subject = _mark(sample, "subject") or _NOBODY
-        marks = [_mark(sample, "key"), *[subject] * borrowed]
+        marks = [_mark(sample, "key"), *[subject] * reused_any]
         return subject in self._keys or not all(keys.isdisjoint(marks) for keys in self._keys.values())
 
     def keys_in(self, file: Location) -> set[bytes]:

@@ -137,4 +137,4 @@ def settle(work_dir: Location, ledger: Ledger, now: Callable[[], float] = time.t
 
 
 def _no_service(*_: object) -> NoReturn:
-    raise LLMError("Upkeep calls no service.")
+    raise LLMError("Maintenance calls no service.")

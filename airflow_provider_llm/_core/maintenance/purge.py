@@ -96,9 +96,8 @@ class _Purge:
         # A ledger that ends in an interrupted purge has no age that matters.
         dated = [file for file in run.files if state.passes or not file.is_within(run.folder / "ledger")]
         # A migration writes files anew, so up to then only the records tell a run's age.
-        cutoff = (
-            max(self._cutoff, self._migrated_at) if state.passes and state.updated_at <= self._cutoff else self._cutoff
-        )
+        is_stale = bool(state.passes) and state.updated_at <= self._cutoff
+        cutoff = max(self._cutoff, self._migrated_at) if is_stale else self._cutoff
         return _is_as_listed(run, ledger) and all(is_old(file, cutoff) for file in dated)
 
     def _remove(self, run: RunFolder, ledger: Ledger) -> bool:

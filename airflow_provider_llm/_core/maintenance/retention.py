@@ -51,7 +51,7 @@ class Need:
     started_at: float
     plan: PlanFiles | None
     reused: tuple[Location, ...]
-    borrows: bool  # from the other caches of its scope
+    reuses_any: bool  # and so reads the earlier caches of its scope
 
     @classmethod
     def of(cls, work_dir: Location, folder: Location, owner: Pass) -> Need:
@@ -113,13 +113,13 @@ class KeptRuns:
         return bool(self._in_doubt & {scope, None})
 
     def needs(self, place: CacheFolders) -> list[Need]:
-        return [need for need in self._needs[place.scope].values() if need.place == place or need.borrows]
+        return [need for need in self._needs[place.scope].values() if need.place == place or need.reuses_any]
 
     def horizon(self, place: CacheFolders) -> float:
         """What was used or answered in the cache from this time on may be a kept run's."""
         needs = self.needs(place)
         if any(need.plan and need.place != place for need in needs):
-            return -math.inf  # a borrower has yet to say what it took
+            return -math.inf  # a run has yet to say what it took from this earlier cache
         return min((need.started_at for need in needs), default=math.inf)
 
     def has_newcomer(self, place: CacheFolders) -> bool:

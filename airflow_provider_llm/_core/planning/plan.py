@@ -38,12 +38,12 @@ INDEX = pa.schema([REQUESTS.field(name) for name in ("row", "key", "size", "max_
 
 
 class Bounds(Strict):
-    """What a plan's requests can be billed for, apart from the input of each. The defaults describe older plans."""
+    """What a plan's requests can be billed for, apart from the input of each."""
 
     answers: int = 1  # of up to max_tokens each, in one request
     beyond_cap: int = 0  # further output tokens of one request
     longest_input: int = 0
-    unseen_tokens: int = 64  # the allowance in each `max_input_tokens` for what the service adds
+    unseen_tokens: int = 64  # the margin in each `max_input_tokens` for what the service adds
     weight: int = 1  # the least by which those allow for writes to a prompt cache
     # Each completes "a request ...".
     unbounded: str | None = None

@@ -14,15 +14,15 @@ from pydantic import BaseModel, Field, create_model, field_validator
 
 from airflow_provider_llm import LLMTableOperator, purge, run_table
 from airflow_provider_llm._cli.main import main
-from airflow_provider_llm._core.cache.absorbing import absorb
 from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.maintenance.inventory import caches
+from airflow_provider_llm._core.migrations.work_dir import migrate
 from airflow_provider_llm._core.run import earlier_caches
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.storage.locations import Location
-from airflow_provider_llm.testing import BedrockStandIn, Reply
-from tests.harness import Bench, execute
-from tests.released import Release
+from airflow_provider_llm.testing import Reply
+from tests.frozen import backdate, version_1
+from tests.harness import execute
 
 OLD, MIDDLE, NEW = "memory:old", "memory:middle", "memory:new"
 ANY = {"model": NEW, "reuse": "any"}
@@ -336,32 +336,10 @@ def test_a_template_that_renders_to_any_is_refused_for_another_task(memory):
         memory.run(["a"], task="embedding", reuse="{{ 'any' }}")
 
 
-RUN = """
-from pydantic import BaseModel
-from airflow_provider_llm import LLMTableOperator
-from tests.harness import TaskInstance, run_task
-class Verdict(BaseModel):
-    urgent: bool
-for run_id, source, output_type in [("typed", ["a", "b"], Verdict), ("text", ["a", "c"], str)]:
-    make = lambda: LLMTableOperator(**given | {"source": source}, output_type=output_type)
-    run_task(make, TaskInstance("triage", run_id=run_id))
-"""
-
-
-@pytest.fixture(scope="module")
-def released_work(tmp_path_factory):
-    """A typed run over a and b, and a run over a and c whose text happens to be JSON. Their service is gone."""
-    folder = tmp_path_factory.mktemp("released")
-    with pytest.MonkeyPatch.context() as patch, BedrockStandIn() as service:
-        service.respond = lambda call: '{"urgent": true}'
-        bench = Bench(service, folder, patch)
-        Release(folder / "code").run(RUN, **bench.arguments([], destination=str(bench.destination), mode="live"))
-    return bench.work_dir
-
-
 @pytest.fixture
-def upgraded(memory, released_work):
-    shutil.copytree(released_work, memory.work_dir)
+def upgraded(memory):
+    """A typed run over a and b, and a run over a and c whose text happens to be JSON. Their service is gone."""
+    version_1("kinds", memory.work_dir)
     memory.service.respond = lambda call: '{"urgent": false}'
     return memory
 
@@ -376,6 +354,7 @@ def assert_kinds_are_kept_apart(bench):
 @pytest.mark.slow
 @pytest.mark.sweep
 def test_what_the_release_stored_is_borrowed(upgraded, caplog):
+    migrate(Location.local(upgraded.work_dir))
     before = files_in(upgraded.work_dir)
     estimate = day(upgraded, ["a", "b", "c"], model=NEW, output_type=Ruling, estimate_only=True)["estimate"]
     assert warnings(caplog)[0].startswith("2 of the requests to send were already answered")
@@ -385,15 +364,13 @@ def test_what_the_release_stored_is_borrowed(upgraded, caplog):
 
 
 def test_kinds_outlast_the_purge_of_the_runs_that_told_them(upgraded):
-    for file in (upgraded.work_dir / "runs").rglob("*"):
-        os.utime(file, (0, 0))
+    backdate(upgraded.work_dir / "runs", days=2)
     assert purge(older_than=timedelta(days=1), work_dir=upgraded.work_dir)["runs"] == 2
     assert_kinds_are_kept_apart(upgraded)
 
 
-def test_kinds_outlast_an_absorption(upgraded):
-    for place in caches(Location.local(upgraded.work_dir)):
-        absorb(place.work_dir, place.old, place.cache)
+def test_kinds_are_on_record_after_the_migration(upgraded):
+    migrate(Location.local(upgraded.work_dir))
     shutil.rmtree(upgraded.work_dir / "runs")
     assert_kinds_are_kept_apart(upgraded)
 

@@ -9,7 +9,7 @@ DAMAGE = {
     "is damaged": lambda file: file.write_bytes(file.read_bytes()[:20]),
     "is damaged.": lambda file: file.write_bytes(b""),
     "is missing": lambda file: file.unlink(),
-    "has format version 3": lambda file: file.write_text(json.dumps({"format_version": 3, "new": True})),
+    "has format version 4": lambda file: file.write_text(json.dumps({"format_version": 4, "new": True})),
     "was written by a newer": lambda file: file.write_text(file.read_text().replace('"kind"', '"new":1,"kind"')),
     "cannot be read": lambda file: (file.unlink(), file.mkdir()),
 }

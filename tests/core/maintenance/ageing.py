@@ -12,6 +12,7 @@ def age(bedrock, days):
 
 
 def left_behind(bench):
-    """But for what outlasts a purge: the spend, and the catalogs and marks, whose numbers order the writers."""
+    """But for what outlasts a purge: the format, the spend, and the catalogs and marks, which order the writers."""
     files = (path for path in bench.work_dir.rglob("*") if path.is_file() and path.parents[1].name != "purged")
+    files = (path for path in files if path.name != "format.json")
     return [str(path.relative_to(bench.work_dir)) for path in files if path.parent.name not in ("spend", "catalog")]

@@ -33,8 +33,9 @@ from tests.core.maintenance.subjects import (
     traces,
 )
 from tests.crashes import Crasher
+from tests.frozen import version_1
+from tests.frozen.make_sample import as_on_aws
 from tests.harness import execute
-from tests.released import Release
 
 
 @pytest.fixture(autouse=True)
@@ -321,23 +322,16 @@ def test_a_damaged_file_is_named_and_the_rest_is_erased(memory):
     assert_only_she_is_gone(memory)
 
 
-RELEASED_RUN = """
-from airflow_provider_llm import LLMTableOperator
-from tests.harness import run_task
-result = run_task(lambda: LLMTableOperator(**given))
-"""
-
-
 @pytest.mark.slow
 @pytest.mark.sweep
-def test_what_the_first_release_stored_is_erased_once_a_run_has_named_its_subjects(bedrock, tmp_path):
-    arguments = bedrock.arguments(ROWS, destination=str(bedrock.destination), mode="live")
-    Release(tmp_path / "release").run(RELEASED_RUN, **arguments)
+def test_what_the_first_release_stored_is_erased_once_a_run_has_named_its_subjects(bedrock, tmp_path, monkeypatch):
+    as_on_aws(monkeypatch)
+    version_1("subjects", bedrock.work_dir)
     report = erase(bedrock)
     assert (report["not_found"], len(report["unsearched_runs"]), report["answers_without_subject"]) == ([1], 1, 14)
 
     shutil.copytree(bedrock.work_dir, tmp_path / "before")
-    for scope in (None, "other"):  # a run in another scope absorbs none of the old files
+    for scope in (None, "other"):
         shutil.rmtree(bedrock.work_dir)
         shutil.copytree(tmp_path / "before", bedrock.work_dir)
         bedrock.next_day()

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import time
 from importlib import import_module
 from pathlib import Path
@@ -79,9 +81,13 @@ def test_a_killed_workers_checkpoints_are_not_bought_again(bedrock, sample):
     assert (receipt["counts"]["ok"], bedrock.service.calls) == (3, [])
 
 
-def test_the_newest_sample_has_every_kind_of_record():
-    stored = {json.loads(file.read_text())["event"]["kind"] for file in SAMPLES[-1].glob("**/ledger/*.json")}
+@pytest.mark.slow
+def test_the_newest_sample_has_every_kind_of_record(tmp_path):
+    subprocess.run([sys.executable, "-m", "tests.frozen.make_sample", tmp_path], cwd=SAMPLES[0].parents[2], check=True)
+    stored = {json.loads(file.read_text())["event"]["kind"] for file in tmp_path.glob("**/ledger/*.json")}
     assert stored == {event.model_fields["kind"].default for event in get_args(Event)}
+    for work in (tmp_path / "work", tmp_path / "learning/work"):
+        assert (spend(work_dir=work)["damaged"], purge("0s", work_dir=work)["damaged"]) == ([], [])
 
 
 def test_a_ledger_still_names_its_running_job_and_requests(sample):
@@ -116,8 +122,9 @@ def test_upkeep_opens_all_of_it(sample):
 
 def test_the_tab_still_shows_every_run(sample):
     folders = {folder.name.partition("-")[0]: Location.local(folder) for folder in sample.glob("work/runs/*/*/*")}
+    newer = (sample / "work/store").exists()
     shown = {run: read_overview(Location.local(sample / "work"), folder) for run, folder in folders.items()}
-    since_version_2 = {"borrowing": "running", "waiting": "running"} if (sample / "work/store").exists() else {}
+    since_version_2 = {"borrowing": "running", "waiting": "running"} if newer else {}
     assert {run: seen and seen.phase for run, seen in shown.items()} == since_version_2 | {
         "finished": "finished",
         "cancelled": "stopped",

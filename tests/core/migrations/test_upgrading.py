@@ -12,6 +12,7 @@ import pytest
 from airflow.providers.common.compat.sdk import TaskDeferred
 
 from airflow_provider_llm import forget, purge, spend
+from airflow_provider_llm._airflow.handle import Handle
 from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.ledger.records import Ledger
@@ -172,15 +173,22 @@ def test_a_job_that_version_1_learned_of_late_is_still_followed(tmp_path):
     assert Ledger(Location.local(ledger.parent), time.time).state.running_jobs == [submitted["event"]["job_id"]]
 
 
-def start_the_samples_job(bedrock, version, make):
-    """The sample's service is gone. A copy of the run that has yet to submit creates the same job at today's."""
-    [ledger] = copy(version, bedrock.work_dir).glob("runs/*/*/running-*/ledger")
-    for record in sorted(ledger.iterdir())[2:]:
-        record.unlink()
-    execute(make, bedrock.ti)
-    [job_id] = Ledger(Location.local(ledger.parent), time.time).state.running_jobs
-    shutil.rmtree(bedrock.work_dir)
-    return job_id
+def lay_out(version, work, replacements):
+    """The sample in today's places, with time left. Returns the running task's ledger, and its trigger."""
+
+    def moved(file):
+        text = file.read_text()
+        for old, new in replacements.items():
+            text = text.replace(old, new)
+        return json.loads(text)
+
+    [ledger] = copy(version, work).glob("runs/*/*/running-*/ledger")
+    for file in ledger.iterdir():
+        record = moved(file)
+        if "deadline" in record["event"]:
+            record["event"]["deadline"] = time.time() + 3_600
+        file.write_text(json.dumps(record))
+    return ledger, moved(FROZEN / version / "in_airflow.json")["trigger"]
 
 
 @versions
@@ -198,16 +206,19 @@ def test_a_deferred_task_resumes_collects_its_job_and_retries_its_failed_row(bed
     service.min_records = 10
     service.hold()
     make = bedrock.task(rows, deferrable=True, **ARGUMENTS)
-    job_id = start_the_samples_job(bedrock, version, make)
-    for file in copy(version, bedrock.work_dir).glob("runs/*/*/running-*/ledger/*"):
-        record = json.loads(file.read_text().replace(handle["jobs"][0], job_id))
-        if "deadline" in record["event"]:
-            record["event"]["deadline"] = time.time() + 3_600
-        file.write_text(json.dumps(record))
-    stored = stored.replace(handle["jobs"][0], job_id).replace(handle["work_dir"], str(bedrock.work_dir))
-    service.release()
+    places = {handle["work_dir"]: str(bedrock.work_dir)}
 
-    result = execute(make, bedrock.ti, fire(SimpleNamespace(serialize=lambda: json.loads(stored)["trigger"])))
+    # The sample's service is gone. A copy of the run that has yet to submit creates the same job at today's.
+    ledger, (_, trigger) = lay_out(version, bedrock.work_dir, places)
+    for record in sorted(ledger.iterdir())[2:]:
+        record.unlink()
+    Handle.model_validate(trigger["run"]["handle"]).open().advance()
+    [job_id] = Ledger(Location.local(ledger.parent), time.time).state.running_jobs
+    shutil.rmtree(bedrock.work_dir)
+
+    _, trigger = lay_out(version, bedrock.work_dir, places | {handle["jobs"][0]: job_id})
+    service.release()
+    result = execute(make, bedrock.ti, fire(SimpleNamespace(serialize=lambda: trigger)))
     while isinstance(result, TaskDeferred):
         result = execute(make, bedrock.ti, fire(result.trigger))
 

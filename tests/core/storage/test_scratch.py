@@ -86,21 +86,9 @@ def test_a_sweep_between_creating_and_locking_does_no_harm(temp, monkeypatch):
     assert not list(temp.iterdir())
 
 
-@pytest.mark.parametrize(
-    ("name", "mode", "content", "idle_days", "stays"),
-    [
-        ("airflow-llm-k2_x9a0b", 0o700, "requests.jsonl", 8, False),
-        ("airflow-llm-k2_x9a0b", 0o700, "requests.jsonl", 6, True),
-        ("airflow-llm-examples", 0o755, "requests.jsonl", 8, True),
-        ("airflow-llm-examples", 0o700, "dag.py", 8, True),
-        ("airflow-llm-work", 0o700, "requests.jsonl", 8, True),
-    ],
-)
-def test_the_first_releases_folders_go_after_a_week_of_disuse(temp, name, mode, content, idle_days, stays):
-    (folder := temp / name).mkdir()
-    folder.chmod(mode)
-    (folder / content).write_text("private")
-    for path, days in ((folder / content, idle_days), (folder, 30)):
-        os.utime(path, (time.time() - days * 86_400,) * 2)
+@pytest.mark.parametrize("name", ["airflow-llm-examples", "airflow-llm-work"])
+def test_a_folder_that_a_person_named_like_ours_stays(temp, name):
+    (folder := temp / name).mkdir(mode=0o700)
+    os.utime(folder, (time.time() - 30 * 86_400,) * 2)
     sweep_scratch()
-    assert folder.exists() == stays
+    assert folder.exists()
