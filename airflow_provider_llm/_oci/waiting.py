@@ -150,6 +150,3 @@ class SensorSteps(Steps):
 
     def timed_out(self, wait: ResourceWait) -> Exception:
         return SensorTimedOut(f"The sensor's timeout has passed: {wait.why}. It is left as it is.")
-
-
-Poller, Progress, Sensing, Wait = ResourcePoller, TryState, SensorSteps, ResourceWait

@@ -104,7 +104,7 @@ class BedrockStandIn(StandIn):
         self._storage = _s3.S3()
 
     def start(self) -> Self:
-        self._storage.create_bucket(self.bucket, _REGION)
+        self._storage.create_bucket(str(self.bucket), _REGION)
         return super().start()
 
     def stop(self) -> None:

@@ -147,7 +147,7 @@ class OpenAIStandIn(StandIn):
     _max_files: ClassVar[int | None] = None
     _endpoints: ClassVar[tuple[str, ...]] = (f"/v1{CHAT}", f"/v1{EMBEDDINGS}")
 
-    max_records: int | None = None
+    max_records: int | None = None  # type: ignore[assignment]
     max_bytes: float = 200e6
     page_size: int = 100
 
@@ -264,6 +264,7 @@ class OpenAIStandIn(StandIn):
         if file.description["purpose"] != "batch":
             raise invalid("The input file must be uploaded with the purpose 'batch'.", "invalid_value")
         urls = [url for url in self._endpoints if bare_endpoint(url) == bare_endpoint(settings["endpoint"])]
+        assert self.max_records is not None
         found = read_input(file.content, urls, InputLimits(self.min_records, self.max_records, self.max_bytes))
         job = Job(f"batch_{secrets.token_hex(16)}", found.lines, len(file.content), settings)
         if found.problems:
