@@ -21,6 +21,7 @@ from airflow_provider_llm._airflow.handle import Handle
 from airflow_provider_llm._backends.bedrock.backend import Bedrock
 from airflow_provider_llm._core.ledger.events import Duplicated
 from airflow_provider_llm._core.maintenance.purge import purge
+from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.run.live_worker import LiveParts
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm.testing import BedrockStandIn, Reply
@@ -101,9 +102,10 @@ def main(target):
 
         bench.ti = TaskInstance("triage", run_id="purged")
         bench.run(tickets(2, 300), destination="s3://lake/empty", subject_column="id", **ARGUMENTS)
-        killed_before(Location, "delete", lambda: forget(["300"], work_dir=bench.work_dir))
-        shutil.copytree(bench.work_dir / "erasures", target / "work/erasures")
-        killed_before(Location, "delete", lambda: purge(Location.local(bench.work_dir), 0, time.time))
+        with mock.patch.object(Clock, "set_by"):  # which deletes a file too
+            killed_before(Location, "delete", lambda: forget(["300"], work_dir=bench.work_dir))
+            shutil.copytree(bench.work_dir / "erasures", target / "work/erasures")
+            killed_before(Location, "delete", lambda: purge(Location.local(bench.work_dir), 0, time.time))
         for kept in ("runs", "spend"):
             shutil.copytree(bench.work_dir / kept, target / "work" / kept)
 

@@ -18,8 +18,6 @@ SNAPSHOT = Path(__file__).with_suffix(".json")
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 SHOWN = {word for page in PAGES for word in re.findall(r"\w+", page.read_text())}
-    word for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] for word in re.findall(r"\w+", page.read_text())
-}
 AIRFLOWS_OWN = inspect.signature(BaseOperator.__init__).parameters.keys() - {"task_id"}
 
 

@@ -134,7 +134,10 @@ def test_a_catalog_that_names_no_question_learns_it_from_the_runs(memory, has_re
     memory.service.respond = lambda call: '{"urgent": true}'
     day(memory, ["a"], model=OLD, output_type=Verdict)
     [place] = caches(Location.local(memory.work_dir))
-    place.cache.catalog.update(lambda now: now.but(kind=now.kind.model_copy(update={"question": None})))
+    place.cache.catalog.update(
+        lambda now: now.but(format_version=2, kind=now.kind.model_copy(update={"question": None}))
+    )
+    (memory.work_dir / "format.json").unlink()
     if has_records:
         purge(older_than=timedelta(days=1), work_dir=memory.work_dir)
     shutil.rmtree(memory.work_dir / "runs")

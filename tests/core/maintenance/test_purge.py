@@ -14,7 +14,7 @@ def purge_month(bedrock, **options):
 
 def test_old_plans_and_answers_go_and_nothing_else(bedrock):
     bedrock.run(tickets(5))
-    (bedrock.work_dir / "answers" / "mine.parquet").write_text("mine")
+    (bedrock.work_dir / "store" / "mine.parquet").write_text("mine")
     age(bedrock, 29)
     assert purge_month(bedrock).bytes == 0
     age(bedrock, 31)
@@ -23,7 +23,7 @@ def test_old_plans_and_answers_go_and_nothing_else(bedrock):
     assert set(bedrock.work_dir.rglob("*")) == before
     assert purge_month(bedrock) == dry
     assert (dry.runs, dry.answer_files) == (1, 1)
-    assert left_behind(bedrock) == ["answers/mine.parquet"]
+    assert left_behind(bedrock) == ["store/mine.parquet"]
     assert bedrock.run(tickets(5))["sent"] == 5
 
 

@@ -12,6 +12,7 @@ import pytest
 from airflow.providers.common.compat.sdk import TaskDeferred
 
 from airflow_provider_llm import forget, purge, spend
+from airflow_provider_llm._airflow.access import AirflowAccess
 from airflow_provider_llm._airflow.handle import Handle
 from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.contract.errors import RecordError
@@ -19,6 +20,7 @@ from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.maintenance.inventory import caches
 from airflow_provider_llm._core.migrations.work_dir import migrate
 from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.tables import StoredTable
 from airflow_provider_llm.testing import Reply
 from tests.core.maintenance.ageing import left_behind
 from tests.crashes import Crash
@@ -138,6 +140,17 @@ def test_an_empty_work_dir_stays_empty_and_a_marked_one_costs_one_read(tmp_path,
     assert (migrate(work), calls) == (True, ["format.json"])
 
 
+def test_unfinished_runs_of_version_1_hold_their_requests_in_object_storage_too(bedrock):
+    bedrock.service.s3.create_bucket(Bucket="old")
+    for name, data in (files_in(FROZEN / "v1/work") | {"answers/mine.parquet": b"mine"}).items():
+        bedrock.service.s3.put_object(Bucket="old", Key=f"work/{name}", Body=data)
+    migrate(work := AirflowAccess(bedrock.conn_id).location("s3://old/work"))
+    [place] = caches(work)
+    held = {each.task.run_id: StoredTable(each.keys_file(work), "") for each in place.cache.catalog.read().reservations}
+    assert {run: len(keys.read()) for run, keys in held.items()} == {"killed": 3, "running": 12}
+    assert [file.name for file in (work / "answers").files()] == ["mine.parquet"]
+
+
 def test_a_newer_work_dir_is_refused(tmp_path):
     (tmp_path / "format.json").write_text('{"format_version": 4}')
     with pytest.raises(RecordError, match="Upgrade this worker"):
@@ -222,7 +235,8 @@ def test_a_deferred_task_resumes_collects_its_job_and_retries_its_failed_row(bed
     while isinstance(result, TaskDeferred):
         result = execute(make, bedrock.ti, fire(result.trigger))
 
-    assert [answer["urgent"] for answer in bedrock.column("answer")] == [number == 17 for number in range(4, 24)]
+    answers = bedrock.column("answer")[-20:]  # version 1's table begins with four failed rows
+    assert [answer["urgent"] for answer in answers] == [number == 17 for number in range(4, 24)]
     assert (result["sent"], result["resent"], len(service.jobs), service.bill.total) == (12, 1, 1, 13)
     bedrock.next_day()
     assert bedrock.run(rows, **ARGUMENTS)["sent"] == 0
