@@ -34,6 +34,21 @@ _WIDTH = 4
 _FIXED_SIZE = int(pa.__version__.partition(".")[0]) >= 26
 
 
+class _AnswerColumn(NamedTuple):
+    type: pa.DataType
+    convert: Callable[[Any], Any] | None = None  # from a JSON value, where Arrow cannot take it as it is
+    fields: dict[str, _AnswerColumn] | None = None  # of a struct
+
+
+MISFIT = (OverflowError, TypeError, ValueError, AttributeError, pa.ArrowException)  # from a value of another type
+_JSON_TEXT = _AnswerColumn(pa.string(), lambda value: json.dumps(value, ensure_ascii=False))
+_SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
+_TIMES = {
+    "date": _AnswerColumn(pa.date32(), date.fromisoformat),
+    "date-time": _AnswerColumn(pa.timestamp("us", "UTC"), datetime.fromisoformat),
+}
+
+
 class Invalid(Exception):
     """The model finished, but its answer cannot be used. The message holds none of the answer."""
 
@@ -83,7 +98,7 @@ class TypedAnswer(AnswerType):
         try:
             self.schema = model.model_json_schema()
             written = model.model_json_schema(mode="serialization", by_alias=False)
-            self._column = column_for(written)
+            self._column = _column_for(written)
         except PydanticUserError as error:
             raise InputError(f"output_type has no JSON schema: {error.message}") from None
         self.arrow_type, self.field_schema = self._column.type, written
@@ -133,7 +148,7 @@ class TypedAnswer(AnswerType):
             cause = type(error.__cause__ or error).__name__
             raise Invalid(f"A computed field or serializer of output_type raised {cause}.") from None
         try:
-            return apply(self._column, dumped)
+            return _apply(self._column, dumped)
         except MISFIT:
             raise Invalid("A value in the answer does not fit its column.") from None
 
@@ -148,13 +163,13 @@ class TypedAnswer(AnswerType):
 
     def _fitted(self, dumped: Any, answer: BaseModel) -> Any:
         """A serializer that declares no return type leaves its column as it was, and may not fit it."""
-        if fits(self._column, dumped):
+        if _fits(self._column, dumped):
             return dumped
         own = to_jsonable_python(_unserialized(answer))
         if not (self._column.fields and isinstance(dumped, dict)):
             return own
         fields = self._column.fields.items()
-        return {name: (dumped if fits(field, dumped.get(name)) else own).get(name) for name, field in fields}
+        return {name: (dumped if _fits(field, dumped.get(name)) else own).get(name) for name, field in fields}
 
     def _validate_whole(self, text: str) -> BaseModel:
         answer, value = self._model.model_validate_json(text), json.loads(text)
@@ -274,22 +289,7 @@ class VectorAnswer(AnswerType):
         return pa.ListArray.from_arrays(offsets, values, mask=missing).cast(self.arrow_type)
 
 
-class AnswerColumn(NamedTuple):
-    type: pa.DataType
-    convert: Callable[[Any], Any] | None = None  # from a JSON value, where Arrow cannot take it as it is
-    fields: dict[str, AnswerColumn] | None = None  # of a struct
-
-
-MISFIT = (OverflowError, TypeError, ValueError, AttributeError, pa.ArrowException)  # from a value of another type
-_JSON_TEXT = AnswerColumn(pa.string(), lambda value: json.dumps(value, ensure_ascii=False))
-_SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
-_TIMES = {
-    "date": AnswerColumn(pa.date32(), date.fromisoformat),
-    "date-time": AnswerColumn(pa.timestamp("us", "UTC"), datetime.fromisoformat),
-}
-
-
-def column_for(schema: Mapping[str, Any]) -> AnswerColumn:
+def _column_for(schema: Mapping[str, Any]) -> _AnswerColumn:
     """What has no fixed shape (a union of types, `Any`, recursion) becomes JSON text."""
     return _column(schema, schema.get("$defs", {}), ())
 
@@ -316,14 +316,14 @@ def question_of(schema: Mapping[str, Any]) -> str:
     return digest([numbered({k: v for k, v in one.items() if k not in ("title", "$defs")}) for one in classes])
 
 
-def apply(column: AnswerColumn, value: Any) -> Any:
+def _apply(column: _AnswerColumn, value: Any) -> Any:
     return value if value is None or column.convert is None else column.convert(value)
 
 
-def fits(column: AnswerColumn, value: Any) -> bool:
+def _fits(column: _AnswerColumn, value: Any) -> bool:
     """Whether the column would give the value back."""
     try:
-        value = apply(column, value)
+        value = _apply(column, value)
         return _same_shape(value, pa.scalar(value, column.type).as_py())
     except MISFIT:
         return False
@@ -342,41 +342,41 @@ def _same_shape(given: Any, held: Any) -> bool:
     return True
 
 
-def _column(schema: Any, definitions: Mapping[str, Any], inside: tuple[str, ...]) -> AnswerColumn:
+def _column(schema: Any, definitions: Mapping[str, Any], inside: tuple[str, ...]) -> _AnswerColumn:
     if not isinstance(schema, Mapping):
         return _JSON_TEXT
     if "$ref" in schema:
         name = schema["$ref"].rpartition("/")[2]
         return _JSON_TEXT if name in inside else _column(definitions[name], definitions, (*inside, name))
 
-    def child(part: Any) -> AnswerColumn:
+    def child(part: Any) -> _AnswerColumn:
         return _column(part, definitions, inside)
 
     if "anyOf" in schema:
         choices = [child(choice) for choice in schema["anyOf"] if choice.get("type") != "null"]
         if choices and all(choice == choices[0] for choice in choices):
             return choices[0]
-        return AnswerColumn(pa.float64()) if {c.type for c in choices} == {pa.int64(), pa.float64()} else _JSON_TEXT
+        return _AnswerColumn(pa.float64()) if {c.type for c in choices} == {pa.int64(), pa.float64()} else _JSON_TEXT
     kind = schema.get("type")
     if kind == "array" and "items" in schema and "prefixItems" not in schema:
         item = child(schema["items"])
-        return AnswerColumn(pa.list_(item.type), item.convert and (lambda items: [apply(item, i) for i in items]))
+        return _AnswerColumn(pa.list_(item.type), item.convert and (lambda items: [_apply(item, i) for i in items]))
     if kind == "object" and schema.get("properties") and not schema.get("additionalProperties"):
         return _struct({name: child(part) for name, part in schema["properties"].items()})
     if kind == "object" and not schema.get("properties") and isinstance(schema.get("additionalProperties"), Mapping):
         value = child(schema["additionalProperties"])
-        return AnswerColumn(
-            pa.map_(pa.string(), value.type), lambda items: [(k, apply(value, v)) for k, v in items.items()]
+        return _AnswerColumn(
+            pa.map_(pa.string(), value.type), lambda items: [(k, _apply(value, v)) for k, v in items.items()]
         )
     if kind == "string" and schema.get("format") in _TIMES:
         return _TIMES[schema["format"]]
-    return AnswerColumn(_SCALARS[kind]) if isinstance(kind, str) and kind in _SCALARS else _JSON_TEXT
+    return _AnswerColumn(_SCALARS[kind]) if isinstance(kind, str) and kind in _SCALARS else _JSON_TEXT
 
 
-def _struct(fields: dict[str, AnswerColumn]) -> AnswerColumn:
+def _struct(fields: dict[str, _AnswerColumn]) -> _AnswerColumn:
     arrow_type = pa.struct([(name, field.type) for name, field in fields.items()])
     if not any(field.convert for field in fields.values()):
-        return AnswerColumn(arrow_type, None, fields)
-    return AnswerColumn(
-        arrow_type, lambda value: {name: apply(f, value.get(name)) for name, f in fields.items()}, fields
+        return _AnswerColumn(arrow_type, None, fields)
+    return _AnswerColumn(
+        arrow_type, lambda value: {name: _apply(f, value.get(name)) for name, f in fields.items()}, fields
     )

@@ -20,7 +20,7 @@ from airflow_provider_llm._core.sources.files.discovery import version_of
 from airflow_provider_llm._core.storage.locations import Location, file_type, numbered_lines
 from airflow_provider_llm._core.storage.tables import TableWriter
 
-MAX_FILE_BYTES = 70_000_000  # 100 MB as base64
+_MAX_FILE_BYTES = 70_000_000  # 100 MB as base64
 _CHAT_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 _ROWS = pa.schema([("id", pa.string()), ("request", pa.string())])
@@ -43,8 +43,8 @@ class FileReader:
         try:
             file = self._file(cell)
             facts = file.fs.info(file.path)
-            if facts["type"] != "file" or facts["size"] > MAX_FILE_BYTES:
-                raise RowError(f"The path is not a file of at most {MAX_FILE_BYTES:,} bytes.", "bad_file")
+            if facts["type"] != "file" or facts["size"] > _MAX_FILE_BYTES:
+                raise RowError(f"The path is not a file of at most {_MAX_FILE_BYTES:,} bytes.", "bad_file")
             return file.fs.cat_file(file.path)
         except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError) as error:
             raise RowError(f"The file cannot be read ({type(error).__name__}).", "bad_file") from None

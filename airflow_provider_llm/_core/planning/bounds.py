@@ -16,7 +16,7 @@ from airflow_provider_llm._core.contract.settings import MAX_TOKENS_NAMES
 from airflow_provider_llm._core.planning.plan import Bounds, request_id
 
 # Tokens that services add, and that no request shows.
-TEMPLATE_TOKENS = 128
+_TEMPLATE_TOKENS = 128
 _TURN_TOKENS = 8
 _SCHEMA_TOKENS = 256
 _TOOL_TOKENS = 1024
@@ -81,7 +81,7 @@ class BodySize:
 
     image_tokens: int
     shown: int = 0  # input tokens at most: no tokenizer makes more than one token of a byte
-    unseen: int = TEMPLATE_TOKENS
+    unseen: int = _TEMPLATE_TOKENS
     caps: dict[str, Any] = field(default_factory=dict)  # by their place in the body
     choices: int = 1
     prompts: int = 1
@@ -205,7 +205,7 @@ class BodySize:
                     self.shown += len(name) + _bytes(value)
 
 
-def caps_in(body: Mapping[str, Any]) -> dict[str, Any]:
+def _caps_in(body: Mapping[str, Any]) -> dict[str, Any]:
     return BodySize.of({key: value for key, value in body.items() if key not in _CONVERSATIONS}, 0).caps
 
 
@@ -237,7 +237,7 @@ class Meter:
         self.weight = 1  # of a byte of text, which is more where it may be written to a cache
         self._least_weight = CACHE_WEIGHT
         self._backend = backend
-        self._param_caps = caps_in(backend.generation.request_params)
+        self._param_caps = _caps_in(backend.generation.request_params)
         self._answers = self._beyond_cap = 0
         self._unseen: int | None = None
         self._unbounded: str | None = None
@@ -267,7 +267,7 @@ class Meter:
         if bool(system) not in self._frames:
             request = Request(request_id("", 0), system, text)
             whole = self._measure(request, self._backend.encode(request))
-            self._frames[bool(system)] = max(whole - self.weight * (own + len(text.encode())), TEMPLATE_TOKENS)
+            self._frames[bool(system)] = max(whole - self.weight * (own + len(text.encode())), _TEMPLATE_TOKENS)
         return self._frames[bool(system)] + self.weight * own
 
     def _measure(self, request: Request, encoded: bytes) -> int:
@@ -288,7 +288,7 @@ class Meter:
         answers, users_caps, is_raw = size.choices * size.prompts, self._param_caps, False
         if isinstance(request.content, dict) and self._backend.dict_is_body:
             self.has_raw_bodies = is_raw = True
-            users_caps = users_caps | caps_in(request.content)
+            users_caps = users_caps | _caps_in(request.content)
         # Some services add the task's own cap to a raw body too.
         if not is_raw or size.caps.keys() - users_caps.keys():
             self._answers = max(self._answers, answers)

@@ -36,7 +36,7 @@ _PURE_MODULES = {
     *("pydantic", "pydantic_core", "logging", "structlog"),
 }
 _IMPURE_BUILTINS = {"__import__", "breakpoint", "eval", "exec", "globals", "hash", "id", "input", "open"}
-CLOCK = {"now", "today", "utcnow"}
+_CLOCK = {"now", "today", "utcnow"}
 _MUTATORS = {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "remove", "update"}
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, Decimal, UUID)
 _Cached = type(cache(len))
@@ -45,15 +45,15 @@ _Cached = type(cache(len))
 def prompt_digest(prompter: Prompter) -> str | None:
     """Changes whenever anything but the row could change a prompt or system text. None if that cannot be known."""
     try:
-        return Digester()([prompter.file_columns, *map(_ingredients, prompter.parts)])
-    except (Unknowable, RecursionError):
+        return _Digester()([prompter.file_columns, *map(_ingredients, prompter.parts)])
+    except (_Unknowable, RecursionError):
         return None
 
 
 def validators_digest(output_type: Any) -> str:
     """Changes with a model's fields and code, at any depth, and with the data that the code names."""
     model = output_type if hasattr(output_type, "__pydantic_core_schema__") else None
-    return Digester(lenient=True, package=getattr(model, "__module__", "").partition(".")[0])([model])
+    return _Digester(lenient=True, package=getattr(model, "__module__", "").partition(".")[0])([model])
 
 
 def _ingredients(part: object) -> object:
@@ -66,8 +66,8 @@ def _ingredients(part: object) -> object:
     outer = {*meta.find_undeclared_variables(environment.parse(part.text)), *environment.globals} - {"row"}
     names = {name: value for name, value in {**environment.globals, **part.context}.items() if name in outer}
     tree = environment.parse(part.text)
-    if any(isinstance(call.node, nodes.Getattr) and call.node.attr in CLOCK for call in tree.find_all(nodes.Call)):
-        raise Unknowable
+    if any(isinstance(call.node, nodes.Getattr) and call.node.attr in _CLOCK for call in tree.find_all(nodes.Call)):
+        raise _Unknowable
     filters = [(name, environment.filters.get(name)) for name in _filter_names(tree)]
     return part.text, [(name, _stand_in(value)) for name, value in [*filters, *_taken(tree, names, part)]]
 
@@ -77,7 +77,7 @@ def _filter_names(tree: nodes.Template) -> Iterator[str]:
         yield node.name
         if node.name == "map" and (node.args or node.dyn_args):  # its first argument names another filter
             if not (node.args and isinstance(node.args[0], nodes.Const)):
-                raise Unknowable
+                raise _Unknowable
             yield node.args[0].value
 
 
@@ -118,15 +118,15 @@ def _followed(node: nodes.Node, names: dict[str, Any], template: Template) -> tu
     except nodes.Impossible:  # an argument is not constant
         return None
     except Exception as error:  # such as a missing variable, which perhaps no row needs
-        raise Unknowable from error
+        raise _Unknowable from error
     return None
 
 
-class Unknowable(Exception):
+class _Unknowable(Exception):
     """The value may depend on the outside world."""
 
 
-class Digester:
+class _Digester:
     def __init__(self, *, lenient: bool = False, package: str = "") -> None:
         """A lenient one passes over what it cannot know. The code of `package` is followed even if it is installed."""
         self._lenient, self._packages = lenient, {package, __name__.partition(".")[0]}
@@ -147,7 +147,7 @@ class Digester:
             parts = self._parts(value)
         except Exception as error:  # a stranger's object may raise anything
             if not self._lenient:
-                raise Unknowable from error
+                raise _Unknowable from error
             parts = [value.__qualname__] if is_code else []
         digest = hashlib.sha256(repr([type(value).__name__, *map(self, parts)]).encode()).hexdigest()
         self._known[id(value)] = value, digest
@@ -194,7 +194,7 @@ class Digester:
                     self._class(value) if self._is_own(value.__module__) else [_pure(value.__module__, value.__name__)]
                 )
             case Iterator():
-                raise Unknowable
+                raise _Unknowable
         if not self._is_own(type(value).__module__):
             _pure(type(value).__module__)
         made = value.__reduce_ex__(4)  # all that a copy would be made from
@@ -224,7 +224,7 @@ class Digester:
         uses = list(_uses(function, function.__code__, strict=not self._lenient))
         written = {use.name for use in uses if use.writes}
         if not self._lenient and any(use.name in written and not use.writes for use in uses):
-            raise Unknowable  # one row's result may depend on the rows before it
+            raise _Unknowable  # one row's result may depend on the rows before it
         return list({use.name: use.value for use in uses if use.name not in written}.items())
 
     def _is_own(self, module: str) -> bool:
@@ -253,8 +253,8 @@ def _uses(function: FunctionType, code: CodeType, *, strict: bool) -> Iterator[_
             yield from _uses(function, name, strict=strict)
         elif strict and action == "IMPORT_NAME":
             _pure("." * steps[index - 2].argval + name)
-        elif strict and isinstance(name, str) and name in CLOCK and "FAST" not in action:
-            raise Unknowable
+        elif strict and isinstance(name, str) and name in _CLOCK and "FAST" not in action:
+            raise _Unknowable
         elif action == "STORE_GLOBAL" or (action == "STORE_DEREF" and name in cells):
             yield _Use(name, None, writes=True)
         elif (action in ("LOAD_GLOBAL", "LOAD_NAME") and name != "__name__") or (
@@ -276,8 +276,8 @@ def _start(step: dis.Instruction) -> tuple[int | None, int] | None:
 
 def _pure(module: str, name: str = "") -> str:
     is_pure = module in _PURE_MODULES or module.partition(".")[0].lstrip("_") in _PURE_MODULES
-    if not is_pure or name in CLOCK or (module == "builtins" and name in _IMPURE_BUILTINS):
-        raise Unknowable
+    if not is_pure or name in _CLOCK or (module == "builtins" and name in _IMPURE_BUILTINS):
+        raise _Unknowable
     return f"{module}.{name}"
 
 

@@ -34,7 +34,7 @@ _DICT_METHODS = frozenset({"get", "items", "keys", "values"})
 # Nodes that give the same value for every row, unless they name the row. A call or filter might not.
 _STEADY = (nodes.TemplateData, nodes.Name, nodes.Const, nodes.Getattr, nodes.Getitem)
 
-_SENTENCE = "Answer with one of these labels: {}."
+_LABELS_SENTENCE = "Answer with one of these labels: {}."
 
 
 class UnknownColumn(InputError, KeyError, AttributeError):
@@ -112,7 +112,7 @@ class Template:
         self.columns = list(dict.fromkeys(uses))
         self.uses_whole_row = names.count("row") > len(uses)
         self.context = {name: context[name] for name in names if name in context}
-        self.pieces = pieces_of(tree, environment, self.context)
+        self.pieces = _pieces_of(tree, environment, self.context)
 
     def __call__(self, row: Row) -> str:
         try:
@@ -148,7 +148,7 @@ class Template:
 
 def _column_uses(tree: nodes.Template) -> list[str]:
     called = {id(call.node) for call in tree.find_all(nodes.Call)}
-    uses = (row_column(node) for node in tree.find_all((nodes.Getattr, nodes.Getitem)) if id(node) not in called)
+    uses = (_row_column(node) for node in tree.find_all((nodes.Getattr, nodes.Getitem)) if id(node) not in called)
     return [name for name in uses if name is not None]
 
 
@@ -224,7 +224,7 @@ class Prompter:
         prompt, system = getattr(self._prompt, "pieces", None), getattr(self._system, "pieces", None)
         if not isinstance(self._prompt, Template) or not prompt or self.file_columns or not self._prompt.columns:
             return None
-        if self._system and (system is None or any(isinstance(piece, Cell) for piece in system)):
+        if self._system and (system is None or any(isinstance(piece, _Cell) for piece in system)):
             return None
         bound = self.bind(table.column_names)
         texts = None if any(has_own(table, column) for column in bound.values()) else rendered(prompt, table, bound)
@@ -241,7 +241,7 @@ class Prompter:
         except (Skip, InputError, RowError):
             raise
         except Exception as error:
-            if null_caused(error, self._ask, given, [name for name, value in given.items() if is_null(value)]):
+            if _null_caused(error, self._ask, given, [name for name, value in given.items() if is_null(value)]):
                 raise Skip("a value that the prompt needs is null") from None
             # The message may quote the row, so only a missing name in a template is passed on.
             detail = f": {error}" if isinstance(error, jinja2.UndefinedError) else ""
@@ -283,7 +283,7 @@ class _NullMarker:
         return "None"
 
 
-def null_caused(
+def _null_caused(
     error: Exception, ask: Callable[[dict[str, Any]], object], row: Mapping[str, Any], nulls: Sequence[str]
 ) -> bool:
     """Whether `ask(row)` raised `error` because it used one of the columns in `nulls` as a value."""
@@ -315,14 +315,14 @@ def _only_the_marker_differs(again: Exception, error: Exception, null: object) -
     return len(around) > 1 and str(error) in (type(null).__name__.join(around), repr(null).join(around))
 
 
-class Cell(NamedTuple):
+class _Cell(NamedTuple):
     name: str
 
 
-Pieces = list[str | Cell]
+_Pieces = list[str | _Cell]
 
 
-def row_column(node: nodes.Node) -> str | None:
+def _row_column(node: nodes.Node) -> str | None:
     """The name in `row.name` or `row["name"]`."""
     if not isinstance(node, nodes.Getattr | nodes.Getitem) or node.node != nodes.Name("row", "load"):
         return None
@@ -330,15 +330,15 @@ def row_column(node: nodes.Node) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def pieces_of(tree: nodes.Template, environment: jinja2.Environment, context: Mapping[str, Any]) -> Pieces | None:
+def _pieces_of(tree: nodes.Template, environment: jinja2.Environment, context: Mapping[str, Any]) -> _Pieces | None:
     """The template as fixed texts and cells, or None if it does more than print."""
     if not all(isinstance(statement, nodes.Output) for statement in tree.body):
         return None
-    pieces: Pieces = []
+    pieces: _Pieces = []
     for node in (node for statement in tree.body for node in statement.iter_child_nodes()):
         inner = [node, *node.find_all(nodes.Node)]
-        if name := row_column(node):
-            pieces.append(Cell(name))
+        if name := _row_column(node):
+            pieces.append(_Cell(name))
         elif not all(isinstance(part, _STEADY) and part != nodes.Name("row", "load") for part in inner):
             return None
         else:
@@ -350,7 +350,7 @@ def pieces_of(tree: nodes.Template, environment: jinja2.Environment, context: Ma
     return pieces
 
 
-def rendered(pieces: Pieces, table: pa.Table, bound: Mapping[str, str]) -> list[str | None] | None:
+def rendered(pieces: _Pieces, table: pa.Table, bound: Mapping[str, str]) -> list[str | None] | None:
     """A text for each row. None for a row with a null or blank cell, or for a table with cells of other types."""
     parts, unusual = [], pa.repeat(False, len(table))
     for piece in pieces:
@@ -384,4 +384,4 @@ def with_labels(system: Prompt | None, labels: Sequence[object]) -> Prompt | Non
 
 
 def _after(system: str | None, listed: str) -> str:
-    return "\n\n".join(filter(None, [system, _SENTENCE.format(listed)]))
+    return "\n\n".join(filter(None, [system, _LABELS_SENTENCE.format(listed)]))

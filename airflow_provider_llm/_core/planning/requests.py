@@ -45,7 +45,7 @@ from airflow_provider_llm._core.storage.values import leaves
 
 log = logging.getLogger(__name__)
 
-MAX_REQUEST_BYTES = 100_000_000
+_MAX_REQUEST_BYTES = 100_000_000
 _CHUNK_TEXT_BYTES = 32 << 20
 _json = msgspec.json.encode
 _ANY_ID = request_id("", 0)
@@ -143,8 +143,8 @@ class _RequestBuilder:
         self._backend = backend
         self._rows = 0
         self._chunk_rows = rows_per_chunk
-        job_bytes = backend.limits.max_bytes if isinstance(backend, BatchBackend) else MAX_REQUEST_BYTES
-        self._max_size = min(MAX_REQUEST_BYTES, job_bytes)
+        job_bytes = backend.limits.max_bytes if isinstance(backend, BatchBackend) else _MAX_REQUEST_BYTES
+        self._max_size = min(_MAX_REQUEST_BYTES, job_bytes)
 
     def chunks(self, batch: Batch) -> Iterator[tuple[pa.Table, pa.Table]]:
         """The batch and its requests, cut further where prompts are far longer than their rows."""

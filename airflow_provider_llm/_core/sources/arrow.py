@@ -129,7 +129,7 @@ def _recut(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.
     held: list[pa.RecordBatch] = []
     rows = size = 0
     for batch in batches:
-        ends = pc.cumulative_sum(reduce(pc.add, map(row_bytes, batch.columns))).to_pylist()
+        ends = pc.cumulative_sum(reduce(pc.add, map(_row_bytes, batch.columns))).to_pylist()
         start = 0
         while start < len(batch):
             before = ends[start - 1] if start else 0
@@ -175,7 +175,7 @@ def plain(array: pa.Array) -> pa.Array:
     return array
 
 
-def row_bytes(array: pa.Array) -> pa.Array:
+def _row_bytes(array: pa.Array) -> pa.Array:
     """At least the size of each row once it is plain. Depends on the values alone, not on their layout."""
     return pc.add(_content_bytes(array), _SLOT_BYTES)
 
@@ -202,12 +202,12 @@ def _content_bytes(array: pa.Array) -> pa.Array:
     if pa.types.is_map(type_):
         return _content_bytes(map_entries(array))
     if isinstance(type_, _LISTS):
-        ends = _running_total(row_bytes(array.flatten())).take(_offsets(array))
+        ends = _running_total(_row_bytes(array.flatten())).take(_offsets(array))
         return pc.subtract(ends[1:], ends[:-1])
     wide = pa.types.is_decimal(type_) or pa.types.is_fixed_size_binary(type_)
     sizes = pa.repeat(type_.byte_width if wide else 0, len(array))
     for child in array.flatten() if pa.types.is_struct(type_) else ():
-        sizes = pc.add(sizes, row_bytes(child))
+        sizes = pc.add(sizes, _row_bytes(child))
     return sizes
 
 

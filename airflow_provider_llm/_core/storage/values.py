@@ -108,7 +108,7 @@ def _python_value(one: Column) -> Any:
 def _python_leaves(array: pa.Array) -> list[Any]:
     if not is_time(array.type):
         return array.to_pylist()
-    return [_python_time(scalar, text) for scalar, text in zip(array, time_texts(array), strict=True)]
+    return [_python_time(scalar, text) for scalar, text in zip(array, _time_texts(array), strict=True)]
 
 
 def _python_time(scalar: pa.Scalar, text: Any) -> Any:
@@ -130,7 +130,7 @@ def is_time(type_: pa.DataType) -> bool:
     return pa.types.is_temporal(type_) and not pa.types.is_interval(type_)
 
 
-def time_texts(array: pa.Array) -> list[str | None]:
+def _time_texts(array: pa.Array) -> list[str | None]:
     type_ = array.type
     ticks = array.view(pa.int32() if type_.bit_width == 32 else pa.int64()).to_pylist()
     if pa.types.is_date(type_):
@@ -220,7 +220,7 @@ def _without_nul(value: Any) -> Any:
 
 def _plain_leaves(array: pa.Array) -> list[Any]:
     if is_time(array.type):
-        return time_texts(array)
+        return _time_texts(array)
     if pa.types.is_floating(array.type):
         return array.cast(pa.float64()).to_pylist()
     if pa.types.is_decimal(array.type):

@@ -54,7 +54,7 @@ def open_csv(file: Location, needed: Collection[str], options: SourceOptions) ->
     with open_lines(file, options.encoding, newline="") as lines:
         first = list(islice(lines, 1))
         first += islice(lines, HEAD_LINES if first and first[0].count('"') % 2 else 0)
-        if is_ours := is_guarded(first):
+        if is_ours := _is_guarded(first):
             needed = guarded(pa.array(list(needed), pa.string())).to_pylist()
         layout = find_layout(chain(first, lines), file, needed, options)
     if layout is None:
@@ -66,11 +66,11 @@ def open_csv(file: Location, needed: Collection[str], options: SourceOptions) ->
 
 
 def _without_guards(part: Readable) -> Readable:
-    schema = pa.schema((name, pa.string()) for name in unguarded(pa.array(part.schema.names)).to_pylist())
+    schema = pa.schema((name, pa.string()) for name in _unguarded(pa.array(part.schema.names)).to_pylist())
 
     def read() -> Iterator[Batch]:
         for table, faults in part.read():
-            yield Batch(pa.table(list(map(unguarded, table.columns)), schema=schema), faults)
+            yield Batch(pa.table(list(map(_unguarded, table.columns)), schema=schema), faults)
 
     return Readable(schema, read)
 
@@ -109,7 +109,7 @@ def _whole_rows(file: Location, layout: CsvLayout, options: SourceOptions, line:
     return count
 
 
-def is_guarded(lines: Iterable[str]) -> bool:
+def _is_guarded(lines: Iterable[str]) -> bool:
     """By the header among a file's first lines. A name in it may hold a line break."""
     quotes = 0
     for line in lines:
@@ -126,7 +126,7 @@ def guarded(column: Column) -> Column:
     return pc.if_else(_runs(column), pc.binary_join_element_wise("'", column, ""), column)
 
 
-def unguarded(column: Column) -> Column:
+def _unguarded(column: Column) -> Column:
     if column.type != pa.string() or not pc.any(marked := pc.starts_with(column, "'")).as_py():
         return column
     return pc.if_else(pc.and_(marked, _runs(column)), pc.utf8_slice_codeunits(column, 1), column)

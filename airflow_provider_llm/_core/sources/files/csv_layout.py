@@ -17,7 +17,7 @@ from airflow_provider_llm._core.sources.files.text import IF_PARQUET, line_error
 from airflow_provider_llm._core.storage.locations import Location
 
 # Decoded text never holds a lone surrogate, so this delimiter leaves each record in one cell.
-ONE_COLUMN = "\ud800"
+_ONE_COLUMN = "\ud800"
 _LONG_RECORD = 2**16
 
 # First line, cells, and rough size in bytes.
@@ -171,7 +171,7 @@ def find_layout(
     chosen = _header(tops, file, needed, options, first_line, hint, tabbed=extension(file) == "tsv")
     dialect, header = chosen.dialect, chosen.header
     if len(header.cells) == 1 and delimiters == _DELIMITERS:
-        dialect = dialect._replace(delimiter=ONE_COLUMN, spaced=False)
+        dialect = dialect._replace(delimiter=_ONE_COLUMN, spaced=False)
     below = [row.cells[len(header.cells) :] for row in chosen.rows[1:] if len(row.cells) > 1]
     return CsvLayout(dialect, header.line, header.cells, len(below) > 1 and all(extra == [""] for extra in below))
 
@@ -182,7 +182,7 @@ def find_header(
     """The header's line and cells, among rows that are cells already. They start at `header_line` if it is given."""
     rows = _rows(head)
     found = rows and options.header_line in (None, rows[0].line)
-    tops = [_Reading(CsvDialect(ONE_COLUMN, quoted=False), rows)] if found else []
+    tops = [_Reading(CsvDialect(_ONE_COLUMN, quoted=False), rows)] if found else []
     header = _header(tops, origin, needed, options, options.header_line or 1, _HINT % '{"header_line": 3}').header
     return header.line, header.cells
 

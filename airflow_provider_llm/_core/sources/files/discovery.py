@@ -62,11 +62,11 @@ _DATA = re.compile(
     re.I,
 )
 
-DELTA, DELTA_LOG = "Delta", "_delta_log"
+_DELTA, DELTA_LOG = "Delta", "_delta_log"
 USE_A_QUERY = "Read it with Query(sql, conn_id=...), through an engine that knows the table"
 
 
-def split_glob(source: Location) -> tuple[Location, Pattern]:
+def _split_glob(source: Location) -> tuple[Location, Pattern]:
     names = source.path.rstrip("/").split("/")
     first = next((at for at, name in enumerate(names) if _WILDCARD.search(name)), len(names))
     return replace(source, path="/".join(names[:first]) or "/"), tuple(names[first:])
@@ -118,21 +118,21 @@ def list_source(source: Location, *, documents: bool) -> tuple[list[SourceFile],
     walk = _Walk(documents)
     files = walk.files(source)
     if not files and not walk.finished:
-        others = data_among([*walk.hidden, *walk.unmatched, *((file, False) for file in walk.skipped)])
-        advice = [HIDDEN_RULE] * bool(data_among(walk.hidden)) + [_AS_DOCUMENTS] * bool(walk.skipped)
+        others = _data_among([*walk.hidden, *walk.unmatched, *((file, False) for file in walk.skipped)])
+        advice = [HIDDEN_RULE] * bool(_data_among(walk.hidden)) + [_AS_DOCUMENTS] * bool(walk.skipped)
         passed = " ".join([f" It passed over {others}.", *advice]) if others else ""
         raise InputError(f"The source {source} matches no file. Check the path and that the data is there.{passed}")
-    if not files and (skipped := data_among((file, False) for file in walk.skipped)):
+    if not files and (skipped := _data_among((file, False) for file in walk.skipped)):
         raise InputError(f"The source {source} has no table, but it passed over {skipped}. {_AS_DOCUMENTS}")
     for file in walk.skipped:
         log.warning("Skipped %s, which is not a %s.", file, "document" if documents else "table")
     if not documents and any(map(_may_lie_in_table, files)):
         place, pattern = _start(source)
-        if above := table_above(place):
-            require_delta(*above)
+        if above := _table_above(place):
+            _require_delta(*above)
             inner = (*map(glob.escape, place.relative_to(above[0]).split("/")), *pattern)
             return [SourceFile(above[0], {}, in_delta=frozenset({inner}))], ""
-    return files, data_among(walk.hidden)
+    return files, _data_among(walk.hidden)
 
 
 def would_read(source: Location, file: Location) -> bool:
@@ -160,7 +160,7 @@ def format_of(file: Location) -> Format:
 
 
 def _start(source: Location) -> tuple[Location, Pattern]:
-    return (source, ()) if kind_of(source) else split_glob(source)
+    return (source, ()) if kind_of(source) else _split_glob(source)
 
 
 def _may_lie_in_table(file: SourceFile) -> bool:
@@ -181,7 +181,7 @@ class _Walk:
         kind = kind_of(source)
         if kind == "file":
             return [SourceFile(regular(source), {})]
-        folder, pattern = (source, ()) if kind else split_glob(source)
+        folder, pattern = (source, ()) if kind else _split_glob(source)
         found = self._below(folder, {pattern}, ()) if (kind or kind_of(folder)) == "directory" else ()
         # A table's own folder may be a partition too.
         return [
@@ -199,11 +199,11 @@ class _Walk:
                 "Move the files up, or leave the deep folders out with a glob."
             )
         entries = entries_of(folder)
-        table = None if self.documents else table_format(folder, {name for name, is_folder in entries if is_folder})
+        table = None if self.documents else _table_format(folder, {name for name, is_folder in entries if is_folder})
         if table and (
             patterns & _EVERYTHING or any(map(_may_lie_in_table, _Walk(documents=True)._below(folder, patterns, above)))
         ):
-            require_delta(folder, table)
+            _require_delta(folder, table)
             yield SourceFile(folder, {}, in_delta=frozenset(patterns))
         else:
             yield from self._among(folder, entries, patterns, (*above, real_path))
@@ -314,7 +314,7 @@ def _natural(name: str) -> list[str | int]:
     return [int(piece) if at % 2 else piece for at, piece in enumerate(re.split(r"([0-9]+)", name))]
 
 
-def data_among(places: Iterable[tuple[Location, bool]]) -> str:
+def _data_among(places: Iterable[tuple[Location, bool]]) -> str:
     """Names the first few data files among these files and folders. Empty if there are none."""
     waiting, found, folders = deque(places), list[str](), 0
     while waiting and len(found) <= _MOST_NAMED:
@@ -330,9 +330,9 @@ def data_among(places: Iterable[tuple[Location, bool]]) -> str:
     return ", ".join(found[:_MOST_NAMED]) + (" and more" if len(found) > _MOST_NAMED else "")
 
 
-def table_format(folder: Location, subfolders: Collection[str]) -> str | None:
+def _table_format(folder: Location, subfolders: Collection[str]) -> str | None:
     if DELTA_LOG in subfolders:
-        return DELTA
+        return _DELTA
     if ".hoodie" in subfolders:
         return "Hudi"
     if "metadata" in subfolders:
@@ -342,21 +342,21 @@ def table_format(folder: Location, subfolders: Collection[str]) -> str | None:
     return None
 
 
-def table_above(place: Location) -> tuple[Location, str] | None:
+def _table_above(place: Location) -> tuple[Location, str] | None:
     """The nearest table that this file or folder lies in, and its format."""
     path, name = posixpath.split(place.path.rstrip("/"))
     while path.strip("/"):
         folder = replace(place, path=path)
         marks = [DELTA_LOG, ".hoodie", *(["metadata"] if name == "data" else [])]
         with suppress(PermissionError):  # Credentials often reach no higher than the source.
-            if found := table_format(folder, [mark for mark in marks if kind_of(folder / mark) == "directory"]):
+            if found := _table_format(folder, [mark for mark in marks if kind_of(folder / mark) == "directory"]):
                 return folder, found
         path, name = posixpath.split(path)
     return None
 
 
-def require_delta(folder: Location, found: str) -> None:
-    if found != DELTA:
+def _require_delta(folder: Location, found: str) -> None:
+    if found != _DELTA:
         raise InputError(
             f"{folder} is a table in the {found} format. Its files, read as they lie, would bring back deleted "
             f"rows. {USE_A_QUERY}."

@@ -28,7 +28,7 @@ _RESULT = re.compile(rb"<(?:\w+:)?(?:v|is)\b[^>]*>([^<]*)")
 _PLACE = re.compile(rb"""\br=["']([A-Z]+)(\d+)""")
 
 
-def cell_text(value: object) -> str:
+def _cell_text(value: object) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, bool):
@@ -42,7 +42,7 @@ def cell_text(value: object) -> str:
     return value.isoformat(" ") if isinstance(value, datetime) else str(value)
 
 
-def repack(workbook: Path) -> Path:
+def _repack(workbook: Path) -> Path:
     """A plain archive of the same parts, with the formulas marked. calamine refuses headers that others accept."""
     plain = workbook.with_name("plain")
     with zipfile.ZipFile(workbook) as given, zipfile.ZipFile(plain, "w") as target:
@@ -119,7 +119,7 @@ def _open(workbook: Path) -> Any:
     with workbook.open("rb") as stream:  # An old .xls may have an archive inside it.
         is_archive = stream.read(4) != b"\xd0\xcf\x11\xe0" and zipfile.is_zipfile(stream)
     try:
-        return CalamineWorkbook.from_path(repack(workbook) if is_archive else workbook)
+        return CalamineWorkbook.from_path(_repack(workbook) if is_archive else workbook)
     except CalamineError:
         for suffix in (".xlsx", ".xls", ".ods"):  # Only a format's own reader says that it needs a password.
             workbook.with_suffix(suffix).symlink_to(workbook)
@@ -155,7 +155,7 @@ def unpack(workbook: Path, sheet: str | None, most_cells: int, most_bytes: int) 
                 if row.count("") < len(row):
                     files[name] = str(path)
                     most_bytes -= lines.write(
-                        json.dumps([number, list(map(cell_text, row))], ensure_ascii=False) + "\n"
+                        json.dumps([number, list(map(_cell_text, row))], ensure_ascii=False) + "\n"
                     )
                     if most_bytes < 0:
                         raise MemoryError

@@ -45,30 +45,30 @@ _REASONS = {
 }
 
 
-class Int96Unit(Flag):
+class _Int96Unit(Flag):
     FAR_DATES = auto()
     NANOSECONDS = auto()
 
 
-class Int96Column(NamedTuple):
+class _Int96Column(NamedTuple):
     in_nanos: pa.DataType
     in_micros: pa.DataType
-    need: Int96Unit
+    need: _Int96Unit
 
 
-Int96Columns = dict[str, Int96Column]
-Needs = dict[str, Int96Unit]
+_Int96Columns = dict[str, _Int96Column]
+_Needs = dict[str, _Int96Unit]
 
 
-def int96_names(parquet: pq.ParquetFile) -> list[str]:
+def _int96_names(parquet: pq.ParquetFile) -> list[str]:
     """The columns that hold any, at whatever depth."""
     paths = zip(parquet.reader.column_paths, parquet.schema, strict=True)
     return list(dict.fromkeys(path[0] for path, leaf in paths if leaf.physical_type == "INT96"))
 
 
-def survey(files: list[pq.ParquetFile], names: list[str], origin: str) -> Int96Columns:
+def _survey(files: list[pq.ParquetFile], names: list[str], origin: str) -> _Int96Columns:
     """From one file, opened in nanoseconds, microseconds and milliseconds."""
-    needs = dict.fromkeys(names, Int96Unit(0))
+    needs = dict.fromkeys(names, _Int96Unit(0))
     pieces = (file.iter_batches(1_000, columns=names, use_threads=False) for file in files)
     for batches in zip(*pieces, strict=True):
         for name in names:
@@ -82,21 +82,21 @@ def survey(files: list[pq.ParquetFile], names: list[str], origin: str) -> Int96C
                     )
                 needs[name] |= _need(nanos, micros)
     schemas = files[0].schema_arrow, files[1].schema_arrow
-    return {name: Int96Column(schemas[0].field(name).type, schemas[1].field(name).type, needs[name]) for name in names}
+    return {name: _Int96Column(schemas[0].field(name).type, schemas[1].field(name).type, needs[name]) for name in names}
 
 
-def joint_needs(files: Iterable[Int96Columns]) -> Needs:
-    needs: Needs = defaultdict(lambda: Int96Unit(0))
+def _joint_needs(files: Iterable[_Int96Columns]) -> _Needs:
+    needs: _Needs = defaultdict(lambda: _Int96Unit(0))
     for columns in files:
         for name, column in columns.items():
             needs[name] |= column.need
     return needs
 
 
-def holding_type(name: str, column: Int96Column, need: Int96Unit, origin: str) -> pa.DataType:
-    if Int96Unit.FAR_DATES not in need:
+def _holding_type(name: str, column: _Int96Column, need: _Int96Unit, origin: str) -> pa.DataType:
+    if _Int96Unit.FAR_DATES not in need:
         return column.in_nanos
-    if Int96Unit.NANOSECONDS not in need:
+    if _Int96Unit.NANOSECONDS not in need:
         return column.in_micros
     if pa.types.is_timestamp(column.in_nanos):
         return pa.string()
@@ -106,7 +106,7 @@ def holding_type(name: str, column: Int96Column, need: Int96Unit, origin: str) -
     )
 
 
-def with_far_dates(nanos: pa.RecordBatch, micros: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+def _with_far_dates(nanos: pa.RecordBatch, micros: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """The first batch, with the columns that the second holds better."""
     columns = dict(zip(schema.names, nanos.columns, strict=True))
     for name in micros.schema.names:
@@ -133,10 +133,10 @@ def _is_fine(nanos: pa.Array, micros: pa.Array) -> pa.Array:
     return pc.not_equal(_rest(nanos, micros), 0)
 
 
-def _need(nanos: pa.Array, micros: pa.Array) -> Int96Unit:
+def _need(nanos: pa.Array, micros: pa.Array) -> _Int96Unit:
     far = any(abs(end or 0) > _NEAR_MICROS for end in pc.min_max(micros.view(pa.int64())).as_py().values())
     fine = pc.any(_is_fine(nanos, micros)).as_py()
-    return (Int96Unit.FAR_DATES if far else Int96Unit(0)) | (Int96Unit.NANOSECONDS if fine else Int96Unit(0))
+    return (_Int96Unit.FAR_DATES if far else _Int96Unit(0)) | (_Int96Unit.NANOSECONDS if fine else _Int96Unit(0))
 
 
 def _rest(nanos: pa.Array, micros: pa.Array) -> pa.Array:
@@ -147,13 +147,13 @@ def _rest(nanos: pa.Array, micros: pa.Array) -> pa.Array:
 class _Footer(NamedTuple):
     schema: pa.Schema
     rows: int
-    int96: Int96Columns
+    int96: _Int96Columns
 
 
 def open_parquets(files: Sequence[Location], scratch: Path) -> list[Readable | None]:
     """Together, since one far date decides how that column is read in all of them."""
     footers = [_footer(file, scratch) for file in files]
-    needs = joint_needs(footer.int96 for footer in footers if footer)
+    needs = _joint_needs(footer.int96 for footer in footers if footer)
     return [footer and _readable(file, scratch, footer, needs) for file, footer in zip(files, footers, strict=True)]
 
 
@@ -163,20 +163,20 @@ def _footer(file: Location, scratch: Path) -> _Footer | None:
             return None
     with _opened(file, scratch) as parquet:
         schema, rows = parquet.schema_arrow, _rows(parquet)
-        names = int96_names(parquet)
+        names = _int96_names(parquet)
     if len(set(schema.names)) < len(schema):
         raise InputError(f"{file} has several columns of the same name. Rename all but one.")
     if not names:
         return _Footer(schema, rows, {})
     with ExitStack() as stack:
         readers = [stack.enter_context(_opened(file, scratch, unit)) for unit in ("ns", "us", "ms")]
-        return _Footer(schema, rows, survey(readers, names, str(file)))
+        return _Footer(schema, rows, _survey(readers, names, str(file)))
 
 
-def _readable(file: Location, scratch: Path, footer: _Footer, needs: Needs) -> Readable:
+def _readable(file: Location, scratch: Path, footer: _Footer, needs: _Needs) -> Readable:
     schema = footer.schema
     for name, column in footer.int96.items():
-        type_ = holding_type(name, column, needs[name], str(file))
+        type_ = _holding_type(name, column, needs[name], str(file))
         schema = schema.set(schema.get_field_index(name), schema.field(name).with_type(type_))
     return Readable(schema, partial(_read, file, scratch, footer, schema))
 
@@ -239,7 +239,7 @@ def _read(file: Location, scratch: Path, footer: _Footer, schema: pa.Schema) -> 
         pieces = parquet.iter_batches(batch_size=1, use_threads=False)
         if far:
             in_micros = readers[1].iter_batches(batch_size=1, columns=far, use_threads=False)
-            pieces = (with_far_dates(*both, schema) for both in zip(pieces, in_micros, strict=True))
+            pieces = (_with_far_dates(*both, schema) for both in zip(pieces, in_micros, strict=True))
         held: list[pa.RecordBatch] = []
         count = size = total = 0
         for piece in pieces:

@@ -1,4 +1,4 @@
-"""For each database: a cursor that streams a query's rows, and their values as Arrow columns."""
+"""A driver's values as Arrow columns, and for each database a cursor that streams them and the types it declares."""
 
 from __future__ import annotations
 
@@ -35,14 +35,14 @@ class DriverType(NamedTuple):
 
 
 UNKNOWN = DriverType(pa.string(), binding=False)
-ANY_DECIMAL = DriverType(pa.decimal128(38, 9), binding=False)
+_ANY_DECIMAL = DriverType(pa.decimal128(38, 9), binding=False)
 JSON = DriverType(pa.json_(), lambda value: value if isinstance(value, str) else as_text(value))
 UUIDS = DriverType(pa.uuid(), lambda value: bytes.fromhex(str(value).replace("-", "")))
 
 
-def decimal_kind(precision: int | None, scale: int | None) -> DriverType:
+def _decimal_kind(precision: int | None, scale: int | None) -> DriverType:
     if precision is None or scale is None or not 0 <= scale <= precision <= 76 or not precision:
-        return ANY_DECIMAL
+        return _ANY_DECIMAL
     return DriverType((pa.decimal128 if precision <= 38 else pa.decimal256)(precision, scale))
 
 
@@ -55,7 +55,7 @@ def list_kind(item: DriverType) -> DriverType:
     return DriverType(pa.list_(item.type), parse if item.parse else None, item.binding)
 
 
-def struct_kind(fields: Mapping[str, DriverType]) -> DriverType:
+def _struct_kind(fields: Mapping[str, DriverType]) -> DriverType:
     def parse(value: Mapping[str, Any]) -> dict[str, Any]:
         return {name: _parsed([value[name]], kind)[0] for name, kind in fields.items()}
 
@@ -162,14 +162,14 @@ def _widest(type_: pa.DataType) -> pa.DataType:
 
 
 # The cursor, and the kind of a column from its entry in the cursor's description.
-Started = tuple[Any, Callable[[Sequence[Any]], DriverType]]
+_Started = tuple[Any, Callable[[Sequence[Any]], DriverType]]
 
 _BOOL, _INT, _FLOAT = DriverType(pa.bool_()), DriverType(pa.int64()), DriverType(pa.float64())
 _TEXT, _BYTES = DriverType(pa.string()), DriverType(pa.binary())
 _DATE, _TIME, _LOCAL = DriverType(pa.date32()), DriverType(pa.time64("us")), DriverType(pa.timestamp("us"))
 
 
-def start_query(dialect: str, connection: Any, sql: str, parameters: Any) -> Started | pa.RecordBatchReader:
+def start_query(dialect: str, connection: Any, sql: str, parameters: Any) -> _Started | pa.RecordBatchReader:
     """Before another query on the connection, read this one to its end and close its cursor."""
     return _STARTERS.get(dialect, _any_database)(connection, sql, parameters)
 
@@ -188,7 +188,7 @@ def _driver(connection: Any) -> str:
     return type(connection).__module__.partition(".")[0]
 
 
-def _any_database(connection: Any, sql: str, parameters: Any) -> Started:
+def _any_database(connection: Any, sql: str, parameters: Any) -> _Started:
     def kind_of(column: Sequence[Any]) -> DriverType:
         # ODBC drivers give a Python class as the type.
         known = {bool: _BOOL, int: _INT, float: _FLOAT, bytes: _BYTES, date: _DATE, datetime: _LOCAL}
@@ -218,7 +218,7 @@ _POSTGRES_LOADED = {
     (701, 1022): _FLOAT,
     (1083, 1183): _TIME,
     (1186, 1187): DriverType(pa.duration("us")),
-    (1700, 1231): ANY_DECIMAL,
+    (1700, 1231): _ANY_DECIMAL,
 }
 _POSTGRES_AS_TEXT = {
     (25, 1009): _TEXT,
@@ -241,7 +241,7 @@ _HAS_TUPLE_FRACTION = 8_04_00  # Redshift says that it is Postgres 8.0
 _TIMETZ_AND_RANGES = (1266, 3904, 3906, 3908, 3910, 3912, 3926)
 
 
-def _postgres(connection: Any, sql: str, parameters: Any) -> Started:
+def _postgres(connection: Any, sql: str, parameters: Any) -> _Started:
     _executed(connection.cursor(), "SET LOCAL DateStyle TO ISO")
     if connection.info.server_version >= _HAS_TUPLE_FRACTION:
         _executed(connection.cursor(), "SET LOCAL cursor_tuple_fraction TO 1")
@@ -257,14 +257,14 @@ def _postgres(connection: Any, sql: str, parameters: Any) -> Started:
         driver.extensions.register_type(driver.extensions.new_array_type(arrays, "TEXTS", text), cursor)
 
     def kind_of(column: Sequence[Any]) -> DriverType:
-        return decimal_kind(column[4], column[5]) if column[1] == _NUMERIC_OID else _POSTGRES.get(column[1], UNKNOWN)
+        return _decimal_kind(column[4], column[5]) if column[1] == _NUMERIC_OID else _POSTGRES.get(column[1], UNKNOWN)
 
     return _executed(cursor, sql, parameters), kind_of
 
 
 _MYSQL = {
     **dict.fromkeys((1, 2, 3, 8, 9, 13), _INT),
-    **dict.fromkeys((0, 246), ANY_DECIMAL),
+    **dict.fromkeys((0, 246), _ANY_DECIMAL),
     **dict.fromkeys((4, 5), _FLOAT),
     7: DriverType(ZONED),
     10: _DATE,
@@ -276,7 +276,7 @@ _MYSQL = {
 _BINARY_CHARSET, _FIRST_STRING_TYPE = 63, 249
 
 
-def _mysql(connection: Any, sql: str, parameters: Any) -> Started:
+def _mysql(connection: Any, sql: str, parameters: Any) -> _Started:
     # A TIMESTAMP arrives in the session's zone, with nothing to say which that is.
     _executed(connection.cursor(), "SET time_zone = '+00:00', net_write_timeout = 600").close()
     driver = _driver(connection)
@@ -296,10 +296,10 @@ _SNOWFLAKE = {1: _FLOAT, 2: _TEXT, 3: _DATE, 4: _LOCAL, 8: _LOCAL, 11: _BYTES, 1
 _SNOWFLAKE |= dict.fromkeys((6, 7), DriverType(ZONED)) | dict.fromkeys((5, 9, 10), JSON)
 
 
-def _snowflake(connection: Any, sql: str, parameters: Any) -> Started:
+def _snowflake(connection: Any, sql: str, parameters: Any) -> _Started:
     def kind_of(column: Sequence[Any]) -> DriverType:
         if column[1] == 0:
-            return decimal_kind(column[4], column[5]) if column[5] else _INT
+            return _decimal_kind(column[4], column[5]) if column[5] else _INT
         return _SNOWFLAKE.get(column[1], UNKNOWN)
 
     return _executed(connection.cursor(), sql, parameters), kind_of
@@ -308,7 +308,7 @@ def _snowflake(connection: Any, sql: str, parameters: Any) -> Started:
 _AFFINITIES = {"INT": _INT, "CHAR|CLOB|TEXT": _TEXT, "BLOB": _BYTES, "REAL|FLOA|DOUB|NUM|DEC": _FLOAT}
 
 
-def _sqlite(connection: Any, sql: str, parameters: Any) -> Started:
+def _sqlite(connection: Any, sql: str, parameters: Any) -> _Started:
     sql, view = with_dollar_names(sql, parameters), _new_name()
     try:
         # Only a view tells the declared types of a query's columns.
@@ -338,19 +338,19 @@ _BIGQUERY = {
     "TIME": _TIME,
     "DATETIME": _LOCAL,
     "TIMESTAMP": DriverType(ZONED),
-    "NUMERIC": decimal_kind(38, 9),
-    "BIGNUMERIC": decimal_kind(76, 38),
+    "NUMERIC": _decimal_kind(38, 9),
+    "BIGNUMERIC": _decimal_kind(76, 38),
     # The client parses JSON, and then cannot make Arrow of it. So its rows are read, and not its batches.
     "JSON": DriverType(JSON.type, lambda value: json.dumps(value, ensure_ascii=False)),
 }
 
 
-def _bigquery(connection: Any, sql: str, parameters: Any) -> Started:
+def _bigquery(connection: Any, sql: str, parameters: Any) -> _Started:
     from google.cloud.bigquery import QueryJobConfig  # type: ignore[import-not-found,import-untyped,unused-ignore]
 
     def field_kind(field: Any) -> DriverType:
         if field.field_type in ("RECORD", "STRUCT"):
-            kind = struct_kind({inner.name: field_kind(inner) for inner in field.fields})
+            kind = _struct_kind({inner.name: field_kind(inner) for inner in field.fields})
         elif field.field_type in _BIGQUERY:
             kind = _BIGQUERY[field.field_type]
         else:
@@ -385,7 +385,7 @@ def _databricks(connection: Any, sql: str, parameters: Any) -> pa.RecordBatchRea
     return pa.RecordBatchReader.from_batches(schema, batches(first))
 
 
-_STARTERS: dict[str, Callable[[Any, str, Any], Started | pa.RecordBatchReader]] = {
+_STARTERS: dict[str, Callable[[Any, str, Any], _Started | pa.RecordBatchReader]] = {
     "postgresql": _postgres,
     "mysql": _mysql,
     "snowflake": _snowflake,

@@ -106,7 +106,7 @@ class _Session:
         found: set[Any] = set()
         seen, texts = set(), [(self.sql, home)]
         for text, place in texts:
-            for name in names_in(text, self.database.dialect):
+            for name in _names_in(text, self.database.dialect):
                 full = (*place[: max(len(place) + 1 - len(name.parts), 0)], *name.parts)
                 if (name, full) not in seen and len(full) == len(home) + 1:
                     seen.add((name, full))
@@ -277,7 +277,7 @@ class _Level:
     defining: str = ""  # a CTE hides a table only after its own body
 
 
-def names_in(sql: str, dialect: str) -> Iterator[Name]:
+def _names_in(sql: str, dialect: str) -> Iterator[Name]:
     """Leaves out columns, aliases and CTEs."""
     skipped, part = _LEXICONS[dialect]
     pattern = rf"{skipped}|/\*.*?\*/|((?:{part})(?:\s*\.\.?\s*(?:{part}))*|\S)"
