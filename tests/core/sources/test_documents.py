@@ -33,7 +33,8 @@ def test_each_file_is_a_row(put, read, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "advice"), [(PDF, "file_columns"), (b"SECRET\xe9", "encoding"), (b"\xff\xfea\0", "encoding")]
+    ("content", "advice"),
+    [(PDF, "file_columns"), *((text, "encoding") for text in (b"SECRET\xe9", b"a\0", b"\xff\xfea\0"))],
 )
 def test_a_file_without_text_fails_its_row_if_the_prompt_needs_text(put, opened, content, advice):
     put("d/a", content)

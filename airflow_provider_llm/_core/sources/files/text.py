@@ -124,6 +124,8 @@ def _text(file: Location, encoding: str) -> str:
                 raise _NoText(f"the file is a {kind.upper()}, not text. {_ATTACH}")
             stream.seek(0)
             for piece in iter(partial(text.read, _BLOCK), ""):
+                if "\0" in piece:  # valid in most encodings, and in no document
+                    raise UnicodeError
                 pieces.append(piece)
                 size += len(piece.encode())
                 if size > _MOST_BYTES:
