@@ -61,8 +61,8 @@ def a_large_store(stored: int = 10_000_000, rows: int = 1_000, repeats: int = 3)
 
 
 def _add_answers(work_dir: Path, count: int) -> None:
-    """Copies of a stored answer under random keys, in the form in which this version keeps them."""
-    [first] = list(work_dir.glob("store/*/*/answers-*.parquet")) or work_dir.glob("answers/*/*/*.parquet")
+    """Copies of a stored answer under random keys."""
+    [first] = work_dir.glob("store/*/*/answers-*.parquet")
     sample = pq.read_table(first)
 
     def copies(rows: int) -> Iterator[pa.Table]:
@@ -70,11 +70,6 @@ def _add_answers(work_dir: Path, count: int) -> None:
         for _ in range(count // rows):
             keys = pa.Array.from_buffers(pa.binary(16), rows, [None, pa.py_buffer(os.urandom(16 * rows))])
             yield block.set_column(0, "key", keys)
-
-    if first.is_relative_to(work_dir / "answers"):  # format version 1 has a file for each job
-        for number, answers in enumerate(copies(50_000)):
-            pq.write_table(answers, first.with_name(f"{number}{first.name}"), row_group_size=10_000)
-        return
 
     from airflow_provider_llm._core.cache.store import Cache, NewRows
     from airflow_provider_llm._core.storage.locations import Location

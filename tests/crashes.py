@@ -35,7 +35,7 @@ class Crasher:
         backend = type(open_backend(EnvironmentAccess(), Target.parse(model, None, None), Generation()))
         for owner, names in (
             (Location, ("write", "create", "upload", "delete")),
-            (backend, ("stage", "create", "find", "get", "cancel", "results", "tidy")),
+            (backend, ("stage", "create", "find", "get", "cancel", "results", "clean_up")),
         ):
             for name in names:
                 monkeypatch.setattr(owner, name, self._mortal(getattr(owner, name)))

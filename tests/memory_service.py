@@ -227,7 +227,7 @@ class MemoryBackend(BatchBackend):
         with self.service.serving("download"):
             return map(copy.copy, self.service.files.get(job.id, []))
 
-    def tidy(self, submission, staged, job_id):
+    def clean_up(self, submission, staged, job_id):
         with self.service.serving("delete"):
             for name in (staged, job_id):
                 self.service.files.pop(name, None)

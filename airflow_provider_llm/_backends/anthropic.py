@@ -147,7 +147,7 @@ class Anthropic(VendorApi):
     def results(self, job: Job) -> Iterator[Result]:
         return self.result_lines(f"the results of {job.id}", partial(self._download, job.id), messages.parse_line)
 
-    def tidy(self, submission: Submission, staged: str, job_id: str | None) -> None:
+    def clean_up(self, submission: Submission, staged: str, job_id: str | None) -> None:
         if job_id:
             with unless_gone(), self.translated():
                 self.client.messages.batches.delete(job_id)

@@ -159,7 +159,7 @@ class Gemini(VendorApi):
         lines = msgspec.json.Encoder().encode_lines(inline.get("inlinedResponses", []))
         return read_results(io.BytesIO(lines), f"the results of {job.id}", gemini.parse_line)
 
-    def tidy(self, submission: Submission, staged: str, job_id: str | None) -> None:
+    def clean_up(self, submission: Submission, staged: str, job_id: str | None) -> None:
         try_all(partial(self._delete, staged), partial(self._delete_results, job_id))
 
     def read_prepared(self, line: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:

@@ -154,7 +154,7 @@ class OpenAI(VendorApi):
         for file_id in _result_files(job):
             yield from self.result_lines(file_id, partial(self._download, file_id), openai_lines.parse_line)
 
-    def tidy(self, submission: Submission, staged: str, job_id: str | None) -> None:
+    def clean_up(self, submission: Submission, staged: str, job_id: str | None) -> None:
         try_all(partial(self._delete, staged), partial(self._delete_results, job_id))
 
     def read_prepared(self, line: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:

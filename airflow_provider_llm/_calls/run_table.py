@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import wraps
-from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import pyarrow as pa
@@ -24,6 +23,7 @@ from airflow_provider_llm._core.job import execute
 from airflow_provider_llm._core.sources import match_column
 from airflow_provider_llm._core.sources.chunks import CHUNK
 from airflow_provider_llm._core.storage.scratch import Scratch
+from airflow_provider_llm._core.storage.tables import ArrowFile
 from airflow_provider_llm._core.storage.values import leaves, text_values
 
 P = ParamSpec("P")
@@ -82,7 +82,7 @@ class TableResult:
         self.receipt: dict[str, Any] = {}
         scratch = Scratch()
         self._folder = scratch.path
-        self._chunks: list[Path] = []
+        self._chunks = ArrowFile.create(self._folder, compression="lz4")
         self._schema: pa.Schema | None = None
         self._index: Any = None
         self._keys: Any = None
@@ -150,20 +150,12 @@ class TableResult:
 
     def _add(self, table: pa.Table) -> None:
         self._schema = table.schema
-        self._chunks.append(self._folder / str(len(self._chunks)))
-        options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-        with pa.ipc.new_stream(str(self._chunks[-1]), table.schema, options=options) as writer:
-            writer.write_table(table)
+        self._chunks.append(table)
 
     def _reader(self) -> pa.RecordBatchReader:
         if self._schema is None:
             raise LLMError("An estimate has no table. Its figures are in receipt.")
-        return pa.RecordBatchReader.from_batches(self._schema, self._batches())
-
-    def _batches(self) -> Iterator[pa.RecordBatch]:
-        for chunk in self._chunks:
-            with pa.OSFile(str(chunk)) as file:
-                yield from pa.ipc.open_stream(file)
+        return pa.RecordBatchReader.from_batches(self._schema, self._chunks.batches())
 
 
 def _pandas_holds(column: pa.ChunkedArray) -> bool:

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
@@ -75,9 +74,6 @@ class CallRuntime(Runtime):
 
     def backends_for(self, conn_id: str | None) -> Backends:
         return self.backends if conn_id == self._job.settings.target.conn_id else backends(call_access(conn_id))
-
-
-EvaluationCallRuntime = partial(CallRuntime, command="evaluate")
 
 
 @contextmanager

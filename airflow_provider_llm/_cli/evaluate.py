@@ -21,14 +21,14 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from airflow_provider_llm._calls.runtime import EvaluationCallRuntime
+    from airflow_provider_llm._calls.runtime import CallRuntime
     from airflow_provider_llm._core.contract.evaluation import EvaluationJob
     from airflow_provider_llm._core.evaluation import program
 
     job = EvaluationJob.of(EvaluationCallArguments, with_defaults(EvaluationCallArguments, vars(arguments)))
     console = plain_console(stderr=True)
     with command_access(arguments.conn_id, console) as access:
-        outcome = program.execute(job, EvaluationCallRuntime(job.shared, access, console))
+        outcome = program.execute(job, CallRuntime(job.shared, access, console, "evaluate"))
     lines = map(printable, program.in_words(outcome.summary).splitlines())
     print(json.dumps(outcome.summary, indent=2) if arguments.json else "\n".join(lines))
     if outcome.error:

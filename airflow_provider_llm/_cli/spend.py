@@ -13,7 +13,7 @@ from typing import Any
 from airflow_provider_llm._cli.flags import place
 from airflow_provider_llm._cli.terminal import aligned, printable
 from airflow_provider_llm._core.contract.errors import LLMError
-from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.contract.words import counted, dollars
 
 _HEADINGS = {"dag_id": "DAG", "task_id": "Task", "model": "Model", "day": "Day (UTC)"}
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -63,7 +63,6 @@ def _csv_cell(value: object) -> object:
 
 
 def _table(report: dict[str, Any]) -> str:
-    from airflow_provider_llm._core.contract.prices import dollars
 
     def amount(known: float | None, unpriced: int) -> str:
         return "unknown" if known is None else dollars(known) + (" + unknown" if unpriced else "")

@@ -6,9 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from airflow_provider_llm._cli.terminal import printable
-from airflow_provider_llm._core.contract.prices import cost_in_words, dollars
-from airflow_provider_llm._core.job.receipt import cache_use
-from airflow_provider_llm._core.status.account import prediction_in_words
+from airflow_provider_llm._core.contract.words import cost_in_words, dollars
+from airflow_provider_llm._core.status.account import cache_use, prediction_in_words
 
 _TABLE_COUNTS = {
     **{name: name for name in ("unchanged", "added", "rewritten", "deleted")},

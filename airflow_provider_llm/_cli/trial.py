@@ -34,16 +34,16 @@ from airflow_provider_llm._core.contract.arguments import CallArguments
 from airflow_provider_llm._core.contract.backend import Access, Backend, Backends, BatchBackend, Connection, Submission
 from airflow_provider_llm._core.contract.declarations import with_defaults
 from airflow_provider_llm._core.contract.errors import InputError, Interrupted, LLMError, NoBatch, TransientError
-from airflow_provider_llm._core.contract.prices import dollars, total
+from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.requests import Request, digest
 from airflow_provider_llm._core.contract.settings import Generation, Target
 from airflow_provider_llm._core.contract.spec import TableSpec
-from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.job import execute
 from airflow_provider_llm._core.job.estimate import estimate
 from airflow_provider_llm._core.job.inputs import settings_of
 from airflow_provider_llm._core.ledger.state import State
-from airflow_provider_llm._core.planning.plan import Plan, request_id
+from airflow_provider_llm._core.planning.plan import request_id
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.status.account import Figures, account
@@ -53,7 +53,7 @@ from airflow_provider_llm._formats import schemas
 
 _FEWEST_ROWS = 3
 _CODE = re.compile(r"\bK\d{5,}\b")
-_NOTED = ("send", "stage", "create", "find", "get", "results", "tidy")
+_NOTED = ("send", "stage", "create", "find", "get", "results", "clean_up")
 _SECRET_NAME = re.compile(r"key|secret|token|passw|passphrase|credential|auth|header|cookie", re.IGNORECASE)
 _SHORTEST_SECRET = 8  # of those that only their name gives away
 _MASKS = (
@@ -343,14 +343,6 @@ class Notebook:
         return self.folder / "findings" / f"{_slug(check)}.json"
 
 
-class _TrialRuntime(CallRuntime):
-    repeats = False
-    task: TaskRun
-
-    def task_run(self, plan: Plan | None) -> TaskRun:
-        return self.task
-
-
 class LegRun:
     def __init__(
         self, leg: Leg, given: Mapping[str, Any], access: Access, notebook: Notebook, exchanges: _Exchanges
@@ -359,14 +351,14 @@ class LegRun:
         self.finding = notebook.read(leg.name)
         self._notebook, self._exchanges = notebook, exchanges
         self._job = TableSpec.of(with_defaults(CallArguments, {**given, **leg.arguments}))
-        self._runtime = _TrialRuntime(self._job, access, Console(quiet=True))
-        self._runtime.task = TaskRun(dag_id="airflow-llm", task_id="trial", run_id=_slug(leg.name))
+        self._task = TaskRun(dag_id="airflow-llm", task_id="trial", run_id=_slug(leg.name))
+        self._runtime = CallRuntime(self._job, access, Console(quiet=True), task=self._task)
         self._runtime.work_dir, self._runtime.backends = notebook.folder, Backends(self._open)
         self._run: Run | None = None
 
     @property
     def state(self) -> State:
-        return Workspace(self._runtime.work_dir, self._runtime.task, self._runtime.backends).state
+        return Workspace(self._runtime.work_dir, self._task, self._runtime.backends).state
 
     def quote(self) -> Quote:
         """Sends nothing. A leg that cannot be sent gets its finding here."""
@@ -435,14 +427,14 @@ class LegRun:
         backend = open_backend(self._runtime.access, target, generation)
         self._exchanges.watch(backend, self.leg.name)
         if isinstance(backend, BatchBackend):
-            tidy = backend.tidy
+            clean_up = backend.clean_up
 
             def look_first(submission: Submission, staged: str, job_id: str | None) -> None:
                 if job_id:  # some services show whose a job is only between its end and its deletion
                     self._find_again(backend, submission, job_id, True)
-                tidy(submission, staged, job_id)
+                clean_up(submission, staged, job_id)
 
-            backend.tidy = look_first  # type: ignore[method-assign]
+            backend.clean_up = look_first  # type: ignore[method-assign]
         return backend
 
     def _find_again(self, backend: BatchBackend, submission: Submission, job_id: str, last_chance: bool) -> None:

@@ -8,7 +8,6 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-import filetype
 import msgspec
 
 from airflow_provider_llm._core.contract.errors import InputError, RowError, TransientError
@@ -17,6 +16,7 @@ from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Generation
 from airflow_provider_llm._core.output.folder import FileAnswer
 from airflow_provider_llm._core.parsing.types import AnswerType, VectorAnswer
+from airflow_provider_llm._core.storage.locations import UNKNOWN_FILE, file_type
 from airflow_provider_llm._formats import huggingface_answers as answers
 from airflow_provider_llm._formats import huggingface_checks as checks
 from airflow_provider_llm._formats import replies
@@ -192,7 +192,7 @@ class HubBodies:
         if self.task.body is HubBody.TENSOR:
             checks.tensor_size(inputs, parameters["shape"], parameters["dtype"])
         if isinstance(inputs, bytes) and not parameters:
-            return Payload(inputs, filetype.guess_mime(inputs) or "application/octet-stream")
+            return Payload(inputs, file_type(inputs).media_type)
         # TEI and the router take the parameters of feature-extraction beside the inputs.
         beside = (self.task.batches and not self._community) or (tei and self._name == "text-classification")
         if beside or tei:
@@ -242,7 +242,7 @@ class HubBodies:
 
     def parse(self, content: bytes, media_type: str, rows: int) -> list[Result]:
         if isinstance(self._answer, FileAnswer) and (
-            media_type.startswith(("image/", "audio/")) or (content and filetype.guess(content))
+            media_type.startswith(("image/", "audio/")) or file_type(content) != UNKNOWN_FILE
         ):
             return [Result(status="ok", body=content)]
         reply = msgspec.json.decode(content)

@@ -97,7 +97,7 @@ def read_result_file(file: Location, service: str) -> Iterator[Result]:
         raise InputError(f"Unknown service {service!r}. Result files can be read for: {', '.join(LINE_PARSERS)}.")
 
     def results() -> Iterator[Result]:
-        with file.open_lines() as stream:
+        with file.open_unpacked() as stream:
             yield from read_results(stream, str(file), partial(_parse, parse_line))
 
     return results()

@@ -50,7 +50,7 @@ class TearingDown(Steps):
             self.progress = self.progress.changed(looked=True)
             return ResourceWait(why="nothing is running, but a create that was cut off may yet appear")
         if not self._deactivate:
-            self._tidy_catalogue()
+            self._clean_up_catalogue()
         verb = "deactivated" if self._deactivate else "deleted"
         log.info(f"This run has nothing running. Now {verb}: {', '.join(self.progress.handled) or 'nothing'}.")
         return {"format_version": 1, verb: list(self.progress.handled)}
@@ -100,7 +100,7 @@ class TearingDown(Steps):
         except NotFound:
             return False
 
-    def _tidy_catalogue(self) -> None:
+    def _clean_up_catalogue(self) -> None:
         """Entries cost next to nothing, so one that stays is only worth a warning. Buckets are never touched."""
         for kind in ("model_group", "model"):
             try:

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from sqlalchemy import select
 
 from airflow_provider_llm._airflow.access import AirflowAccess
-from airflow_provider_llm._airflow.oci_notes import DEPLOYMENT_XCOM, SHAPE_XCOM, DeploymentNote, ShapeNote
+from airflow_provider_llm._airflow.reporting import DEPLOYMENT_XCOM, SHAPE_XCOM, DeploymentNote, ShapeNote
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._oci.client import DataScience, NotFound
 from airflow_provider_llm._oci.lifecycle import state_of

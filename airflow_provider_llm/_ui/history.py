@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationError
 
-from airflow_provider_llm._core.contract.prices import dollars, total
+from airflow_provider_llm._core.contract.prices import total
+from airflow_provider_llm._core.contract.words import dollars
 from airflow_provider_llm._core.status.overview import Rows, rows_in
 from airflow_provider_llm._ui.database import Task
 from airflow_provider_llm._ui.records import Group, Readings, Records, group_by_run, key_of

@@ -23,8 +23,7 @@ from fastapi.responses import HTMLResponse
 from sqlalchemy import select
 
 from airflow_provider_llm._airflow.access import AirflowAccess
-from airflow_provider_llm._airflow.oci_notes import DEPLOYMENT_XCOM
-from airflow_provider_llm._airflow.reporting import EVALUATION_XCOM, RUN_XCOM
+from airflow_provider_llm._airflow.reporting import DEPLOYMENT_XCOM, EVALUATION_XCOM, RUN_XCOM
 from airflow_provider_llm._core.maintenance.inventory import RunFolder, run_folders
 from airflow_provider_llm._core.maintenance.spend import Line, archived, latest, report, run_lines
 from airflow_provider_llm._core.storage.locations import in_parallel

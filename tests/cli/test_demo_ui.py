@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from airflow_provider_llm._cli import demo_ui
+from airflow_provider_llm._cli import demo
 from airflow_provider_llm._cli.main import main
 from airflow_provider_llm._demo import services
 from airflow_provider_llm._demo.sandbox import sandbox_environment
@@ -17,7 +17,7 @@ from airflow_provider_llm.testing._server import Server
 
 
 def test_a_missing_extra_is_named_before_anything_is_made(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(demo_ui, "find_spec", lambda name: None)
+    monkeypatch.setattr(demo, "find_spec", lambda name: None)
     assert main(["demo", "--ui", "--home", str(tmp_path / "home")]) == 2
     assert "airflow-provider-llm[aws,testing]" in capsys.readouterr().err
     assert not (tmp_path / "home").exists()

@@ -41,12 +41,12 @@ def crash_at_every_step(bench, monkeypatch, work_dir):
 @one_vendor
 def test_a_crash_after_any_write_or_call_bills_each_request_once(bench, monkeypatch):
     kinds = crash_at_every_step(bench, monkeypatch, bench.work_dir)
-    assert kinds >= {"write", "create", "upload", "delete", "stage", "get", "results", "tidy"}
+    assert kinds >= {"write", "create", "upload", "delete", "stage", "get", "results", "clean_up"}
 
 
 def test_the_same_on_the_service_in_memory(memory, monkeypatch):
     kinds = crash_at_every_step(SmallJobs(memory.service, memory.folder, monkeypatch), monkeypatch, memory.work_dir)
-    assert kinds >= {"write", "create", "upload", "delete", "stage", "get", "results", "tidy"}
+    assert kinds >= {"write", "create", "upload", "delete", "stage", "get", "results", "clean_up"}
 
 
 @pytest.mark.slow

@@ -26,8 +26,8 @@ def test_a_failed_delete_is_raised_and_spares_no_other_file(bench, fault):
     s3_tries_twice = one.service == "bedrock" and fault == "server"
     bench.service.fail_next("delete", fault, times=1 + s3_tries_twice)
     with pytest.raises(LLMError):
-        one.backend.tidy(one.submission, one.staged, job_id)
+        one.backend.clean_up(one.submission, one.staged, job_id)
     assert len(bench.service.stored_files()) == 1
     for _ in range(2):
-        one.backend.tidy(one.submission, one.staged, job_id)
+        one.backend.clean_up(one.submission, one.staged, job_id)
         assert bench.service.stored_files() == []

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect
 
-from airflow_provider_llm._core.contract.prices import dollars
+from airflow_provider_llm._core.contract.words import dollars
 from airflow_provider_llm.testing import Reply
 from tests.end_to_end.scene import Scene
 from tests.end_to_end.site import HOSTILE, get, in_both_themes, write_tickets

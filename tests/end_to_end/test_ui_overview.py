@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from airflow_provider_llm import spend
-from airflow_provider_llm._core.contract.prices import dollars
+from airflow_provider_llm._core.contract.words import dollars
 from tests.end_to_end.scene import Scene
 from tests.end_to_end.site import PASSWORD, get, in_both_themes, page, site, write_tickets  # noqa: F401
 

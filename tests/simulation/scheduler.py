@@ -143,6 +143,9 @@ class SimulatedClock(Clock):
     def spawn(self, work):
         self._scheduler.spawn(self._process, work)
 
+    def monotonic(self):
+        return self._scheduler.now
+
     def mailbox(self):
         return Mailbox(self._scheduler)
 

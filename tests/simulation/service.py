@@ -101,8 +101,8 @@ class Backend(MemoryBackend):
     def results(self, job):
         return self._call(f"download {job.id}", super().results, job, risk="write")
 
-    def tidy(self, submission, staged, job_id):
-        return self._call(f"tidy {staged} {job_id}", super().tidy, submission, staged, job_id, risk="write")
+    def clean_up(self, submission, staged, job_id):
+        return self._call(f"clean_up {staged} {job_id}", super().clean_up, submission, staged, job_id, risk="write")
 
     def _call(self, label, method, *arguments, **how):
         def error(had_effect):

@@ -55,15 +55,16 @@ def compare(world, task, where):
         rows = [row for file in parts for row in pq.read_table(pa.BufferReader(file.read())).to_pylist()]
         ok, reused = sum(row["answer_status"] == "ok" for row in rows), sum(row["answer_reused"] for row in rows)
         assert (run.rows.ok, run.rows.failed, run.rows.reused) == (ok, len(rows) - ok, reused), where
-        assert run.money.tries[-1].usd == pytest.approx(sum(row["answer_cost_usd"] for row in rows)), where
+        assert run.tries[-1].usd == pytest.approx(sum(row["answer_cost_usd"] for row in rows)), where
         yield "output"
 
     lines, _ = run_lines(world.work_dir, folder)
-    assert run.money.usd == pytest.approx(sum(line.figures.cost_usd for line in lines)), where
-    assert run.money.usd == pytest.approx(sum(one.usd for one in run.money.tries)), where
+    usd = run.figures["run_cost_usd"]
+    assert usd == pytest.approx(sum(line.figures.cost_usd for line in lines)), where
+    assert usd == pytest.approx(sum(one.usd for one in run.tries)), where
     billed = sum(charge.usd for charge in world.service.charges if charge.trip.process.task is task)
     if not any(limit == LATE_CREATE for _, limit in world.excuses):
-        assert run.money.usd - 1e-9 <= billed <= run.money.usd + run.money.doubtful_usd + 1e-9, where
+        assert usd - 1e-9 <= billed <= usd + run.figures["doubtful_usd"] + 1e-9, where
         yield "bill"
 
     state, ledger = State(), Ledger(folder, lambda: 0.0)

@@ -81,7 +81,7 @@ def test_a_purge_whose_clock_is_ahead_keeps_what_is_young():
 @pytest.mark.parametrize("cleared_at", [50, 120], ids=["beside a new ledger", "in an empty folder"])
 def test_a_worker_that_slept_through_a_purge_adds_nothing_to_the_ledger(cleared_at):
     """Seed 50135 of release b5572c2."""
-    asleep = ("run0", "tidy", "stalls before", 90)
+    asleep = ("run0", "clean_up", "stalls before", 90)
     world, _ = play(
         [run(0, mode="batch", deadline=3)], asleep, deeds=[(35, lose_touch), (40, purge), (cleared_at, clear)]
     )

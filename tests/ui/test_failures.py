@@ -11,8 +11,8 @@ from airflow.providers.common.compat.sdk import AirflowException, AirflowFailExc
 from airflow_provider_llm import LLMBatchCreateOperator, LLMBatchSensor, LLMEvaluateOperator, spend
 from airflow_provider_llm._airflow import handle as stopping
 from airflow_provider_llm._airflow.handle import Handle
-from airflow_provider_llm._core.contract.prices import dollars
 from airflow_provider_llm._core.contract.results import Result
+from airflow_provider_llm._core.contract.words import dollars
 from airflow_provider_llm._core.output.sink import Sink
 from airflow_provider_llm._core.run import live_worker
 from airflow_provider_llm._ui import records

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 import pytest
 
-from airflow_provider_llm._core.contract.prices import dollars
+from airflow_provider_llm._core.contract.words import dollars
 from airflow_provider_llm._ui.cards import shown_state
 from airflow_provider_llm._ui.history import charts, totals_by_run
 from airflow_provider_llm._ui.records import group_by_run

@@ -229,7 +229,7 @@ class Bedrock(BatchBackend):
         if stated is not None and stated != lines:
             log.warning(f"Job {job.id}: the manifest counts {counted(stated, 'record')}, but the files hold {lines:,}.")
 
-    def tidy(self, submission: Submission, staged: str, job_id: str | None) -> None:
+    def clean_up(self, submission: Submission, staged: str, job_id: str | None) -> None:
         s3, (bucket, prefix) = self._client("s3"), _split(f"{staged}/")
 
         def delete(key: str) -> None:

@@ -52,7 +52,7 @@ def _bucket(backend: Bedrock) -> str:
             content = backend._client("s3").get_object(Bucket=bucket, Key=key)["Body"].read()
     finally:
         try:
-            backend.tidy(probe, staged, None)
+            backend.clean_up(probe, staged, None)
         except LLMError as error:
             raise LLMError(f"The probe in {staged}/ could not be deleted: {error}") from None
     if content != PROBE:

@@ -214,7 +214,7 @@ class Vertex(VendorApi):
                     answered.add(result.id)
                 yield result
 
-    def tidy(self, submission: Submission, staged: str, job_id: str | None) -> None:
+    def clean_up(self, submission: Submission, staged: str, job_id: str | None) -> None:
         try_all(*(partial(self.buckets.delete, uri) for uri in self.buckets.files(staged)))
 
     def read_prepared(self, line: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:

@@ -181,7 +181,7 @@ class BatchBackend(Backend):
 
     @abstractmethod
     def stage(self, submission: Submission, lines: Path) -> str:
-        """Upload a file of encoded requests, which is free. Returns a reference for `create` and `tidy`."""
+        """Upload a file of encoded requests, which is free. Returns a reference for `create` and `clean_up`."""
 
     @abstractmethod
     def create(self, submission: Submission, staged: str, lines: Callable[[], Path]) -> str:
@@ -236,7 +236,7 @@ class BatchBackend(Backend):
         """Stream an ended job's lines. A file that is surely gone yields nothing."""
 
     @abstractmethod
-    def tidy(self, submission: Submission, staged: str, job_id: str | None) -> None:
+    def clean_up(self, submission: Submission, staged: str, job_id: str | None) -> None:
         """Delete what `stage` and the job left at the service. Safe to repeat.
 
         Tries every file, and then raises if one could not be deleted.

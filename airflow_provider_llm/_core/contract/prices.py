@@ -1,4 +1,4 @@
-"""What tokens cost, and how amounts are written. An unknown price is None, never zero."""
+"""What tokens cost. An unknown price is None, never zero."""
 
 from __future__ import annotations
 
@@ -157,21 +157,3 @@ def total(amounts: list[float | None]) -> float | None:
     """The sum, or None where any part of it is unknown."""
     known = [amount for amount in amounts if amount is not None]
     return round(sum(known), 10) if len(known) == len(amounts) else None
-
-
-def dollars(amount: float | None) -> str:
-    """In cents, or to two significant digits if that takes more, so that no amount is rounded to nothing."""
-    if amount is None:
-        return "unknown"
-    exponent = int(f"{amount:.1e}".partition("e")[2])
-    return f"${amount:,.{max(2, 1 - exponent)}f}"
-
-
-def caching_in_words(saved: float) -> str:
-    return f"saved {dollars(saved)}" if saved >= 0 else f"cost {dollars(-saved)} more than it saved"
-
-
-def cost_in_words(expected: float | None, most: float | None) -> str:
-    if most is None:
-        return "unknown"
-    return f"at most {dollars(most)}" if expected is None else f"about {dollars(expected)}, at most {dollars(most)}"

@@ -107,7 +107,7 @@ class Generation(Strict):
     prepared: bool = False  # the requests come from a file in the service's own format
 
     @property
-    def may_borrow(self) -> bool:
+    def takes_earlier_answers(self) -> bool:
         """Whether another model's answer can stand in. A prepared file may ask for embeddings, whatever the task."""
         return self.task == "chat" and not self.prepared
 

@@ -270,7 +270,7 @@ def _check_predicting(arguments: Mapping[str, Any]) -> None:
 
 
 def _check_reuse_any(generation: Generation) -> None:
-    if not generation.may_borrow:
+    if not generation.takes_earlier_answers:
         what = "an input_file" if generation.prepared else f"task={generation.task!r}"
         raise InputError(
             f'reuse="any" is for chat prompts only, not for {what}, where the answers of two models may not be '

@@ -137,7 +137,7 @@ def create(
             except (Busy, Unreachable, FinalError):
                 with suppress(LLMError):  # no job was made, so nothing else would delete the file
                     if not backend.keep_files:
-                        backend.tidy(submission, staged, None)
+                        backend.clean_up(submission, staged, None)
                 raise
             except TransientError as error:
                 with suppress(TransientError):

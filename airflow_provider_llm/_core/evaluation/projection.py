@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.contract.backend import Backend, BatchBackend
 from airflow_provider_llm._core.contract.errors import InputError, NoBatch
-from airflow_provider_llm._core.contract.prices import cost_in_words, total
+from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Strict
-from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.contract.words import cost_in_words, counted
 from airflow_provider_llm._core.evaluation.sample import Sample
 from airflow_provider_llm._core.job.estimate import expected_cost, recent_answers
 from airflow_provider_llm._core.job.program import Forecast

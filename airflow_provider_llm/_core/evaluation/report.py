@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from airflow_provider_llm._core.contract.prices import dollars
-from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.evaluation.fields import short
 from airflow_provider_llm._core.evaluation.metrics import FAILED, OTHER, WrongRow, in_natural_order
 from airflow_provider_llm._core.evaluation.statistics import PairedTest

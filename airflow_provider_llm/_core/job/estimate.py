@@ -14,19 +14,24 @@ from airflow_provider_llm._core.cache.files import SEGMENT
 from airflow_provider_llm._core.cache.lookup import Pending, segments_of
 from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.contract.errors import RecordError
-from airflow_provider_llm._core.contract.prices import cost_in_words, total
+from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.results import PREDICTED
 from airflow_provider_llm._core.contract.settings import Settings
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.contract.sql import SQLTable
-from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.contract.words import cost_in_words, counted
 from airflow_provider_llm._core.job.incremental import plan_of
 from airflow_provider_llm._core.job.inputs import destination_at, open_run, settings_of
 from airflow_provider_llm._core.job.receipt import Receipt, receipt
 from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.ledger.events import Part, Planned
 from airflow_provider_llm._core.run.budget import budget_problem, output_bound
-from airflow_provider_llm._core.run.earlier_caches import cache_at, could_borrow, earlier_caches, with_borrowed
+from airflow_provider_llm._core.run.earlier_caches import (
+    cache_at,
+    count_earlier_answers,
+    earlier_caches,
+    with_earlier_answers,
+)
 from airflow_provider_llm._core.run.turns import (
     changed_settings,
     find_answers,
@@ -65,9 +70,9 @@ def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
         planned = run.describe(files.plan, settings, runtime.by)
         run.space.ledger.suppose(planned)
         found, _ = find_answers(run.space, run.current, files, scratch)
-        found, _ = with_borrowed(run.space, files, found, scratch)
+        found, _ = with_earlier_answers(run.space, files, found, scratch)
         changed = changed_settings(run.space, planned) if found.pending.count else ()
-        warn_of_buying_again(could_borrow(run.space, files, found, changed, scratch), changed)
+        warn_of_buying_again(count_earlier_answers(run.space, files, found, changed, scratch), changed)
         cutter = first_parts(run.space, planned, found.pending, scratch, whole_table=not found.reused)
         elsewhere = _other_scopes(run.space, planned, found.pending)
     parts, plan, to_send = cutter.parts, files.plan, found.pending.count

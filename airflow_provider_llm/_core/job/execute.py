@@ -200,7 +200,7 @@ def deliver_output(
     space, current = run.space, run.current
     answer_type = space.required_judge(current.planned)
     _require_place_for(answer_type.has_files, destination)
-    own_buyers = [*(owner.id for owner in space.state.passes), *space.state.parts]
+    own_buyers = [owner.id for owner in space.state.passes]
     assembly = Assembly(answer_type, column, own_buyers, current.policy.min_agreement is not None, destination)
     files = space.plan_files(current.planned)
     if destination:
@@ -243,7 +243,7 @@ def _require_current(run: Run, pass_id: str) -> None:
 
 def _spent_by(owner: Pass) -> Spend:
     """With the most that its open parts can add."""
-    parts = [part for turn in owner.turns for part in turn.parts if part.claims]
+    parts = [part for turn in owner.turns for part in turn.parts if part.intents]
     costs = (
         part.collected.budget_usd if part.collected else part.part.max_cost_usd for part in parts if not part.replaced
     )

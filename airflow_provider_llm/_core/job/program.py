@@ -24,9 +24,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_provider_llm._core.contract.errors import InputError, LLMError, about
-from airflow_provider_llm._core.contract.prices import dollars, total
+from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.spec import TableSpec
-from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.job.execute import Delivered, deliver_output, remove_working_files, writing_to
 from airflow_provider_llm._core.job.inputs import open_run, plan_job, settings_of
 from airflow_provider_llm._core.job.receipt import Receipt, receipt

@@ -8,9 +8,8 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from airflow_provider_llm._core.contract.errors import LLMError
-from airflow_provider_llm._core.contract.prices import dollars
 from airflow_provider_llm._core.contract.results import failed_rows, failed_share
-from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.ledger.state import State
 from airflow_provider_llm._core.output.join import Assembly
 from airflow_provider_llm._core.output.sink import Sink, is_withheld

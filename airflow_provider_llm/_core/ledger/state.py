@@ -10,7 +10,6 @@ from typing import Any
 
 from airflow_provider_llm._core.contract.backend import Submission
 from airflow_provider_llm._core.contract.errors import Interrupted
-from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.results import failed_share
 from airflow_provider_llm._core.contract.settings import Policy
 from airflow_provider_llm._core.ledger import events
@@ -19,7 +18,7 @@ from airflow_provider_llm._core.ledger.events import Event, Part, Record, StopCa
 
 class PartStatus(Enum):
     NEW = auto()
-    CLAIMED = auto()  # a job that may exist, or on-demand work under way
+    INTENDED = auto()  # a job that may exist, or on-demand work under way
     RUNNING = auto()
     CLOSED = auto()
 
@@ -101,8 +100,8 @@ class Pass:
 class PartState:
     part: Part
     turn: Turn
-    claims: int = 0
-    claim: Record | None = None
+    intents: int = 0
+    intent: Record | None = None
     staged: str | None = None
     staged_at: float = 0.0
     job_id: str | None = None
@@ -112,7 +111,7 @@ class PartState:
     replaced: bool = False
     collected: events.Collected | None = None
     closed_at: float | None = None
-    tidied: bool = False
+    cleaned_up: bool = False
     handed_on: bool = False  # its requests moved to other parts
     sent_in_doubt: bool = False  # it was sent again while an earlier create had no known outcome
     duplicates: list[str] = field(default_factory=list)
@@ -136,11 +135,11 @@ class PartState:
             return PartStatus.CLOSED
         if self.job_id:
             return PartStatus.RUNNING
-        return PartStatus.CLAIMED if self.claim else PartStatus.NEW
+        return PartStatus.INTENDED if self.intent else PartStatus.NEW
 
     @property
     def submission(self) -> Submission:
-        label, since = self.owner.planned.task.label, self.claim.at if self.claim else 0.0
+        label, since = self.owner.planned.task.label, self.intent.at if self.intent else 0.0
         return Submission(self.part.id, label, self.part.requests, self.part.bytes, since)
 
 
@@ -179,8 +178,9 @@ class State:
         return [(part.part, part.collected) for part in chosen if part.collected]
 
     @property
-    def spent_usd(self) -> float | None:
-        return total([collected.totals.cost_usd for _, collected in self.collected()])
+    def sent(self) -> int:
+        """The requests of the current pass that are collected. One that was sent again counts once."""
+        return sum(part.outcomes for part in self.parts.values() if part.owner is self.current and part.part.round == 1)
 
     @property
     def budget_usd(self) -> float:
@@ -238,23 +238,20 @@ class State:
     def _part_accepts(self, part: PartState, event: events.PartEvent) -> bool:
         match event:
             case events.Intended():
-                unclaimed = part.stage in (PartStatus.NEW, PartStatus.CLAIMED) and event.number == part.claims + 1
+                is_next = part.stage in (PartStatus.NEW, PartStatus.INTENDED) and event.number == part.intents + 1
                 return (
-                    unclaimed
-                    and part.owner is self.current
-                    and self.current.active
-                    and self.affords(event.doubtful_usd)
+                    is_next and part.owner is self.current and self.current.active and self.affords(event.doubtful_usd)
                 )
             case events.Submitted():
                 return event.reopens or (part.job_id is None and not part.replaced)
             case events.Duplicated():
                 return event.job_id not in (part.job_id, *part.duplicates)
             case events.Collected():
-                return part.stage is not PartStatus.CLOSED and event.claims in (None, part.claims)
+                return part.stage is not PartStatus.CLOSED and event.claims in (None, part.intents)
             case events.CleanedUp():
-                return not part.tidied
+                return not part.cleaned_up
             case events.Replaced():
-                return part.stage is not PartStatus.CLOSED and event.claims == part.claims
+                return part.stage is not PartStatus.CLOSED and event.claims == part.intents
         return part.stage is not PartStatus.CLOSED
 
     def apply(self, record: Record) -> None:
@@ -299,12 +296,12 @@ class State:
         match event:
             case events.Intended():
                 part.staged_at = part.staged_at if event.staged == part.staged else record.at
-                part.sent_in_doubt |= part.claim is not None
+                part.sent_in_doubt |= part.intent is not None
                 part.doubtful_usd += event.doubtful_usd
-                part.claims, part.claim, part.staged = event.number, record, event.staged
+                part.intents, part.intent, part.staged = event.number, record, event.staged
             case events.Submitted():
                 part.job_id, part.submitted_at, part.not_before = event.job_id, record.at, 0.0
-                part.replaced = part.tidied = False
+                part.replaced = part.cleaned_up = False
                 del part.setbacks["fault"]
                 self.waiting_for = ""
             case events.Duplicated():
@@ -313,8 +310,8 @@ class State:
             case events.Postponed():
                 part.not_before, self.waiting_for = event.until, event.reason
                 part.setbacks[event.cause] += 1
-                if event.void_claim == part.claims:
-                    part.claim = None
+                if event.void_claim == part.intents:
+                    part.intent = None
                     if event.cause == "quota":
                         part.not_before = 0.0
                         self._hold_back(event.until)
@@ -333,7 +330,7 @@ class State:
                 if event.stop and part.owner.active:
                     part.owner.stop = event.stop, event.message
             case events.CleanedUp():
-                part.tidied = True
+                part.cleaned_up = True
 
     def _start_afresh(self) -> None:
         self.passes, self.parts, self.quota_until, self.compacted_at = [], {}, 0.0, 0

@@ -125,10 +125,10 @@ def settle(work_dir: Location, ledger: Ledger, now: Callable[[], float] = time.t
     for part in state.open_parts:
         if state.current is not current or current.by != by:
             return False
-        if part.part.live and part.stage is PartStatus.CLAIMED:
+        if part.part.live and part.stage is PartStatus.INTENDED:
             LiveParts(space).close(part)
         else:
-            ledger.append(Replaced(part_id=part.part.id, claims=part.claims))
+            ledger.append(Replaced(part_id=part.part.id, claims=part.intents))
     if current.turns and (ending := decisions.ending(state, current, len(current.turns), expired=True)):
         ledger.append(ending)
     for turn in state.uncommitted:

@@ -122,9 +122,9 @@ class OldRun(Ledger):
                     if not target.fs.exists(target.path):  # or another worker has gone on to change the cache
                         _store(blocks, target)
         for part in self._last.open_parts:
-            name = f"{part.part.id}.{part.claim.writer}" if part.claim else ""
+            name = f"{part.part.id}.{part.intent.writer}" if part.intent else ""
             if name and (beat := (self.run_folder / "parts" / f"{name}.alive").read()) is not None:
-                (self.run_folder / "parts" / f"{name}.{part.claims}.alive").create(beat)
+                (self.run_folder / "parts" / f"{name}.{part.intents}.alive").create(beat)
                 (self.run_folder / "parts" / f"{name}.alive").delete()
         for owner, reservation in self.reservations():
             _store(self.keys_of(owner), reservation.keys_file(self._work_dir), pa.schema([SEGMENT.field("key")]))

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filetype
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -43,7 +42,7 @@ from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.sources import source_files, would_read
 from airflow_provider_llm._core.sources.files.manifests import GENERATOR, MANIFEST, WRITING, checksum
-from airflow_provider_llm._core.storage.locations import Location, require_exclusive
+from airflow_provider_llm._core.storage.locations import Location, file_type, require_exclusive
 from airflow_provider_llm._core.storage.values import plain_rows
 from airflow_provider_llm._core.storage.versions import newer_format
 
@@ -256,7 +255,7 @@ def is_answer_file(name: str) -> bool:
 
 def keep_in(scratch: Path, data: bytes) -> str:
     """Named after its content, so that nothing in a row or a reply can steer where it goes."""
-    name = f"{FILES_FOLDER}/{hashlib.sha256(data).hexdigest()[:32]}.{filetype.guess_extension(data) or 'bin'}"
+    name = f"{FILES_FOLDER}/{hashlib.sha256(data).hexdigest()[:32]}.{file_type(data).extension}"
     (scratch / FILES_FOLDER).mkdir(exist_ok=True)
     (scratch / name).write_bytes(data)
     return name

@@ -95,11 +95,11 @@ class Assembly:
         self, files: PlanFiles, answer_files: Sequence[Location], priced: bool, scratch: Path
     ) -> Iterator[pa.Table]:
         self.samples.prompt_columns = files.plan.prompt_columns
-        dealt = _deal_to_chunks(files, answer_files, scratch, self.learn, self.savings)
+        by_chunk = _partition_by_chunk(files, answer_files, scratch, self.learn, self.savings)
         for chunk in files.chunks:
             all_requests = files.requests(chunk, ["row", "unsent", "reason", *files.marks])
             rows = files.source_rows(chunk)
-            for cut, answers in dealt.take(chunk, all_requests["key"]):
+            for cut, answers in by_chunk.take(chunk, all_requests["key"]):
                 requests = all_requests[cut]
                 paid = pc.fill_null(pc.equal(requests["row"], answers["row"]), False)
                 free = pa.scalar(0.0 if priced else None, pa.float64())
@@ -190,13 +190,13 @@ class Assembly:
             return self._answer_type.column(values)
 
 
-def _deal_to_chunks(
+def _partition_by_chunk(
     files: PlanFiles,
     answer_files: Sequence[Location],
     scratch: Path,
     learn: Callable[[pa.Table], None],
     savings: Savings,
-) -> DealtAnswers:
+) -> ChunkAnswers:
     """Copy each answer to a partition for every chunk that needs it. Each block is read once, in any row order."""
 
     def uses() -> Iterator[pa.Table]:
@@ -206,10 +206,10 @@ def _deal_to_chunks(
 
     blocks, partitions = AnswerBlocks(), partitions_for(files.plan.rows)
     scanned = (savings.marked(t) for file in answer_files for t in blocks.scan(Segment(file), (*_NARROW, "buyer")))
-    stored, picks, dealt = (
+    stored, picks, by_chunk = (
         Spool(_ANSWERS, scratch).add_by_key(scanned, partitions),
         Spool(_PICKS, scratch),
-        DealtAnswers(_PICKED, scratch),
+        ChunkAnswers(_PICKED, scratch),
     )
     for used, outcomes in Spool(_USES, scratch).add_by_key(uses(), partitions).join(stored):
         found = rows_for(_last_outcomes(outcomes), used["key"])
@@ -219,8 +219,8 @@ def _deal_to_chunks(
     for picked, answers in blocks.fetch(picks, [name for name in _PICKED.names if name not in _PICKS.names]):
         learn(answers)
         columns = [(picked if name in _PICKS.names else answers)[name] for name in _PICKED.names]
-        dealt.add(pa.table(columns, schema=_PICKED), picked["chunk"])
-    return dealt
+        by_chunk.add(pa.table(columns, schema=_PICKED), picked["chunk"])
+    return by_chunk
 
 
 def _last_outcomes(answers: pa.Table) -> pa.Table:
@@ -239,7 +239,7 @@ def _last_outcomes(answers: pa.Table) -> pa.Table:
     )
 
 
-class DealtAnswers:
+class ChunkAnswers:
     def __init__(self, schema: pa.Schema, scratch: Path) -> None:
         self._answers, self._sizes, self._scratch = Spool(schema, scratch), Spool(_SIZES, scratch), scratch
 

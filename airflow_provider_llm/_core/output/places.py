@@ -44,7 +44,7 @@ def places_of(run_folder: Location, history: Iterable[State]) -> set[Place]:
                 places.add(Place("vendors", service))
         for part in state.parts.values():
             target = part.owner.planned.settings.target
-            if part.staged and (target.options.get("keep_files") or not part.tidied):
+            if part.staged and (target.options.get("keep_files") or not part.cleaned_up):
                 places.add(staged_at(target, part.staged, part.job_id))
     return places
 

@@ -99,7 +99,10 @@ def write_samples(
     run_folder: Location, name: str, samples: list[Sample], failures: Sequence[Any] = (), **facts: object
 ) -> None:
     content = {"format_version": 1, "samples": samples, "failures": failures, **facts}
-    edition_file(run_folder, name, 0).write(msgspec.json.encode(content))
+    (file := edition_file(run_folder, name, 0)).write(msgspec.json.encode(content))
+    # A late try of the same pass must not bring back what an erasure took out.
+    if max(editions((run_folder / "samples").files()).get(name, ()), default=0):
+        file.delete()
 
 
 def read_edition(run_folder: Location, name: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from airflow_provider_llm._core.output.folder_lock import HasLeft, Owner
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.tables import ArrowFile
 
 EachTable = Callable[[pa.Table], None]
 
@@ -109,12 +110,11 @@ def flattened(table: pa.Table, column: str) -> pa.Table:
 
 def write_flattened(file: Path, table: pa.Table, column: str) -> Path:
     """A chunk that waits in scratch space until the whole table is there."""
-    table = flattened(table, column)
-    with pa.ipc.new_stream(str(file), table.schema) as writer:
-        writer.write_table(table)
+    file.unlink(missing_ok=True)
+    ArrowFile(file).append(flattened(table, column))
     return file
 
 
 def read_flattened(file: Path) -> pa.Table:
-    with pa.OSFile(str(file)) as stream:
-        return pa.ipc.open_stream(stream).read_all()
+    (table,) = ArrowFile(file).tables()
+    return table

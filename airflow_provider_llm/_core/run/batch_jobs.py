@@ -1,4 +1,4 @@
-"""Takes a part through a batch service: stage, claim, create, find, collect, tidy."""
+"""Takes a part through a batch service: stage, intent, create, find, collect, clean up."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ from airflow_provider_llm._core.contract.errors import (
     Unreachable,
 )
 from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
-from airflow_provider_llm._core.contract.prices import dollars, total
+from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import UNREADABLE_LINE
 from airflow_provider_llm._core.contract.settings import Policy
-from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.ledger.events import (
     CleanedUp,
     Duplicated,
@@ -57,7 +57,7 @@ log = logging.getLogger(__name__)
 _MAX_FAULTS = 8
 _READS_OF_ABSENT_RESULTS = 3
 _STAGED_SECONDS = 24 * 3_600  # then a file is uploaded again, since services let them expire
-_SLOWEST_CLAIM_SECONDS = 5.0
+_SLOWEST_INTENT_SECONDS = 5.0
 _LONGEST_WAIT = 15  # poll intervals
 
 
@@ -72,21 +72,21 @@ class BatchParts:
         self._ledger = space.ledger
         self.seen: dict[str, Job] = {}  # each job as it was last polled
 
-    def submit(self, part: PartState, claim: int) -> None:
+    def submit(self, part: PartState, intent: int) -> None:
         """Create the job of a part that is new, or whose earlier create is known to have made none."""
         try:
-            self._submit(part, claim)
+            self._submit(part, intent)
         except NoBatch as error:
             refusal = self._priced(error, part)
-            if self._ledger.append(Replaced(part_id=part.part.id, claims=part.claims)) and part.staged:
-                self.tidy(part)
+            if self._ledger.append(Replaced(part_id=part.part.id, claims=part.intents)) and part.staged:
+                self.clean_up(part)
             raise refusal from None
 
     def _priced(self, error: NoBatch, part: PartState) -> NoBatch:
         indexes = (self._space.part_index(other.part) for other in part.owner.open_parts)
         return with_live_cost(error, part.owner.planned, indexes)
 
-    def _submit(self, part: PartState, claim: int) -> None:
+    def _submit(self, part: PartState, intent: int) -> None:
         space = self._space
         backend = space.batch_backend(part.owner)
         backend.check_batch()
@@ -96,12 +96,12 @@ class BatchParts:
             with blanking(lambda: self._requests(part)):
                 staged = part.staged if part.staged and still_there else backend.stage(part.submission, lines())
             space.clock.check()
-            if not self._ledger.append(Intended(part_id=part.part.id, number=claim, staged=staged)):
-                if staged != part.staged or part.tidied:
-                    backend.tidy(part.submission, staged, None)
+            if not self._ledger.append(Intended(part_id=part.part.id, number=intent, staged=staged)):
+                if staged != part.staged or part.cleaned_up:
+                    backend.clean_up(part.submission, staged, None)
                 return
             settle_seconds = backend.settle_seconds(part.submission)
-            if space.clock.now() > part.submission.since + max(settle_seconds / 2, _SLOWEST_CLAIM_SECONDS):
+            if space.clock.now() > part.submission.since + max(settle_seconds / 2, _SLOWEST_INTENT_SECONDS):
                 return  # others may soon take this create for one that made nothing
             try:
                 with blanking(lambda: self._requests(part)):
@@ -109,9 +109,9 @@ class BatchParts:
             except (TokenQuota, TooLarge) as error:
                 self._make_room(part, error)
             except (Busy, Unreachable) as error:
-                self._postpone(part, error, void_claim=claim)
+                self._postpone(part, error, void_claim=intent)
             except (AccessError, InputError) as error:
-                self._record_setback(part, "fault", str(error), until=0.0, void_claim=claim)
+                self._record_setback(part, "fault", str(error), until=0.0, void_claim=intent)
                 raise
             else:
                 if self._adopt(part, job_id):
@@ -183,7 +183,7 @@ class BatchParts:
 
     def cancel(self, part: PartState) -> bool:
         try:
-            if part.stage is PartStatus.CLAIMED:
+            if part.stage is PartStatus.INTENDED:
                 self.resolve(part)
         except LLMError as error:
             log.warning(f"The job of part {part.part.id} could not be looked for, and may run on: {error}")
@@ -201,12 +201,12 @@ class BatchParts:
         )
         return True
 
-    def tidy(self, part: PartState) -> None:
+    def clean_up(self, part: PartState) -> None:
         assert part.staged is not None
         try:
             backend = self._space.batch_backend(part.owner)
             if not backend.keep_files:
-                patiently(backend.tidy, self._space.clock.pause)(part.submission, part.staged, part.job_id)
+                patiently(backend.clean_up, self._space.clock.pause)(part.submission, part.staged, part.job_id)
         except LLMError as error:
             log.warning(
                 f"The files of {part.job_id or part.staged} could not be deleted. A later run tries again: {error}"
@@ -290,7 +290,7 @@ class BatchParts:
                 'Ask for a higher quota, shorten the prompts, or use mode="live".'
             )
         if part.job_id is None and not halve:
-            return self._postpone(part, Busy(str(error)), void_claim=part.claims)
+            return self._postpone(part, Busy(str(error)), void_claim=part.intents)
         until = 0.0 if never_fits and halve else self._after(part, state.quota_refusals)
         log.info(f"{'Splitting a job' if halve else 'Waiting for room'}: {error}")
         return self._replace(part, 2 if halve else 1, until, str(error))
@@ -302,7 +302,7 @@ class BatchParts:
             for piece in range(pieces):
                 cutter.add(index[piece * len(index) // pieces : (piece + 1) * len(index) // pieces], live=False)
             by = self._space.store_parts(cutter)
-        self._ledger.append(Replaced(part_id=part.part.id, claims=part.claims, by=by, until=until, reason=reason))
+        self._ledger.append(Replaced(part_id=part.part.id, claims=part.intents, by=by, until=until, reason=reason))
 
     @contextmanager
     def _or_postpone(self, part: PartState) -> Iterator[None]:

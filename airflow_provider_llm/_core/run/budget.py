@@ -9,8 +9,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.contract.prices import dollars, total
-from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.contract.prices import total
+from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.ledger.events import Part, Planned
 from airflow_provider_llm._core.ledger.state import State
 from airflow_provider_llm._core.planning.bounds import CACHE_WEIGHT, BodySize
@@ -33,7 +33,7 @@ def spend_of(states: Sequence[State]) -> Spend:
     usd, requests = 0.0, 0
     for state in (state for state in states if state.passes):
         usd += state.budget_usd + sum(part.part.max_cost_usd or 0.0 for part in state.open_parts)
-        requests += _sent(state) + _new([part.part for part in state.current.open_parts])
+        requests += state.sent + _new([part.part for part in state.current.open_parts])
     return Spend(usd, requests)
 
 
@@ -76,12 +76,8 @@ def budget_problem(
     """
     if not parts:
         return None
-    sent, spent = _sent(state) + elsewhere.requests, state.budget_usd + elsewhere.usd
+    sent, spent = state.sent + elsewhere.requests, state.budget_usd + elsewhere.usd
     return _too_many(state, planned, parts, sent, changed) or _too_dear(planned, parts, spent)
-
-
-def _sent(state: State) -> int:
-    return sum(sum(done.totals.counts.values()) for part, done in state.collected(state.current) if part.round == 1)
 
 
 def _new(parts: Sequence[Part]) -> int:

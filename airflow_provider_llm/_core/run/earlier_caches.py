@@ -53,7 +53,9 @@ def window_of(state: State) -> Window | None:
     return Window(min(map(oldest_reused, [current, *takers])), seen_before)
 
 
-def with_borrowed(space: Workspace, files: PlanFiles, found: Lookup, scratch: Path) -> tuple[Lookup, Path | None]:
+def with_earlier_answers(
+    space: Workspace, files: PlanFiles, found: Lookup, scratch: Path
+) -> tuple[Lookup, Path | None]:
     """The lookup, counting earlier answers as reused, and the file of those. They replace stored failures too."""
     if not (found.pending.count or found.reused_failures) or not (window := window_of(space.state)):
         return found, None
@@ -69,10 +71,12 @@ def with_borrowed(space: Workspace, files: PlanFiles, found: Lookup, scratch: Pa
     return _without(found, Segment(Location.local(file)), count, scratch), file
 
 
-def could_borrow(space: Workspace, files: PlanFiles, found: Lookup, changed: Sequence[str], scratch: Path) -> int:
+def count_earlier_answers(
+    space: Workspace, files: PlanFiles, found: Lookup, changed: Sequence[str], scratch: Path
+) -> int:
     """How many of the pending requests reuse="any" would spare, where a change of settings is about to buy them."""
     current = space.state.current
-    may_help = current.policy.reuse is True and current.planned.settings.generation.may_borrow
+    may_help = current.policy.reuse is True and current.planned.settings.generation.takes_earlier_answers
     if not may_help or not found.pending.count or set(changed) <= {"prompt", "system"}:
         return 0
     try:

@@ -17,15 +17,15 @@ class Heartbeat(msgspec.Struct):
     format_version: int = FORMAT_VERSION
 
 
-def heartbeat_file(run_folder: Location, part: PartState, writer: str, claim: int) -> Location:
-    return run_folder / "parts" / f"{part.part.id}.{writer}.{claim}.alive"
+def heartbeat_file(run_folder: Location, part: PartState, writer: str, intent: int) -> Location:
+    return run_folder / "parts" / f"{part.part.id}.{writer}.{intent}.alive"
 
 
 def last_heartbeat(run_folder: Location, part: PartState) -> Heartbeat | None:
     """None if the worker left in good order."""
-    if not part.claim or (data := heartbeat_file(run_folder, part, part.claim.writer, part.claims).read()) is None:
+    if not part.intent or (data := heartbeat_file(run_folder, part, part.intent.writer, part.intents).read()) is None:
         return None
     try:
         return msgspec.json.decode(data, type=Heartbeat)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        return Heartbeat(part.claim.at, 0, allowed=part.part.requests)
+        return Heartbeat(part.intent.at, 0, allowed=part.part.requests)

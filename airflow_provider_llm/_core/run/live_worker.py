@@ -1,4 +1,4 @@
-"""Takes a part through an on-demand endpoint: claim, work, close."""
+"""Takes a part through an on-demand endpoint: intent, work, close."""
 
 from __future__ import annotations
 
@@ -59,10 +59,10 @@ class LiveParts:
 
     def _lease_left(self, part: PartState, beat: Heartbeat | None) -> float:
         """By the store's stamp on the heartbeat, so neither machine's clock has a say."""
-        if not (beat and beat.at and part.claim):
+        if not (beat and beat.at and part.intent):
             return 0.0
         clock, folder = self._space.clock, self._space.folder
-        file = heartbeat_file(folder, part, part.claim.writer, part.claims)
+        file = heartbeat_file(folder, part, part.intent.writer, part.intents)
         for again in (False, True):  # this machine's clock may have jumped since it was set
             clock.set_by(folder, again=again)
             with suppress(FileNotFoundError):
@@ -71,12 +71,12 @@ class LiveParts:
         return 0.0
 
     def work(self, part: PartState) -> None:
-        space, number = self._space, part.claims + 1
+        space, number = self._space, part.intents + 1
         beat = last_heartbeat(space.folder, part)
         if self._lease_left(part, beat):
             return None
         try:
-            unsaved = self._unsaved(part, space.checkpoints(part) if part.claims else [])
+            unsaved = self._unsaved(part, space.checkpoints(part) if part.intents else [])
         except MissingFile as error:
             return self._unless_closed(part, error)
         lost_usd = self._lost_usd(part, unsaved, beat)
@@ -92,11 +92,11 @@ class LiveParts:
         except AllRejected as error:
             return self.close(part, ("rejected", str(error)))
         self._window = lease.window
-        return self.close(part) if finished and part.claims == number else None
+        return self.close(part) if finished and part.intents == number else None
 
     def close(self, part: PartState, stop: tuple[StopCause | None, str] = (None, "")) -> None:
         """Merge what was saved into one segment. Requests that were not saved go back to the pass."""
-        space, claims = self._space, part.claims
+        space, intents = self._space, part.intents
         beat = last_heartbeat(space.folder, part)
         if self._lease_left(part, beat):
             return None
@@ -109,13 +109,13 @@ class LiveParts:
                 return self._unless_closed(part, error)
             if not checkpoints:
                 self._ledger.refresh()
-                self._ledger.append(Replaced(part_id=part.part.id, claims=claims, doubtful_usd=lost_usd))
+                self._ledger.append(Replaced(part_id=part.part.id, claims=intents, doubtful_usd=lost_usd))
                 return None
             collected = space.collected(part, merged, (NO_REPLY, BAD_REPLY))
             if part.part.canary and not stop[0] and sum(collected.totals.counts.values()) == part.part.requests:
                 stop = self._canary_verdict(part, collected.totals, merged)
         facts = {
-            "claims": claims,
+            "claims": intents,
             "stop": stop[0],
             "message": stop[1],
             "doubtful_usd": collected.doubtful_usd + lost_usd,
@@ -175,13 +175,13 @@ class Lease:
         self,
         space: Workspace,
         part: PartState,
-        claim: int,
+        intent: int,
         index: pa.Table,
         heartbeat: Location,
         save_seconds: float,
         window: int,
     ) -> None:
-        self._space, self._part, self._claim, self._index = space, part, claim, index
+        self._space, self._part, self._intent, self._index = space, part, intent, index
         self._heartbeat, self._save_seconds, owner = heartbeat, save_seconds, part.owner
         known_good = part.part.round > 1 or any(opened.reused_file for opened in owner.rounds)
         self._engine = LiveEngine(
@@ -203,7 +203,7 @@ class Lease:
         self._started = self._saved_at = self._beat_at = self._logged_at = space.clock.now()
 
     def beat(self) -> None:
-        """The first heartbeat, which comes before the claim."""
+        """The first heartbeat, which comes before the intent."""
         self._allow(*self._write_heartbeat(self.window))
 
     def run(self) -> bool:
@@ -267,14 +267,14 @@ class Lease:
         self._save_under_way = False
         if isinstance(outcome, tuple):
             self._failed_saves = 0
-            # A late heartbeat cannot win the part back. Only a new claim can, since the ledger orders claims.
+            # A late heartbeat cannot win the part back. Only a new intent can, since the ledger orders intents.
             lapsed = self._space.clock.now() > self._beat_at + self._save_seconds + _LAPSED_SECONDS
             try:
                 state, part = self._space.ledger.refresh(), self._part
             except Exception as error:  # raised here, it would end the heartbeats of the calls in flight
                 self._engine.error = self._engine.error or error
                 return None
-            ours = part.claims == self._claim and part.stage is PartStatus.CLAIMED and not lapsed
+            ours = part.intents == self._intent and part.stage is PartStatus.INTENDED and not lapsed
             self._engine.closing |= not ours or state.current is not part.owner or not part.owner.active
             return self._allow(*outcome)
         if not isinstance(outcome, Exception):

@@ -150,7 +150,7 @@ class Run:
             for part in state.open_parts:
                 self._steps.follow(part)
             for owner in state.passes:
-                self._steps.tidy(owner)
+                self._steps.clean_up(owner)
             space.on_progress(state, {})
             match decisions.pass_step(state, space.clock.now()):
                 case _ if self.current is not current:
@@ -313,7 +313,7 @@ def left_running(*states: State) -> str:
     """A sentence, or nothing."""
     parts = [part for state in states for part in state.open_parts]
     running = [part.job_id for part in parts if part.job_id]
-    unsure = [part.part.id for part in parts if part.stage is PartStatus.CLAIMED and not part.part.live]
+    unsure = [part.part.id for part in parts if part.stage is PartStatus.INTENDED and not part.part.live]
     sentences = [
         f"Still running or not yet collected, and kept for the next try: {', '.join(running)}." * bool(running),
         f"A create with no reply may have made a job, which the next try looks for: {', '.join(unsure)}."

@@ -24,7 +24,7 @@ from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.batch_jobs import UnreadableResults
 from airflow_provider_llm._core.run.leases import last_heartbeat
 from airflow_provider_llm._core.run.parts import PartSteps
-from airflow_provider_llm._core.run.reservations import awaited_reservations, clear_litter, commit, saved_by
+from airflow_provider_llm._core.run.reservations import awaited_reservations, clear_orphaned_files, commit, saved_by
 from airflow_provider_llm._core.run.waiting import Wait
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.names import TaskRun
@@ -48,7 +48,7 @@ class Neighbours:
             mark(self._space.work_dir)
             self._space.is_marked = True
         catalog = self._space.cache(planned).catalog.read()
-        clear_litter(self._space, planned, catalog)
+        clear_orphaned_files(self._space, planned, catalog)
         # Each arrival looks after a few, or many runs at once would all read each other's ledgers.
         for reservation in catalog.reservations[:1] + catalog.reservations[1:][-1:]:
             try:
@@ -135,7 +135,7 @@ class Neighbours:
             try:
                 for part in owner.open_parts:
                     steps.follow(part, expired=expired and not state.is_over(owner, reservation.turn))
-                steps.tidy(owner)
+                steps.clean_up(owner)
             except LLMError as error:
                 if given_up or isinstance(error, RecordError | UnreadableResults):
                     raise

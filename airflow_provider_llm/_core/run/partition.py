@@ -130,12 +130,12 @@ def split(sizes: Sequence[int], limits: Limits) -> JobSizes:
     if all(map(fits, jobs)):
         return JobSizes(jobs, [])
 
-    # Large requests that lie together starve a job of records; dealing by size spreads them.
+    # Large requests that lie together starve a job of records; taking them in turn by size spreads them.
     by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
-    for hands in range(count, min(2 * count, len(sizes) // limits.min_records) + 1):
-        dealt: list[Sequence[int]] = [sorted(by_size[hand::hands]) for hand in range(hands)]
-        if all(map(fits, dealt)):
-            return JobSizes(dealt, [])
+    for stride in range(count, min(2 * count, len(sizes) // limits.min_records) + 1):
+        spread: list[Sequence[int]] = [sorted(by_size[job::stride]) for job in range(stride)]
+        if all(map(fits, spread)):
+            return JobSizes(spread, [])
 
     full: list[Sequence[int]] = [range(*cut) for cut in pairwise(earliest)]
     return JobSizes([job for job in full if fits(job)], [place for job in full if not fits(job) for place in job])

@@ -18,26 +18,31 @@ class PartSteps:
         self.batch = BatchParts(space, acting_for)
         self.live = LiveParts(space)
         self._space = space
-        self._tidied: set[str] = set()
+        self._cleaned_up: set[str] = set()
 
     def follow(self, part: PartState, *, expired: bool = False) -> None:
         self.take(decisions.free_step(self._space.state, part, self._space.clock.now(), expired=expired), part)
 
     def take(self, step: PartStep, part: PartState) -> None:
-        claims = part.claims
+        intents = part.intents
         match step:
             case PartStep.POLL:
                 self.batch.poll(part)
             case PartStep.DROP | PartStep.FIND_OR_DROP if step is PartStep.DROP or self.batch.resolve(part):
-                self._space.ledger.append(Replaced(part_id=part.part.id, claims=claims))
+                self._space.ledger.append(Replaced(part_id=part.part.id, claims=intents))
             case PartStep.SUBMIT | PartStep.FIND_OR_SUBMIT if step is PartStep.SUBMIT or self.batch.resolve(part):
-                self.batch.submit(part, claims + 1)
+                self.batch.submit(part, intents + 1)
             case PartStep.CLOSE if not self.live.taken(part):
                 self.live.close(part)
 
-    def tidy(self, owner: Pass) -> None:
+    def clean_up(self, owner: Pass) -> None:
         """Once a turn is committed, the catalog remembers what could not be deleted."""
         for part in [part for turn in owner.turns if not turn.committed for part in turn.parts]:
-            if part.stage is PartStatus.CLOSED and part.staged and not part.tidied and part.part.id not in self._tidied:
-                self._tidied.add(part.part.id)
-                self.batch.tidy(part)
+            if (
+                part.stage is PartStatus.CLOSED
+                and part.staged
+                and not part.cleaned_up
+                and part.part.id not in self._cleaned_up
+            ):
+                self._cleaned_up.add(part.part.id)
+                self.batch.clean_up(part)

@@ -33,7 +33,7 @@ _TAG, _MOST_TAGS = 4, 1_000
 log = logging.getLogger(__name__)
 
 _MOST_UNMERGED = 64
-_LITTER_SECONDS = 30 * 86_400  # by then every service has let its files expire
+_ORPHAN_SECONDS = 30 * 86_400  # by then every service has let its files expire
 
 
 class Share(NamedTuple):
@@ -153,7 +153,7 @@ def commit(space: Workspace, turn: Turn) -> None:
 def _add(space: Workspace, turn: Turn, base: Catalog, *, merge: bool) -> bool:
     owner, holder = turn.owner, (turn.owner.id, turn.number)
     bought = [part.collected for part in turn.parts if part.collected]
-    litter = tuple(
+    orphans = tuple(
         OrphanedFiles(
             target=owner.planned.settings.target,
             token=part.part.id,
@@ -163,7 +163,7 @@ def _add(space: Workspace, turn: Turn, base: Catalog, *, merge: bool) -> bool:
             since=space.clock.now(),
         )
         for part in turn.parts
-        if part.staged and not part.tidied
+        if part.staged and not part.cleaned_up
     )
 
     def answers() -> Iterator[pa.Table]:
@@ -177,7 +177,7 @@ def _add(space: Workspace, turn: Turn, base: Catalog, *, merge: bool) -> bool:
         if base.is_held_by(holder) and not catalog.is_held_by(holder):
             return None
         kind = AnswerKind.of(owner.planned.settings.generation)
-        return catalog.released_by(holder).but(litter=catalog.litter + litter, kind=kind)
+        return catalog.released_by(holder).but(litter=catalog.litter + orphans, kind=kind)
 
     rows = sum(sum(collected.totals.counts.values()) for collected in bought)
     rows += report.predicted_requests if (report := turn.rounds[0].prediction) else 0
@@ -194,17 +194,17 @@ def uses_of(space: Workspace, owner: Pass) -> Iterator[pa.Table]:
         yield pa.table([keys["key"], subjects, pa.repeat(owner.started_at, len(keys))], schema=USES)
 
 
-def clear_litter(space: Workspace, planned: Planned, catalog: Catalog) -> None:
+def clear_orphaned_files(space: Workspace, planned: Planned, catalog: Catalog) -> None:
     """Try again to delete what earlier runs left at the service."""
     gone = []
-    for litter in catalog.litter:
+    for orphans in catalog.litter:
         try:
-            backend = space.backends.batch(litter.target, planned.settings.generation)
-            backend.tidy(Submission(litter.token, litter.label, 0), litter.staged, litter.job_id)
+            backend = space.backends.batch(orphans.target, planned.settings.generation)
+            backend.clean_up(Submission(orphans.token, orphans.label, 0), orphans.staged, orphans.job_id)
         except LLMError as error:
-            log.warning(f"The files of {litter.job_id or litter.staged} still cannot be deleted: {error}")
-            if space.clock.now() < litter.since + _LITTER_SECONDS:
+            log.warning(f"The files of {orphans.job_id or orphans.staged} still cannot be deleted: {error}")
+            if space.clock.now() < orphans.since + _ORPHAN_SECONDS:
                 continue
-        gone.append(litter)
+        gone.append(orphans)
     if gone:
         space.cache(planned).catalog.update(lambda now: now.but(litter=tuple(x for x in now.litter if x not in gone)))

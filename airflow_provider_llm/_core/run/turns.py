@@ -25,13 +25,13 @@ from airflow_provider_llm._core.cache.lookup import (
 )
 from airflow_provider_llm._core.contract.backend import BatchBackend, Limits
 from airflow_provider_llm._core.contract.errors import InputError
-from airflow_provider_llm._core.contract.prices import dollars, total
-from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.contract.prices import total
+from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.ledger.events import Found, Planned, Prediction, RoundOpened
 from airflow_provider_llm._core.ledger.state import Pass, Turn
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.budget import budget_problem
-from airflow_provider_llm._core.run.earlier_caches import could_borrow, record_uses, with_borrowed
+from airflow_provider_llm._core.run.earlier_caches import count_earlier_answers, record_uses, with_earlier_answers
 from airflow_provider_llm._core.run.partition import PartCutter
 from airflow_provider_llm._core.run.reservations import Share, awaited_reservations, reserve, saved_by, share_out
 from airflow_provider_llm._core.run.workspace import Workspace
@@ -138,7 +138,7 @@ def _plan_turn(space: Workspace, current: Pass, scratch: Path) -> TurnPlan:
             wanted = choice.among(stored.lookup.pending, scratch)
         share = share_out(space, wanted, reserved, earlier if current.policy.reuse else [], scratch)
     changed = changed_settings(space, current.planned) if stored.lookup.pending.count and number == 1 else ()
-    warn_of_buying_again(could_borrow(space, files, stored.lookup, changed, scratch), changed)
+    warn_of_buying_again(count_earlier_answers(space, files, stored.lookup, changed, scratch), changed)
     return TurnPlan(current.id, number, round_, stored, choice, wanted.count, share, bool(reserved.count), changed)
 
 
@@ -146,7 +146,7 @@ def _find_stored(
     space: Workspace, current: Pass, files: PlanFiles, scratch: Path, visibility: Visibility | None = None
 ) -> _Stored:
     found, catalog = find_answers(space, current, files, scratch, visibility)
-    return _Stored(*with_borrowed(space, files, found, scratch), catalog)
+    return _Stored(*with_earlier_answers(space, files, found, scratch), catalog)
 
 
 def _parts_within_budget(space: Workspace, current: Pass, turn: TurnPlan, scratch: Path) -> PartCutter:

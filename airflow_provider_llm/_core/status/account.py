@@ -8,8 +8,7 @@ from dataclasses import dataclass, fields
 from datetime import UTC, date, datetime
 from typing import Any, NamedTuple, TypedDict
 
-from airflow_provider_llm._core.contract.prices import caching_in_words, dollars
-from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.contract.words import caching_in_words, counted, dollars
 from airflow_provider_llm._core.ledger.events import LabelAgreement, Prediction, Totals
 from airflow_provider_llm._core.ledger.state import Pass, State
 
@@ -90,7 +89,7 @@ def figures_of(state: State, entries: list[Entry]) -> RunFigures:
     collected = state.collected(current)
     return RunFigures(
         model=_model(current),
-        sent=sum(sum(done.totals.counts.values()) for part, done in collected if part.round == 1),
+        sent=state.sent,
         resent=sum(part.outcomes for part in state.parts.values() if part.owner is current and part.part.round > 1),
         input_tokens=own.input_tokens,
         output_tokens=own.output_tokens,
@@ -123,7 +122,7 @@ def _model(owner: Pass) -> str:
 
 def _purchases(state: State, uncollected: Uncollected) -> Iterator[tuple[Pass, float, Figures]]:
     for part in state.parts.values():
-        at = part.closed_at or (part.claim.at if part.claim else part.owner.started_at)
+        at = part.closed_at or (part.intent.at if part.intent else part.owner.started_at)
         yield part.owner, at, Figures(doubtful_usd=part.doubtful_usd)
         if bought := (at, part.collected.totals) if part.collected else uncollected.get(part.part.id):
             yield part.owner, bought[0], _bought(bought[1])

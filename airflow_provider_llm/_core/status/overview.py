@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
@@ -22,6 +21,7 @@ from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.ledger.events import Collected, Found, Totals
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import PartState, PartStatus, Pass, State, Turn
+from airflow_provider_llm._core.migrations.work_dir import migrate
 from airflow_provider_llm._core.run.progress import JobProgress, read_progress
 from airflow_provider_llm._core.run.workspace import checkpoints_of
 from airflow_provider_llm._core.status.account import RunFigures, Uncollected, account, cost_of, figures_of
@@ -181,11 +181,6 @@ class Overview:
     deadline: float
     receipt: dict[str, Any] | None
 
-    @property
-    def money(self) -> Any:
-        usd, doubtful_usd = self.figures["run_cost_usd"], self.figures["doubtful_usd"]
-        return SimpleNamespace(usd=usd, doubtful_usd=doubtful_usd, tries=self.tries)
-
 
 def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollected) -> Overview:
     """`polled` is what the last poll saw of each job, and `saved` what workers have stored of open parts. No I/O."""
@@ -293,7 +288,7 @@ def uncollected(
     known, found, seen = {} if known is None else known, {}, set()
     for part in state.open_parts:
         tables = []
-        for file in checkpoints_of(work_dir, part) if part.part.live and part.claims else ():
+        for file in checkpoints_of(work_dir, part) if part.part.live and part.intents else ():
             seen.add(file.path)
             try:
                 if file.path not in known:
@@ -316,6 +311,7 @@ class _Reader:
     ledger: Ledger
     checkpoints: dict[str, pa.Table] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
+    is_marked: bool = False
 
 
 def read_overview(work_dir: Location, run_folder: Location) -> Overview | None:
@@ -324,6 +320,7 @@ def read_overview(work_dir: Location, run_folder: Location) -> Overview | None:
         reader = _READERS[run_folder.uri] = _READERS.get(run_folder.uri) or _Reader(Ledger(run_folder, time.time))
     with reader.lock:
         reader.ledger.run_folder = run_folder  # its credentials may be newer
+        reader.is_marked = reader.is_marked or migrate(work_dir)
         reader.ledger.forget_if_purged()
         state = reader.ledger.refresh()
         if not state.passes:

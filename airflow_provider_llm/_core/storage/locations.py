@@ -117,8 +117,6 @@ class Location:
         ):
             yield unpacked
 
-    open_lines = open_unpacked
-
     def read(self) -> bytes | None:
         """The content, or None where there is no such file. Any other failure is raised."""
         self.fs.invalidate_cache(self.path)  # s3fs would take an earlier listing as proof that it is not there

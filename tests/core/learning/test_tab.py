@@ -6,7 +6,7 @@ from typing import Literal
 from airflow.providers.common.compat.sdk import TaskDeferred
 from pydantic import BaseModel
 
-from airflow_provider_llm._core.contract.prices import dollars
+from airflow_provider_llm._core.contract.words import dollars
 from tests.core.learning.conftest import PREDICTING, predicted, table
 from tests.harness import execute, fire
 from tests.tab import tab, task_of

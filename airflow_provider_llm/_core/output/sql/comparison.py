@@ -20,9 +20,8 @@ from airflow_provider_llm._core.planning.plan import Reading
 from airflow_provider_llm._core.sources import Batch, Source, joined
 from airflow_provider_llm._core.sources.batches import Member, Readable
 from airflow_provider_llm._core.sources.own_values import is_hidden
-from airflow_provider_llm._core.sources.spools import spool_tables
 from airflow_provider_llm._core.storage.spool import Spool, partitions_for
-from airflow_provider_llm._core.storage.tables import is_first, numbers
+from airflow_provider_llm._core.storage.tables import ArrowFile, is_first, numbers
 
 # A row's `document` is its key without the number of its chunk.
 _NAMES = [("key", pa.binary()), ("document", pa.binary())]
@@ -122,7 +121,7 @@ class Comparison:
                 yield table.select(schema.names)
 
         # A copy, so that the rows that are planned are the ones that were compared.
-        copy, chosen = spool_tables(copied(), schema, self._scratch), Spool(WORKED, self._scratch)
+        copy, chosen = ArrowFile.create(self._scratch, copied()).tables, Spool(WORKED, self._scratch)
         self.source_rows = max(self.source_rows, read.rows)
         spools = [read, self._stored, *filter(None, [self._wanted])]
         for rows, stored, *wanted in _side_by_side(spools, self._scratch):
