@@ -1,5 +1,6 @@
 """People who purge and forget, and the checks that they delete all that they promise and nothing else."""
 
+import re
 from dataclasses import dataclass
 from random import Random
 
@@ -88,7 +89,8 @@ class Upkeep:
 
     def _only_dead_calls_hinder(self, report):
         """Once one of several calls has succeeded, nobody repeats the others, so their runs stay as they were left."""
-        tasks = [self._world.tasks[run["run_id"].partition("#")[0]] for run in report.under_way]
+        # By its folder, since a call that died before its first record has no other name.
+        tasks = [self._world.tasks[re.search(r"/(run\d+)[^/]*$", run["folder"])[1]] for run in report.under_way]
         return tasks and not report.damaged and all(task.unfinished_calls for task in tasks)
 
     def check(self):
