@@ -32,6 +32,7 @@ NARROW = ("key", "status", "error_code", "final", "answered_at", "max_tokens", "
 CANDIDATES = pa.schema([("key", KEY), ("rank", pa.float64()), ("address", pa.int64())])
 _MATCHES = pa.schema([*INDEX, *list(CANDIDATES)[1:]])
 AGES = 1e10  # more than any time, so that a rank can put merit before age
+_GOOD = 16  # the merit of a good answer, which comes first however many failures are newer
 
 # Takes stored outcomes. Gives them as they count today, and which of them are usable.
 Judge = Callable[[pa.Table], tuple[pa.Table, pa.Array]]
@@ -117,7 +118,7 @@ def look_up(
         for partition, requests in wanted:
             requests, candidates = _distinct(requests, done.take(partition)), stored.take(partition)
             pending.add(requests.filter(pc.invert(has_key_in(requests, candidates))))
-            yield matched(requests, candidates, _MATCHES)
+            yield _unreplaced(matched(requests, candidates, _MATCHES))
 
     judge = partial(_judged, answer_type=answer_type, visibility=visibility)
     with TableWriter(scratch / f"reused-{new_id()}.parquet", SEGMENT) as reused:
@@ -125,6 +126,19 @@ def look_up(
             failures += pc.sum(is_failure(answers), min_count=0).as_py()
             reused.write(answers)
     return Lookup(pending.close(), reused.file, reused.rows, failures)
+
+
+def _unreplaced(matches: pa.Table) -> pa.Table:
+    """Each key's best good answer and its best failure. What reuse=False has replaced must not return."""
+    good = pc.greater_equal(matches["rank"], _GOOD * AGES)
+    return pa.concat_tables(best_per_key(matches.filter(some))[0] for some in (good, pc.invert(good)))
+
+
+def best_per_key(matches: pa.Table) -> tuple[pa.Table, pa.Table]:
+    """And the others."""
+    matches = matches.sort_by([("rank", "descending"), ("address", "descending")])
+    best = is_first(matches["key"].combine_chunks())
+    return matches.filter(best), matches.filter(pc.invert(best))
 
 
 def matched(requests: pa.Table, candidates: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -146,10 +160,9 @@ def best_usable(
     while True:
         picks, spare, rejected = (Spool(schema, scratch) for _ in range(3))
         for table in matches:
-            table = table.sort_by([("rank", "descending"), ("address", "descending")])
-            best = is_first(table["key"].combine_chunks())
-            blocks.pick(picks, table.filter(best))
-            spare.add_by_key([table.filter(pc.invert(best))], partitions)
+            best, others = best_per_key(table)
+            blocks.pick(picks, best)
+            spare.add_by_key([others], partitions)
         for picked, answers in blocks.fetch(picks):
             answers, usable = judge(answers.set_column(1, "row", pa.nulls(len(answers), pa.int64())))
             yield picked.filter(usable), answers.filter(usable)
@@ -242,9 +255,9 @@ class Visibility:
         predicted = pc.and_(sure_enough, pc.or_(ours, pc.less_equal(at, self.predicted_before)))
         # Today's output_type may accept what was invalid.
         may_do = reduce(pc.or_, [ok, pc.equal(status, "invalid"), stands, predicted])
-        # A good answer comes first, however many failures are newer.
-        merits = [ok, stored["final"], pc.invert(error), ours, seen]
+        merits = [stored["final"], pc.invert(error), ours, seen]
         merit = reduce(lambda sum_, flag: pc.add(pc.multiply(sum_, 2), flag.cast(pa.float64())), merits, 0.0)
+        merit = pc.if_else(ok, pc.add(merit, _GOOD), merit)
         table = pa.table([stored["key"], pc.add(pc.multiply(merit, AGES), at), stored["address"]], schema=CANDIDATES)
         return table.filter(pc.and_(may_do, pc.or_(seen, pc.greater_equal(at, self.since))))
 

@@ -86,6 +86,26 @@ def test_stored_answers_are_validated_on_read(bedrock):
         assert bedrock.column("answer") == [{"score": score}]
 
 
+def test_an_answer_that_was_replaced_does_not_return_when_its_successor_is_rejected(bedrock):
+    def model(rejected):
+        class Score(BaseModel):
+            score: int
+
+            @field_validator("score")
+            @classmethod
+            def is_allowed(cls, score):
+                assert score != rejected
+                return score
+
+        return Score
+
+    bedrock.service.respond = lambda call: f'{{"score": {call.attempt}}}'
+    for rejected, reuse, score in [(0, True, 1), (0, False, 2), (2, True, 3)]:
+        bedrock.next_day()
+        bedrock.run(["a"], output_type=model(rejected), reuse=reuse)
+        assert bedrock.column("answer") == [{"score": score}]
+
+
 def test_an_unbilled_failure_is_tried_again_by_the_next_try(bedrock):
     bedrock.service.respond = lambda call: Reply(error=500) if call.attempt <= 3 else "fine"
     with pytest.raises(AirflowException, match="1 of 1 row failed"):
