@@ -1,4 +1,4 @@
-"""What several test modules share with test_serialized_dags."""
+"""A DAG as Airflow stores it."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What several test modules share with test_vendor_keys."""
+"""Access to a connection with the given fields."""
 
 from airflow_provider_llm._core.contract.backend import Connection
 

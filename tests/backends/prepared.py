@@ -1,4 +1,4 @@
-"""What several test modules share with test_bedrock_jobs."""
+"""A file of prepared requests."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What several test modules share with test_vendors."""
+"""Each vendor's stand-in, as a fixture."""
 
 from contextlib import ExitStack
 

@@ -1,4 +1,4 @@
-"""What several test modules share with test_compose."""
+"""The compose file and its settings."""
 
 from pathlib import Path
 

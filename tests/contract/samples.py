@@ -1,4 +1,4 @@
-"""What several test modules share with test_content."""
+"""An image and a PDF."""
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
 PDF = b"%PDF-1.7\n" + bytes(40)

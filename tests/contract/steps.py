@@ -1,4 +1,4 @@
-"""What several test modules share with test_steps."""
+"""The separate batch tasks, run one by one."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What several test modules share with test_housekeeping."""
+"""One staged submission at a service."""
 
 import time
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""What several test modules share with test_examples."""
+"""The data and answers that the example DAGs run on."""
 
 import io
 import json

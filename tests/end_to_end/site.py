@@ -1,4 +1,4 @@
-"""What several test modules share with test_ui."""
+"""Airflow's UI in a browser."""
 
 import csv
 import json

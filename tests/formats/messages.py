@@ -1,4 +1,4 @@
-"""What several test modules share with test_vendor_replies."""
+"""OpenAI's message for an answer that ran out of tokens."""
 
 HIGHER = (
     "Could not finish the message because max_tokens or model output limit was reached. "

@@ -1,4 +1,4 @@
-"""What several test modules share with test_selection."""
+"""A model and the options that size it."""
 
 # A made-up model: 14.5 GB of weights, and 128 KiB of cache for each token.
 DENSE = {

@@ -1,4 +1,4 @@
-"""What several test modules share with test_deploy."""
+"""The OCI stand-in, and the tasks that deploy to it."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""What several test modules share with test_tab."""
+"""A task as the pages find it in Airflow's database."""
 
 from airflow_provider_llm._airflow.handle import Handle
 from airflow_provider_llm._core.job.receipt import receipt

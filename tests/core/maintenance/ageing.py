@@ -1,4 +1,4 @@
-"""What several test modules share with test_purge."""
+"""Runs that have grown old."""
 
 import os
 import time

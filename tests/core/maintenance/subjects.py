@@ -1,4 +1,4 @@
-"""What several test modules share with test_forget."""
+"""Rows about people, and the search for their traces."""
 
 import time
 from datetime import timedelta

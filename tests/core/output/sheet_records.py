@@ -1,4 +1,4 @@
-"""What several test modules share with test_sheets."""
+"""CSV files and workbooks, read back as records."""
 
 import csv
 

@@ -1,4 +1,4 @@
-"""What several test modules share with test_prompts."""
+"""The request that a row gives."""
 
 from airflow_provider_llm._core.planning.prompts import Prompter, Row
 from airflow_provider_llm._core.planning.requests import normalise

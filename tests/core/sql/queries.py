@@ -1,4 +1,4 @@
-"""What several test modules share with test_query_source."""
+"""Queries over a table of tickets."""
 
 import pyarrow as pa
 

@@ -1,4 +1,4 @@
-"""What several test modules share with test_destination."""
+"""Nightly runs against each database."""
 
 import pytest
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
