@@ -6,18 +6,19 @@ import ast
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from airflow.providers.common.compat.sdk import conf
+from airflow.providers.common.compat.sdk import AirflowFailException, AirflowSensorTimeout, AirflowSkipException, conf
 from airflow.sdk import BaseOperator, XComArg
 from airflow.sdk.bases.operator import partial as airflows_partial
 from airflow.sdk.definitions._internal.mixins import ResolveMixin
 from airflow.sdk.definitions.mappedoperator import OperatorPartial
 from pydantic import Field
 
-from airflow_provider_llm._airflow.literals import BadArgument, is_literal, is_rows, refusing
+from airflow_provider_llm._airflow.literals import is_literal, is_rows, refusing
 from airflow_provider_llm._backends import service_named
 from airflow_provider_llm._core.contract.arguments import JobArguments
 from airflow_provider_llm._core.contract.declarations import (
@@ -36,6 +37,8 @@ from airflow_provider_llm._core.contract.sql import Query, SQLTable
 from airflow_provider_llm._core.contract.words import counted
 
 log = logging.getLogger(__name__)
+
+DEFAULT_DEFERRABLE = conf.getboolean("operators", "default_deferrable", fallback=False)
 
 
 class InlineRows:
@@ -103,7 +106,8 @@ class DeclaredTask(Declared):
             super(cls, self).__init__(**kwargs)
             for name, value in given.items():
                 setattr(self, name, linked(value))
-            self._refuse_bad_literals()
+            with refusing(vars(self)["task_id"]):
+                self._check_literals()
 
         __init__.__signature__ = signature_with(__init__, arguments, keep_kwargs=True)  # type: ignore[attr-defined]
         __init__.__qualname__ = f"{cls.__qualname__}.__init__"
@@ -134,7 +138,9 @@ class DeclaredTask(Declared):
         if "model" in arguments:
             service_named(Target.parse(arguments["model"], None, None).service)
 
-    def _refuse_bad_literals(self) -> None:
+    def _check_literals(self) -> None:
+        """Runs when the task is built. A task whose arguments are not a table job's has its own."""
+
         def is_final(name: str, value: object) -> bool:
             if name in ("prompt", "system") and isinstance(value, str):
                 return True
@@ -145,15 +151,34 @@ class DeclaredTask(Declared):
 
         arguments = declared(type(self))
         given = {n: v for n, v in with_defaults(type(self), vars(self)).items() if v is not arguments[n].default}
+        self._check({name: revealed(value) for name, value in given.items() if is_final(name, value)})
+
+
+class DeclaredSensor(DeclaredTask):
+    if TYPE_CHECKING:  # Airflow's arguments for sensors, for editors
+        mode: Any = None
+        poke_interval: Any = None
+        timeout: Any = None
+        soft_fail: Any = None
+        silent_fail: Any = None
+        never_fail: Any = None
+        exponential_backoff: Any = None
+        max_wait: Any = None
+
+    @contextmanager
+    def _failing_softly(self) -> Iterator[None]:
+        """Airflow applies `soft_fail` and `never_fail` only to a sensor that it pokes itself."""
         try:
-            self._check({name: revealed(value) for name, value in given.items() if is_final(name, value)})
-        except InputError as error:
-            raise BadArgument(f"Task {vars(self)['task_id']}: {error}") from None
+            yield
+        except (AirflowSensorTimeout, AirflowFailException) as error:
+            if self.soft_fail or self.never_fail:
+                raise AirflowSkipException(str(error)) from None
+            raise
 
 
 class Deferrable(Declared):
     deferrable: Annotated[Setting[bool], "Wait in the triggerer, and leave the worker free meanwhile."] = (
-        conf.getboolean("operators", "default_deferrable", fallback=False)
+        DEFAULT_DEFERRABLE
     )
 
 

@@ -3,96 +3,75 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 from airflow.sdk import BaseOperator
 
-from airflow_provider_llm._airflow.literals import check_literals, is_literal, refusing
+from airflow_provider_llm._airflow.arguments import DeclaredTask
+from airflow_provider_llm._airflow.literals import check_literals, is_literal
+from airflow_provider_llm._core.contract.declarations import Templated
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._oci.ids import compartment_ocid
 from airflow_provider_llm.gpu._needs import DEFAULT_NEEDS, Needs
 
 
-class GPUShapeSelectOperator(BaseOperator):
-    """Returns the cheapest or fastest OCI shape that fits a model, with vLLM's flags and ordered fallbacks.
+class GPUShapeSelectOperator(DeclaredTask, BaseOperator, constructor=True):
+    """Returns the cheapest or fastest OCI shape that fits a model, with vLLM's flags and ordered fallbacks."""
 
-    :param model: A Hub id, a folder, a config.json, a GGUF file, or a config as a dict.
-    :param context_length: The tokens of prompt and answer together. Without it, 8192 or the model's maximum if
-        that is less.
-    :param concurrency: How many full-length requests one instance holds at once.
-    :param optimize: "cost" orders shapes by hourly price, and "performance" by Oracle's rank.
-    :param weight_bytes: The size of the weights, in place of the checkpoint's metadata or the estimate.
-    :param revision: A branch, tag or commit on the Hub.
-    :param token: A Hub token for a gated model. It may be a template, and its rendered value is not stored.
-    :param shape_index: Changes to the bundled shapes and prices, as a dict or a JSON file.
-    :param instance_count: Multiplies the price and the GPUs that count against your limit.
-    :param offered: The shapes to choose from, as `OCIDataScienceHook.list_shapes` returns them.
-    :param remaining_limit: A function from a service limit's name to what is left of it, or None if unknown.
-    :param conn_id: An `oci_data_science` connection, which supplies `offered` and `remaining_limit`. Without
-        it, every shape in the index is tried.
-    :param compartment_id: The compartment whose shapes and limits count, if not the connection's.
-    """
-
-    template_fields: Sequence[str] = (
-        "model",
-        "context_length",
-        "concurrency",
-        "optimize",
-        "weight_bytes",
-        "revision",
-        "shape_index",
-        "instance_count",
-        "conn_id",
-        "compartment_id",
+    model: Annotated[
+        Templated[str | os.PathLike[str] | Mapping[str, Any]],
+        "A Hub id, a folder, a config.json, a GGUF file, or a config as a dict.",
+    ]
+    context_length: Annotated[
+        Templated[int | str | None],
+        "The tokens of prompt and answer together. Without it, 8192 or the model's maximum if that is less.",
+    ] = None
+    concurrency: Annotated[Templated[int | str], "How many full-length requests one instance holds at once."] = (
+        DEFAULT_NEEDS.concurrency
     )
+    optimize: Annotated[
+        Templated[str], '"cost" orders shapes by hourly price, and "performance" by Oracle\'s rank.'
+    ] = DEFAULT_NEEDS.optimize
+    weight_bytes: Annotated[
+        Templated[int | str | None], "The size of the weights, in place of the checkpoint's metadata or the estimate."
+    ] = None
+    revision: Annotated[Templated[str | None], "A branch, tag or commit on the Hub."] = None
+    token: Annotated[
+        str | None, "A Hub token for a gated model. It may be a template, and its rendered value is not stored."
+    ] = None
+    shape_index: Annotated[
+        Templated[Mapping[str, Any] | str | os.PathLike[str] | None],
+        "Changes to the bundled shapes and prices, as a dict or a JSON file.",
+    ] = None
+    instance_count: Annotated[
+        Templated[int | str], "Multiplies the price and the GPUs that count against your limit."
+    ] = DEFAULT_NEEDS.instance_count
+    offered: Annotated[
+        list[dict[str, Any]] | None, "The shapes to choose from, as `OCIDataScienceHook.list_shapes` returns them."
+    ] = None
+    remaining_limit: Annotated[
+        Callable[[str], int | None] | None,
+        "A function from a service limit's name to what is left of it, or None if unknown.",
+    ] = None
+    conn_id: Annotated[
+        Templated[str | None],
+        "An `oci_data_science` connection, which supplies `offered` and `remaining_limit`. Without it, every shape in"
+        " the index is tried.",
+    ] = None
+    compartment_id: Annotated[
+        Templated[str | None], "The compartment whose shapes and limits count, if not the connection's."
+    ] = None
+
     ui_color = "#e8ddff"
 
-    def __init__(
-        self,
-        *,
-        model: str | os.PathLike[str] | Mapping[str, Any],
-        context_length: int | str | None = None,
-        concurrency: int | str = DEFAULT_NEEDS.concurrency,
-        optimize: str = DEFAULT_NEEDS.optimize,
-        weight_bytes: int | str | None = None,
-        revision: str | None = None,
-        token: str | None = None,
-        shape_index: Mapping[str, Any] | str | os.PathLike[str] | None = None,
-        instance_count: int | str = DEFAULT_NEEDS.instance_count,
-        offered: list[dict[str, Any]] | None = None,
-        remaining_limit: Callable[[str], int | None] | None = None,
-        conn_id: str | None = None,
-        compartment_id: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
-        self.model = model
-        self.context_length = context_length
-        self.concurrency = concurrency
-        self.optimize = optimize
-        self.weight_bytes = weight_bytes
-        self.revision = revision
-        self.token = token
-        self.shape_index = shape_index
-        self.instance_count = instance_count
-        self.offered = offered
-        self.remaining_limit = remaining_limit
-        self.conn_id = conn_id
-        self.compartment_id = compartment_id
-        with refusing(self.task_id):
-            check_literals(Needs, self._needs())
-            self._check_model_and_tenancy()
+    def _check_literals(self) -> None:
+        check_literals(Needs, self._needs())
+        self._check_model_and_tenancy()
 
     def _needs(self) -> dict[str, Any]:
-        return {
-            "context_length": self.context_length,
-            "concurrency": self.concurrency,
-            "optimize": self.optimize,
-            "weight_bytes": self.weight_bytes,
-            "instance_count": self.instance_count,
-        }
+        return {name: getattr(self, name) for name in Needs.model_fields}
 
     def _check_model_and_tenancy(self) -> None:
         if is_literal(self.model) and not (isinstance(self.model, str | os.PathLike | Mapping) and self.model):

@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from airflow.providers.common.compat.sdk import AirflowFailException, AirflowSensorTimeout, AirflowSkipException
 from airflow.sdk import BaseSensorOperator
 
-from airflow_provider_llm._airflow.arguments import Deferrable, JobFollower, JudgesAnswers
+from airflow_provider_llm._airflow.arguments import DeclaredSensor, Deferrable, JobFollower, JudgesAnswers
 
 
-class LLMBatchSensor(Deferrable, JudgesAnswers, JobFollower, BaseSensorOperator, constructor=True):
+class LLMBatchSensor(Deferrable, JudgesAnswers, JobFollower, DeclaredSensor, BaseSensorOperator, constructor=True):
     """Succeeds once every row of `job` has its outcome.
 
     For a create task's output it also sends the jobs that a quota held back, and the retry rounds.
     For the id of a job made elsewhere on `service` it only polls.
     """
-
-    if TYPE_CHECKING:  # Airflow's arguments for sensors, for editors
-        mode: Any = None
-        poke_interval: Any = None
-        timeout: Any = None
-        soft_fail: Any = None
-        silent_fail: Any = None
-        never_fail: Any = None
-        exponential_backoff: Any = None
-        max_wait: Any = None
 
     def poke(self, context: Any) -> bool:
         from airflow_provider_llm._airflow import separate_tasks
@@ -41,11 +30,7 @@ class LLMBatchSensor(Deferrable, JudgesAnswers, JobFollower, BaseSensorOperator,
     def execute_complete(self, context: Any, event: dict[str, Any]) -> None:
         from airflow_provider_llm._airflow import separate_tasks
 
-        try:
+        with self._failing_softly():
             trigger = separate_tasks.trigger_for(self, context, self.timeout, self.poke_interval, event["carried"])
-        except (AirflowSensorTimeout, AirflowFailException) as error:
-            if self.soft_fail or self.never_fail:
-                raise AirflowSkipException(str(error)) from None
-            raise
         if trigger:
             self.defer(trigger=trigger, method_name="execute_complete")
