@@ -64,6 +64,11 @@ def revealed(value: Any) -> Any:
     return value.rows if isinstance(value, InlineRows) else value
 
 
+def arguments_of(task: Any) -> Mapping[str, Any]:
+    """Those of another task in the DAG, not rendered. A mapped task keeps its arguments apart."""
+    return getattr(task, "partial_kwargs", None) or vars(task)
+
+
 class TaskOptions(Strict):
     """The arguments that concern a task and not its job, checked."""
 

@@ -14,7 +14,15 @@ import pyarrow as pa
 from airflow.providers.common.compat.sdk import AirflowSensorTimeout
 
 from airflow_provider_llm._airflow.access import AirflowAccess
-from airflow_provider_llm._airflow.arguments import DeclaredTask, JobFollower, Stoppable, TableTask, not_a_job, revealed
+from airflow_provider_llm._airflow.arguments import (
+    DeclaredTask,
+    JobFollower,
+    Stoppable,
+    TableTask,
+    arguments_of,
+    not_a_job,
+    revealed,
+)
 from airflow_provider_llm._airflow.execution import (
     Context,
     airflow_errors,
@@ -116,7 +124,7 @@ def _read_late(task: Any, context: Context, handle: Handle, plan: Plan, destinat
     if isinstance(destination, TableSink):
         if destination.connector.table.delete_missing and task_run(context).map_index >= 0:
             raise InputError(MAPPED_DELETES)
-        source = _creators_source(task, handle)
+        source = _given_to_creator(task, handle).get("source")
         source = task.render_template(source, context) if isinstance(revealed(source), Query | SQLTable) else None
         read_late(destination, plan, source, AirflowAccess(), handle.task, logical_date(context))
 
@@ -125,7 +133,7 @@ def _written_later(task: Any, context: Context) -> list[Sink | None]:
     """For each results task that takes this task's handle, its file or table if that can be known now."""
     sinks: list[Sink | None] = []
     for other in task.get_flat_relatives(upstream=False) if task.has_dag() else ():
-        given = getattr(other, "partial_kwargs", None) or vars(other)
+        given = arguments_of(other)
         creator, place, sink = getattr(given.get("job"), "operator", None), given.get("destination"), None
         if getattr(creator, "task_id", None) != task.task_id or "destination" not in other.template_fields:
             continue
@@ -140,14 +148,14 @@ def _written_later(task: Any, context: Context) -> list[Sink | None]:
     return sinks
 
 
-def _creators_source(task: Any, handle: Handle) -> Any:
+def _given_to_creator(task: Any, handle: Handle) -> Mapping[str, Any]:
     creator = task.dag.task_dict.get(handle.task.task_id) if task.has_dag() else None
-    return getattr(creator, "partial_kwargs", {}).get("source", getattr(creator, "source", None))
+    return arguments_of(creator) if creator else {}
 
 
 def _source_of(task: Any, handle: Handle, context: Context) -> Location | None:
     """The files that the create task read, where the DAG names them."""
-    source = _creators_source(task, handle)
+    source = _given_to_creator(task, handle).get("source")
     if not is_place(source):
         return None
     with suppress(Exception):  # its template may name what only that task has
@@ -199,8 +207,7 @@ def _open_run(task: Any, context: Context) -> tuple[Handle, Run]:
     output_type = task.output_type
     if output_type is None:
         # A class cannot travel in an XCom, but the create task that holds it is in the same DAG.
-        creator = task.dag.task_dict.get(handle.task.task_id) if task.has_dag() else None
-        output_type = getattr(creator, "partial_kwargs", {}).get("output_type", getattr(creator, "output_type", str))
+        output_type = _given_to_creator(task, handle).get("output_type", str)
     run = handle.open(answer_type_for(output_type))
     if run.current.compacted:
         raise InputError(

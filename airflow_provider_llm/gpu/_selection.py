@@ -84,27 +84,13 @@ class ShapeSurvey:
         }
 
 
-def choose(
-    model: Model,
-    *,
-    revision: str | None = None,
-    token: str | None = None,
-    shape_index: IndexChanges | None = None,
-    offered: list[dict[str, Any]] | None = None,
-    remaining_limit: RemainingLimit | None = None,
-    explain: Explain | None = None,
-    **needs: Any,
-) -> dict[str, Any]:
-    """The best shape for `needs`, the fields of `Needs`, with flags and fallbacks. Logs why each fits or not."""
-    found = survey(
-        model,
-        checked(Needs, needs),
-        revision=revision,
-        token=token,
-        shape_index=shape_index,
-        offered=offered,
-        remaining_limit=remaining_limit,
-    )
+def choose(model: Model, *, explain: Explain | None = None, **arguments: Any) -> dict[str, Any]:
+    """The best shape, with flags and fallbacks. Logs why each fits or not.
+
+    `arguments` are the fields of `Needs` and the options of `survey`.
+    """
+    needs = {name: arguments.pop(name) for name in Needs.model_fields if name in arguments}
+    found = survey(model, checked(Needs, needs), **arguments)
     for line in (*found.heading(), *_report.table_lines(found.verdicts)):
         log.info(line)
     if explain:

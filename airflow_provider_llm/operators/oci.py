@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from airflow.sdk import BaseOperator, TriggerRule
 
 from airflow_provider_llm import _oci_defaults
-from airflow_provider_llm._airflow.arguments import DEFAULT_DEFERRABLE, DeclaredTask
+from airflow_provider_llm._airflow.arguments import DEFAULT_DEFERRABLE, DeclaredTask, arguments_of
 from airflow_provider_llm._airflow.literals import check_literals, is_literal
 from airflow_provider_llm._core.contract.declarations import Declared, Templated
 from airflow_provider_llm._core.contract.errors import InputError
@@ -175,9 +175,9 @@ class OCIDeploymentDeleteOperator(_DeploymentTask, BaseOperator, constructor=Tru
             yield Place(compartment_id, project_id, task_id)
 
     def _deploy_tasks(self) -> dict[str | None, Mapping[str, Any]]:
-        """By id, the arguments of those whose deployments are removed. A mapped task keeps its arguments apart."""
+        """By id, the arguments of those whose deployments are removed."""
         found = {
-            each.task_id: getattr(each, "partial_kwargs", None) or vars(each)
+            each.task_id: arguments_of(each)
             for each in (self.dag.tasks if self.has_dag() else ())
             if _is_a(each, OCIModelDeployOperator)
         }
