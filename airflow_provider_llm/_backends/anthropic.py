@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,21 +13,13 @@ import anthropic
 import msgspec
 
 from airflow_provider_llm._backends.http import Rejected, status_error
-from airflow_provider_llm._backends.vendor_api import (
-    CREATE_SECONDS,
-    VendorApi,
-    VendorOptions,
-    prepared_body,
-    sdk_errors,
-    unless_gone,
-)
+from airflow_provider_llm._backends.vendor_api import CREATE_SECONDS, VendorApi, VendorOptions, sdk_errors, unless_gone
 from airflow_provider_llm._core.contract.backend import Submission
 from airflow_provider_llm._core.contract.errors import AccessError, Busy, FinalError, InputError, TooLarge
 from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.words import counted
-from airflow_provider_llm._formats import anthropic as anthropic_rules
 from airflow_provider_llm._formats import anthropic as messages
 from airflow_provider_llm._formats import system_cache
 
@@ -46,6 +38,7 @@ class Anthropic(VendorApi):
     default_limits = {"max_records": 100_000, "max_bytes": 255_000_000}  # Anthropic's batch guide, December 2026
     price_provider = "anthropic"
     console = "https://platform.claude.com/workspaces/default/batches"
+    line_keys = ("custom_id", "params")
 
     @cached_property
     def _client_arguments(self) -> dict[str, Any]:
@@ -152,9 +145,6 @@ class Anthropic(VendorApi):
             with unless_gone(), self.translated():
                 self.client.messages.batches.delete(job_id)
 
-    def read_prepared(self, line: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
-        return prepared_body(line, "custom_id", "params")
-
     @cached_property
     def _betas(self) -> list[str]:
         stated: Any = self.generation.request_params.get("betas") or []
@@ -176,7 +166,7 @@ class Anthropic(VendorApi):
         own = request.content if isinstance(request.content, dict) else messages.prompt(request)
         body = self._settings | own | {"model": self.target.model}
         if self._is_claude:
-            anthropic_rules.check_settings(self.target.model, request, body, self._betas)
+            messages.check_settings(self.target.model, request, body, self._betas)
         # A batch may take longer between two requests than the five minutes of the cheaper cache.
         return system_cache.in_messages(body, hour=True) if self.options.cache_system else body
 

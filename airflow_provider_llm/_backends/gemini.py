@@ -5,9 +5,8 @@ from __future__ import annotations
 import io
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -19,42 +18,28 @@ import msgspec
 from google.genai import errors
 
 from airflow_provider_llm._backends.http import Rejected, status_error, transport_error, try_all
-from airflow_provider_llm._backends.vendor_api import CREATE_SECONDS, VendorApi, prepared_body, unless_gone
+from airflow_provider_llm._backends.vendor_api import CREATE_SECONDS, GoogleApi, unless_gone
 from airflow_provider_llm._core.contract.backend import Submission
 from airflow_provider_llm._core.contract.errors import AccessError, Busy, InputError, NoBatch, TokenQuota
-from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
+from airflow_provider_llm._core.contract.jobs import Job
 from airflow_provider_llm._core.contract.prices import Price, list_price
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result
-from airflow_provider_llm._formats import gemini, schemas
+from airflow_provider_llm._formats import gemini
 from airflow_provider_llm._formats.replies import read_results
 
 _VERSION = re.compile(r"/(v1(?:beta|alpha)?)$")
 _MAX_FILE_ID = 40
 _TOO_FEW_BYTES_FOR_A_QUOTA = 100_000  # far below any tier's limit on enqueued tokens
 _GONE = "may not exist"  # in a 403, how Google says that a file is gone
-_STATUSES = {
-    "QUEUED": BatchStatus.QUEUED,
-    "PENDING": BatchStatus.QUEUED,
-    "RUNNING": BatchStatus.IN_PROGRESS,
-    "PAUSED": BatchStatus.IN_PROGRESS,
-    "UPDATING": BatchStatus.IN_PROGRESS,
-    "CANCELLING": BatchStatus.CANCELLING,
-    "SUCCEEDED": BatchStatus.COMPLETED,
-    "PARTIALLY_SUCCEEDED": BatchStatus.PARTIALLY_COMPLETED,
-    "FAILED": BatchStatus.FAILED,
-    "CANCELLED": BatchStatus.CANCELLED,
-    "EXPIRED": BatchStatus.EXPIRED,
-}
 # The SDK would load the certificates three more times for each client, and a triggerer holds hundreds.
 _tls_context = cache(httpx.create_ssl_context)
 
 
-class Gemini(VendorApi):
+class Gemini(GoogleApi):
     tasks = ("chat", "embedding")
     # Google limits only the file (2 GB, December 2026). An expired job delivers nothing, so jobs stay modest.
     default_limits = {"max_records": 50_000, "max_bytes": 2_000_000_000}
-    price_provider = "google"
     console = "https://aistudio.google.com/usage"
 
     @cached_property
@@ -101,9 +86,7 @@ class Gemini(VendorApi):
         return list_price(self.price_provider, self.target.model.removeprefix("models/"))
 
     def encode(self, request: Request) -> bytes:
-        if self._instruction:  # so that the model knows the shape, whatever a job does with the schema's field
-            request = request._replace(system="\n\n".join(filter(None, (request.system, self._instruction))))
-        return msgspec.json.encode({"key": request.id, "request": self._body(request, self._job_settings)})
+        return msgspec.json.encode({"key": request.id, "request": self._job_body(request)})
 
     def ask(self, requests: Sequence[Request]) -> list[Result]:
         method = "embedContent" if self._embedding else "generateContent"
@@ -117,7 +100,7 @@ class Gemini(VendorApi):
 
     def create(self, submission: Submission, staged: str, lines: Callable[[], Path]) -> str:
         method = "asyncBatchEmbedContent" if self._embedding else "batchGenerateContent"
-        batch = {"displayName": f"{submission.label[:100]}-{submission.token}", "inputConfig": {"fileName": staged}}
+        batch = {"displayName": self._job_name(submission), "inputConfig": {"fileName": staged}}
         try:
             return self._call("post", f"{self._model}:{method}", {"batch": batch})["name"]
         except Busy as error:
@@ -131,21 +114,11 @@ class Gemini(VendorApi):
                 raise NoBatch(f"Or else its name is wrong, for Google says the same of both: {error}") from None
             raise
 
-    def find(self, submission: Submission) -> str | None:
-        ours = (job for job in self.list_jobs() if (job.name or "").endswith(submission.token))
-        return next((job.id for job in ours if job.id not in submission.other_jobs), None)
-
     def get(self, job_id: str) -> Job:
         return _job(self._call("get", _path(job_id)))
 
     def list_jobs(self, **hints: Any) -> Iterator[Job]:
-        query: dict[str, Any] = {"pageSize": 100}
-        while True:
-            page = self._call("get", f"batches?{urlencode(query)}")
-            yield from map(_job, page.get("operations", []))
-            if not (token := page.get("nextPageToken")):
-                return
-            query["pageToken"] = token
+        return map(_job, self._listed("operations", lambda query: self._call("get", f"batches?{urlencode(query)}")))
 
     def stop(self, job_id: str) -> None:
         self._call("post", f"{_path(job_id)}:cancel")
@@ -161,9 +134,6 @@ class Gemini(VendorApi):
 
     def clean_up(self, submission: Submission, staged: str, job_id: str | None) -> None:
         try_all(partial(self._delete, staged), partial(self._delete_results, job_id))
-
-    def read_prepared(self, line: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
-        return prepared_body(line, "key", "request")
 
     @property
     def _embedding(self) -> bool:
@@ -184,16 +154,10 @@ class Gemini(VendorApi):
     def _job_settings(self) -> dict[str, Any]:
         return self._settings if self._embedding else gemini.job_settings(self.generation)
 
-    @cached_property
-    def _instruction(self) -> str | None:
-        return schemas.instruction(self.generation.output_schema) if self.generation.output_schema else None
-
     def _body(self, request: Request, settings: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(request.content, dict):
-            return self.generation.request_params | request.content
-        if self._embedding:
+        if self._embedding and not isinstance(request.content, dict):
             return settings | {"content": {"parts": [{"text": request.text}]}}
-        return settings | gemini.prompt(request)
+        return super()._body(request, settings)
 
     def _call(self, method: str, path: str, body: Any = None, seconds: float = CREATE_SECONDS) -> dict[str, Any]:
         # The SDK's typed methods drop a job's counters and error, and refuse settings that they do not know.
@@ -235,19 +199,12 @@ def _output(job: Job) -> dict[str, Any]:
 
 def _job(operation: dict[str, Any]) -> Job:
     facts = operation.get("metadata", {})
-    state, counts = facts.get("state", ""), facts.get("batchStats", {})
-    return Job(
-        id=operation["name"],
-        service="gemini",
-        status=_STATUSES.get(re.sub("^(BATCH|JOB)_STATE_", "", state), BatchStatus.UNKNOWN),
-        native_status=state,
-        name=facts.get("displayName"),
-        model=facts.get("model"),
-        message=operation.get("error", {}).get("message"),
-        created_at=datetime.fromisoformat(facts["createTime"]) if "createTime" in facts else None,
-        ended_at=datetime.fromisoformat(facts["endTime"]) if "endTime" in facts else None,
+    counts = facts.get("batchStats", {})
+    return gemini.job(
+        "gemini",
+        operation,
+        facts,
         total=int(counts["requestCount"]) if "requestCount" in counts else None,
         succeeded=int(counts.get("successfulRequestCount", 0)) if counts else None,
         failed=int(counts.get("failedRequestCount", 0)) if counts else None,
-        native=operation,
     )

@@ -14,14 +14,7 @@ import msgspec
 import openai
 
 from airflow_provider_llm._backends.http import Rejected, cause_in, try_all
-from airflow_provider_llm._backends.vendor_api import (
-    CREATE_SECONDS,
-    VendorApi,
-    VendorOptions,
-    prepared_body,
-    sdk_errors,
-    unless_gone,
-)
+from airflow_provider_llm._backends.vendor_api import CREATE_SECONDS, VendorApi, VendorOptions, sdk_errors, unless_gone
 from airflow_provider_llm._core.contract.backend import Submission
 from airflow_provider_llm._core.contract.errors import (
     Busy,
@@ -49,6 +42,7 @@ class OpenAI(VendorApi):
     default_limits = {"max_records": 50_000, "max_bytes": 200_000_000}  # OpenAI's batch guide, December 2026
     price_provider = "openai"
     console = "https://platform.openai.com/batches/{job_id}"
+    line_keys = ("custom_id", "body")
     max_image_tokens = 50_000
 
     @cached_property
@@ -160,7 +154,7 @@ class OpenAI(VendorApi):
     def read_prepared(self, line: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
         if not str(line.get("url", self._bodies.path)).endswith(self._bodies.path):
             raise InputError(f"the url must end in {self._bodies.path}, as task={self.generation.task!r} says.")
-        return prepared_body(line, "custom_id", "body")
+        return super().read_prepared(line)
 
     def failure_cause(self, job: Job) -> LLMError | None:
         if "not supported by the Batch API" in (job.message or ""):

@@ -246,4 +246,4 @@ class _SelfHostedBodies(OpenAIBodies):
             return request
         if self._completion:
             return request._replace(content=f"{self.instruction}\n\n{request.text}")
-        return request._replace(system="\n\n".join(filter(None, (request.system, self.instruction))))
+        return schemas.instructed(request, self.instruction)

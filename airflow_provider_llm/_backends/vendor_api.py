@@ -1,7 +1,8 @@
-"""What OpenAI, Azure, Anthropic and Gemini have in common: an API key, an SDK and no idempotent create."""
+"""What the vendors' batch APIs have in common, and what Google's two share beyond that."""
 
 from __future__ import annotations
 
+import re
 import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from types import ModuleType
 from typing import IO, Any, ClassVar
 from urllib.parse import quote
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from airflow_provider_llm._backends.http import (
     Rejected,
@@ -24,13 +25,14 @@ from airflow_provider_llm._backends.http import (
     status_error,
     transport_error,
 )
-from airflow_provider_llm._core.contract.backend import Access, BatchBackend, Connection, HttpFacts, Limits
+from airflow_provider_llm._core.contract.backend import Access, BatchBackend, Connection, HttpFacts, Limits, Submission
 from airflow_provider_llm._core.contract.errors import AccessError, InputError, LLMError
 from airflow_provider_llm._core.contract.jobs import Job
 from airflow_provider_llm._core.contract.prices import Price, list_price
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Generation, Strict, Target, checked
+from airflow_provider_llm._formats import gemini, schemas
 from airflow_provider_llm._formats.replies import ACCOUNT_DISABLED, read_results
 
 CREATE_SECONDS = 30.0  # well inside settle_seconds
@@ -43,10 +45,13 @@ class VendorOptions(Strict):
 
 
 class VendorApi(BatchBackend):
+    """A service with a key or token, and no idempotent create."""
+
     Options: ClassVar[type[VendorOptions]] = VendorOptions
     default_limits: ClassVar[dict[str, int]]
     price_provider: ClassVar[str]
     console: ClassVar[str]
+    line_keys: ClassVar[tuple[str, str]]  # where a line of a job's input has its id and its body
 
     def __init__(self, target: Target, generation: Generation, access: Access) -> None:
         super().__init__(target, generation, access)
@@ -98,6 +103,12 @@ class VendorApi(BatchBackend):
         stated = getattr(self.client, "timeout", None)  # a connection's arguments for the SDK override the option
         return stated if isinstance(stated, int | float) else self.options.timeout
 
+    def read_prepared(self, line: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
+        id_key, body_key = self.line_keys
+        if not isinstance(line.get(body_key), dict) or not line[body_key]:
+            raise InputError(f"each line needs an object under {body_key!r}.")
+        return line.get(id_key), line[body_key]
+
     def console_url(self, job_id: str) -> str:
         return self.console.format(job_id=quote(job_id, safe=""))
 
@@ -128,6 +139,45 @@ class VendorApi(BatchBackend):
             yield from read_results(copy, name, parse_line)
 
 
+class GoogleApi(VendorApi):
+    price_provider = "google"
+    line_keys = ("key", "request")
+
+    @property
+    @abstractmethod
+    def _job_settings(self) -> dict[str, Any]: ...
+
+    def find(self, submission: Submission) -> str | None:
+        # Unfiltered: a filter that matched nothing by mistake would buy the job again.
+        ours = (job for job in self.list_jobs() if (job.name or "").endswith(submission.token))
+        return next((job.id for job in ours if job.id not in submission.other_jobs), None)
+
+    def _job_name(self, submission: Submission) -> str:
+        return f"{submission.label[:100]}-{submission.token}"
+
+    def _listed(self, field: str, get_page: Callable[[dict[str, Any]], dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        query: dict[str, Any] = {"pageSize": 100}
+        while True:
+            page = get_page(query)
+            yield from page.get(field, [])
+            if not (token := page.get("nextPageToken")):
+                return
+            query["pageToken"] = token
+
+    @cached_property
+    def _instruction(self) -> str | None:
+        return schemas.instruction(self.generation.output_schema) if self.generation.output_schema else None
+
+    def _job_body(self, request: Request) -> dict[str, Any]:
+        """Instructed, so that the model knows the shape, whatever a job does with the schema's field."""
+        return self._body(schemas.instructed(request, self._instruction), self._job_settings)
+
+    def _body(self, request: Request, settings: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(request.content, dict):
+            return self.generation.request_params | request.content
+        return settings | gemini.prompt(request)
+
+
 @contextmanager
 def unless_gone() -> Iterator[None]:
     try:
@@ -150,7 +200,13 @@ def sdk_errors(sdk: ModuleType, secret: str | None, on_demand: bool) -> Iterator
         raise transport_error(error) from None
 
 
-def prepared_body(line: Mapping[str, Any], id_key: str, body_key: str) -> tuple[str | None, dict[str, Any]]:
-    if not isinstance(line.get(body_key), dict) or not line[body_key]:
-        raise InputError(f"each line needs an object under {body_key!r}.")
-    return line.get(id_key), line[body_key]
+def staging_folder(scheme: str, *, bucket: str, refused: str) -> AfterValidator:
+    """Validates a `staging_uri`, and puts a dash for each character of its folders that the service would refuse."""
+
+    def make_acceptable(uri: str) -> str:
+        if not (parts := re.fullmatch(rf"{scheme}://(?:[^/@]*@)?({bucket})(?:/(.*))?", uri, re.DOTALL)):
+            raise ValueError(f"must read {scheme}://bucket/prefix")
+        folders = [re.sub(refused, "-", name) for name in (parts[2] or "").split("/") if name]
+        return "/".join([f"{scheme}://{parts[1]}", *folders])
+
+    return AfterValidator(make_acceptable)

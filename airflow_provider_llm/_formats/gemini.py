@@ -1,15 +1,18 @@
-"""Gemini's bodies, and the result lines of the Gemini API and Vertex."""
+"""Gemini's bodies, and the jobs and result lines of the Gemini API and Vertex."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 import msgspec
 from pydantic.alias_generators import to_camel
 
+from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
 from airflow_provider_llm._core.contract.requests import File, Request
 from airflow_provider_llm._core.contract.results import Result, failure
 from airflow_provider_llm._core.contract.settings import Generation
@@ -20,6 +23,19 @@ _TOP_LEVEL = ("safetySettings", "tools", "toolConfig", "cachedContent", "service
 PROVISIONING = "Service agents are being provisioned"  # a 400 that ends within minutes of a project's first use
 # Errors in result lines carry gRPC codes. Those left out here can pass.
 _HTTP_STATUSES = {3: 400, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 16: 401}
+_STATUSES = {
+    "QUEUED": BatchStatus.QUEUED,
+    "PENDING": BatchStatus.QUEUED,
+    "RUNNING": BatchStatus.IN_PROGRESS,
+    "PAUSED": BatchStatus.IN_PROGRESS,
+    "UPDATING": BatchStatus.IN_PROGRESS,
+    "CANCELLING": BatchStatus.CANCELLING,
+    "SUCCEEDED": BatchStatus.COMPLETED,
+    "PARTIALLY_SUCCEEDED": BatchStatus.PARTIALLY_COMPLETED,
+    "FAILED": BatchStatus.FAILED,
+    "CANCELLED": BatchStatus.CANCELLED,
+    "EXPIRED": BatchStatus.EXPIRED,
+}
 
 _TYPES = ("string", "number", "integer", "boolean", "array", "object")
 
@@ -97,6 +113,24 @@ def parse(body: dict[str, Any]) -> Result:
     if blocked:
         result.error, result.error_code = f"The prompt was blocked ({blocked}).", str(blocked)
     return result
+
+
+def job(service: str, native: dict[str, Any], facts: dict[str, Any], **counts: int | None) -> Job:
+    """The Gemini API keeps a job's `facts` inside an operation, while on Vertex they are the whole reply."""
+    state = facts.get("state", "")
+    return Job(
+        id=native["name"],
+        service=service,
+        status=_STATUSES.get(re.sub("^(BATCH|JOB)_STATE_", "", state), BatchStatus.UNKNOWN),
+        native_status=state,
+        name=facts.get("displayName"),
+        model=facts.get("model"),
+        message=native.get("error", {}).get("message"),
+        created_at=datetime.fromisoformat(facts["createTime"]) if "createTime" in facts else None,
+        ended_at=datetime.fromisoformat(facts["endTime"]) if "endTime" in facts else None,
+        native=native,
+        **counts,
+    )
 
 
 class _GeminiResultLine(msgspec.Struct, gc=False):

@@ -16,7 +16,6 @@ from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import SERVER_CONTEXT, Result, failure
 from airflow_provider_llm._core.contract.settings import Generation
 from airflow_provider_llm._formats import openai_chat, schemas
-from airflow_provider_llm._formats import openai_chat as openai_usage
 from airflow_provider_llm._formats.replies import answer, embedding, mark_as_cut, was_cut
 
 _PATHS = {"chat": "/chat/completions", "completion": "/completions", "embedding": "/embeddings"}
@@ -155,5 +154,5 @@ def _parse_response(body: dict[str, Any]) -> Result:
         "refusal" if refusal else (body.get("incomplete_details") or {}).get("reason") or body.get("status"),
         model=body.get("model"),
         reasoned=len(said) < len(items),
-        **openai_usage.counts(usage, "input_tokens", "output_tokens"),
+        **openai_chat.counts(usage, "input_tokens", "output_tokens"),
     )

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from airflow_provider_llm._core.contract.errors import InputError
+from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._formats.replies import json_text
 
 _LISTS_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems")
@@ -22,6 +23,10 @@ BOUNDS = frozenset(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
 def instruction(schema: Mapping[str, Any]) -> str:
     """For the system text, where the service cannot enforce a schema."""
     return f"Reply with one JSON value and nothing else. It must fit this JSON schema:\n{json_text(schema)}"
+
+
+def instructed(request: Request, text: str | None) -> Request:
+    return request._replace(system="\n\n".join(filter(None, (request.system, text)))) if text else request
 
 
 def closed(

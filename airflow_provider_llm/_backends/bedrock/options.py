@@ -6,14 +6,13 @@ import re
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
+from airflow_provider_llm._backends.vendor_api import staging_folder
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.settings import Generation, Strict
 from airflow_provider_llm._formats import anthropic, converse, schemas, system_cache
-from airflow_provider_llm._formats import anthropic as anthropic_rules
-from airflow_provider_llm._formats import anthropic as anthropic_schemas
 from airflow_provider_llm._formats.bedrock import CONVERSE, FAMILIES, FamilyName, family_of
 from airflow_provider_llm._formats.replies import json_text
 
@@ -23,7 +22,8 @@ DEFAULT_LIMITS = {"min_records": 100, "max_records": 50_000, "max_bytes": 1_000_
 
 _TAG = r"^[a-zA-Z0-9\s._:/=+@-]*$"
 _NetworkId = Annotated[str, Field(pattern=r"^[-0-9a-zA-Z]{1,32}$")]
-_STAGING = re.compile(r"s3://(?:[^/@]*@)?([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(?:/(.*))?", re.DOTALL)
+# Bedrock refuses characters that run ids and partitions bring, such as `:`, `+` and `=`.
+_STAGING = staging_folder("s3", bucket=r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", refused=r"[^a-zA-Z0-9!_*'().-]")
 
 # The service takes the model from the job, and rejects a record that names one.
 _MODEL_KEYS = ("model", "modelId")
@@ -33,7 +33,7 @@ _CLAUDE_WITHOUT_CACHE = re.compile(r"claude-(v\d|instant|3-(haiku|sonnet|opus)|3
 
 class BedrockOptions(Strict):
     role_arn: Annotated[str, Field(pattern=r"^arn:aws(-[^:]+)?:iam::([0-9]{12})?:role/.+$")] | None = None
-    staging_uri: Annotated[str, Field(max_length=900)] | None = None
+    staging_uri: Annotated[str, Field(max_length=900), _STAGING] | None = None
     region_name: str | None = None
     verify: bool | str | None = None
     invocation_type: Literal["Converse", "InvokeModel"] | None = None
@@ -52,17 +52,6 @@ class BedrockOptions(Strict):
     timeout: float = Field(default=900.0, gt=0)  # of one on-demand call
     keep_files: bool = False
     limits: dict[str, Any] = {}
-
-    @field_validator("staging_uri")
-    @classmethod
-    def _make_acceptable(cls, uri: str | None) -> str | None:
-        """Bedrock refuses characters that run ids and partitions bring, such as `:`, `+` and `=`."""
-        if uri is None:
-            return None
-        if not (parts := _STAGING.fullmatch(uri)):
-            raise ValueError("must read s3://bucket/prefix")
-        folders = [re.sub(r"[^a-zA-Z0-9!_*'().-]", "-", name) for name in (parts[2] or "").split("/") if name]
-        return "/".join([f"s3://{parts[1]}", *folders])
 
 
 class BedrockBodies:
@@ -97,7 +86,7 @@ class BedrockBodies:
         # An ARN may hide the model, but only Claude's thinking has a budget of this name.
         has_budget = self._model.startswith("arn:") and "budget_tokens" in str(settings.get("thinking"))
         if self._is_claude or has_budget:
-            anthropic_rules.check_settings(self._model, request, settings, settings.get("anthropic_beta") or ())
+            anthropic.check_settings(self._model, request, settings, settings.get("anthropic_beta") or ())
         return self._with_cache_mark(body) if self._cache_system else body
 
     def _with_cache_mark(self, body: dict[str, Any]) -> dict[str, Any]:
@@ -119,10 +108,7 @@ class BedrockBodies:
                 "InvokeModel needs the model's family, which its id does not show. Set options.model_family "
                 f'({", ".join(FAMILIES)}), return the whole body from a prompt function, or use "Converse".'
             )
-        if self._instruction:
-            system = f"{request.system}\n\n{self._instruction}" if request.system else self._instruction
-            request = Request(request.id, system, request.content)
-        return self._family.prompt(request) | self._settings
+        return self._family.prompt(schemas.instructed(request, self._instruction)) | self._settings
 
     def _raw(self, body: dict[str, Any]) -> dict[str, Any]:
         body = {key: value for key, value in (self._generation.request_params | body).items() if key not in _MODEL_KEYS}
@@ -137,16 +123,16 @@ class BedrockBodies:
         settings = self._family.settings(self._generation.model_copy(update={"request_params": params}))
         if not self.native_schema:
             return settings
-        if (anthropic_rules.version(self._model) or 4) < 4:
+        if (anthropic.version(self._model) or 4) < 4:
             raise InputError(f'{self._model} cannot enforce a schema. Use structured_output="prompt".')
         if self._name == "converse":
-            schema = anthropic_schemas.fitted(self.native_schema, claude=self._is_claude)
+            schema = anthropic.fitted(self.native_schema, claude=self._is_claude)
             structure = {"jsonSchema": {"name": "answer", "schema": json_text(schema)}}
             text_format = {"textFormat": {"type": "json_schema", "structure": structure}}
             return settings | {"outputConfig": settings.get("outputConfig", {}) | text_format}
         if self._name == "anthropic":
             return anthropic.with_schema(settings, self.native_schema)
         if self._name in ("gpt-oss", "mistral-chat"):
-            anthropic_schemas.check_schema(self.native_schema)
+            anthropic.check_schema(self.native_schema)
             return settings | schemas.response_format(self.native_schema)
         raise InputError(f'The {self._name} body has no field for a schema. Use structured_output="prompt".')

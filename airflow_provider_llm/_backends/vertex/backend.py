@@ -6,16 +6,15 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import httpx
 import msgspec
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from airflow_provider_llm._backends.http import (
     Rejected,
@@ -25,20 +24,20 @@ from airflow_provider_llm._backends.http import (
     transport_error,
     try_all,
 )
-from airflow_provider_llm._backends.vendor_api import CREATE_SECONDS, VendorApi, VendorOptions, prepared_body
+from airflow_provider_llm._backends.vendor_api import CREATE_SECONDS, GoogleApi, VendorOptions, staging_folder
 from airflow_provider_llm._backends.vertex.account import Buckets, GoogleAccount
 from airflow_provider_llm._core.contract.backend import HttpFacts, Submission
 from airflow_provider_llm._core.contract.errors import AccessError, Busy, InputError, LLMError, NoBatch, TransientError
-from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
+from airflow_provider_llm._core.contract.jobs import Job
 from airflow_provider_llm._core.contract.prices import Price, list_price
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result
-from airflow_provider_llm._formats import gemini, schemas, vertex
-from airflow_provider_llm._formats import vertex as vertex_import
+from airflow_provider_llm._formats import gemini, vertex
 
 _LOCATION = r"[a-z][a-z0-9-]{0,40}"
 PROJECT = r"[a-z0-9][a-z0-9.:-]{0,100}"
-_STAGING = re.compile(r"gs://(?:[^/@]*@)?([a-z0-9][a-z0-9._-]{1,220}[a-z0-9])(?:/(.*))?", re.DOTALL)
+# Vertex AI reads `*`, `?` and `[` in the name of its input as a pattern.
+_STAGING = staging_folder("gs", bucket=r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]", refused=r"[^a-zA-Z0-9_=.-]")
 _LabelKey = Annotated[str, Field(pattern=r"^[\p{Ll}\p{Lo}][\p{Ll}\p{Lo}\p{N}_-]{0,62}$")]
 _LabelValue = Annotated[str, Field(pattern=r"^[\p{Ll}\p{Lo}\p{N}_-]{0,63}$")]
 
@@ -46,19 +45,6 @@ _JOB_NAME = re.compile(rf"projects/{PROJECT}/locations/({_LOCATION})/batchPredic
 _MODEL = re.compile(r"(?:publishers/google/models/|google/|models/)?(gemini-[\w.@-]+)")
 _REGIONAL_SHARE, _REGIONAL_PRICES_SINCE = 1.1, 3.5  # of the global price, and from which version of Gemini
 _NO_BATCH = "Do not support publisher model"
-_STATUSES = {
-    "QUEUED": BatchStatus.QUEUED,
-    "PENDING": BatchStatus.QUEUED,
-    "RUNNING": BatchStatus.IN_PROGRESS,
-    "PAUSED": BatchStatus.IN_PROGRESS,
-    "UPDATING": BatchStatus.IN_PROGRESS,
-    "CANCELLING": BatchStatus.CANCELLING,
-    "SUCCEEDED": BatchStatus.COMPLETED,
-    "PARTIALLY_SUCCEEDED": BatchStatus.PARTIALLY_COMPLETED,
-    "FAILED": BatchStatus.FAILED,
-    "CANCELLED": BatchStatus.CANCELLED,
-    "EXPIRED": BatchStatus.EXPIRED,
-}
 # By the gRPC code of a failed job's error.
 _CAUSES: dict[int, type[LLMError]] = {
     **dict.fromkeys((5, 7, 16), AccessError),
@@ -71,19 +57,8 @@ _tls_context = cache(httpx.create_ssl_context)  # a triggerer holds hundreds of 
 class VertexOptions(VendorOptions):
     project: Annotated[str, Field(pattern=f"^{PROJECT}$")] | None = None
     location: Annotated[str, Field(pattern=f"^{_LOCATION}$")] | None = None
-    staging_uri: Annotated[str, Field(max_length=800)] | None = None
+    staging_uri: Annotated[str, Field(max_length=800), _STAGING] | None = None
     labels: dict[_LabelKey, _LabelValue] = Field(default={}, max_length=64)
-
-    @field_validator("staging_uri")
-    @classmethod
-    def _make_acceptable(cls, uri: str | None) -> str | None:
-        """Vertex AI reads `*`, `?` and `[` in the name of its input as a pattern."""
-        if uri is None:
-            return None
-        if not (parts := _STAGING.fullmatch(uri)):
-            raise ValueError("must read gs://bucket/prefix")
-        folders = [re.sub(r"[^a-zA-Z0-9_=.-]", "-", name) for name in (parts[2] or "").split("/") if name]
-        return "/".join([f"gs://{parts[1]}", *folders])
 
 
 def _host_of(location: str) -> str:
@@ -94,10 +69,10 @@ def _host_of(location: str) -> str:
     return f"{location}-aiplatform.googleapis.com"
 
 
-class Vertex(VendorApi):
+class Vertex(GoogleApi):
     Options = VertexOptions
     default_limits = {"max_records": 200_000, "max_bytes": 1_000_000_000}  # Google's, December 2026
-    price_provider = "google"
+    console = "https://console.cloud.google.com/vertex-ai/batch-predictions"
 
     @property
     def url(self) -> str:
@@ -138,9 +113,7 @@ class Vertex(VendorApi):
             raise TransientError("The reply cannot be read.") from None
 
     def encode(self, request: Request) -> bytes:
-        if self._instruction:  # so that the model knows the shape, whatever a job does with the schema's field
-            request = request._replace(system="\n\n".join(filter(None, (request.system, self._instruction))))
-        return vertex.line(request.id, self._body(request, self._job_settings))
+        return vertex.line(request.id, self._job_body(request))
 
     def splice(self, system: str | None) -> None:
         """A line holds its id twice."""
@@ -153,18 +126,18 @@ class Vertex(VendorApi):
     def check_batch(self) -> None:
         if not self.options.staging_uri:
             raise InputError('Vertex AI batch jobs need options: staging_uri. mode="live" does not.')
-        vertex_import.ImportColumns().add(self._job_settings)
+        vertex.ImportColumns().add(self._job_settings)
 
     def stage(self, submission: Submission, lines: Path) -> str:
         with lines.open("rb") as content:
-            vertex_import.check_lines(content)
+            vertex.check_lines(content)
         folder = f"{self.options.staging_uri}/{submission.token}"
         self.buckets.upload(f"{folder}/requests.jsonl", lines)
         return folder
 
     def create(self, submission: Submission, staged: str, lines: Callable[[], Path]) -> str:
         job = {
-            "displayName": f"{submission.label[:100]}-{submission.token}",
+            "displayName": self._job_name(submission),
             "model": f"publishers/google/models/{self._model}",
             "inputConfig": {"instancesFormat": "jsonl", "gcsSource": {"uris": [f"{staged}/requests.jsonl"]}},
             "outputConfig": {"predictionsFormat": "jsonl", "gcsDestination": {"outputUriPrefix": f"{staged}/output"}},
@@ -176,22 +149,12 @@ class Vertex(VendorApi):
                 raise NoBatch(f"Vertex AI answered in {self._location}: {error}") from None
             raise
 
-    def find(self, submission: Submission) -> str | None:
-        # Unfiltered: a filter that matched nothing by mistake would buy the job again.
-        ours = (job for job in self.list_jobs() if (job.name or "").endswith(submission.token))
-        return next((job.id for job in ours if job.id not in submission.other_jobs), None)
-
     def get(self, job_id: str) -> Job:
         return _job(self._call("GET", self._job_url(job_id)))
 
     def list_jobs(self, **hints: Any) -> Iterator[Job]:
-        query: dict[str, Any] = {"pageSize": 100}
-        while True:
-            page = self._call("GET", self._jobs_url, params=query)
-            yield from map(_job, page.get("batchPredictionJobs", []))
-            if not (token := page.get("nextPageToken")):
-                return
-            query["pageToken"] = token
+        jobs = self._listed("batchPredictionJobs", lambda query: self._call("GET", self._jobs_url, params=query))
+        return map(_job, jobs)
 
     def stop(self, job_id: str) -> None:
         self._call("POST", f"{self._job_url(job_id)}:cancel", {})
@@ -216,12 +179,6 @@ class Vertex(VendorApi):
 
     def clean_up(self, submission: Submission, staged: str, job_id: str | None) -> None:
         try_all(*(partial(self.buckets.delete, uri) for uri in self.buckets.files(staged)))
-
-    def read_prepared(self, line: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
-        return prepared_body(line, "key", "request")
-
-    def console_url(self, job_id: str) -> str:
-        return "https://console.cloud.google.com/vertex-ai/batch-predictions"
 
     def failure_cause(self, job: Job) -> LLMError | None:
         kind = _CAUSES.get(job.native.get("error", {}).get("code"))
@@ -266,15 +223,6 @@ class Vertex(VendorApi):
     @cached_property
     def _job_settings(self) -> dict[str, Any]:
         return vertex.settings(self.generation, for_job=True)
-
-    @cached_property
-    def _instruction(self) -> str | None:
-        return schemas.instruction(self.generation.output_schema) if self.generation.output_schema else None
-
-    def _body(self, request: Request, settings: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(request.content, dict):
-            return self.generation.request_params | request.content
-        return settings | gemini.prompt(request)
 
     def _url_in(self, location: str) -> str:
         return self.configured_url(None, os.environ.get("GOOGLE_VERTEX_BASE_URL"), f"https://{_host_of(location)}")
@@ -331,21 +279,14 @@ def _output_folder(job: Job) -> str | None:
 def _job(facts: dict[str, Any]) -> Job:
     if not facts.get("name"):
         raise TransientError("The reply names no job.")
-    state, stats = facts.get("state", ""), facts.get("completionStats")
+    stats = facts.get("completionStats")
     # Protobuf's JSON leaves out zeros, and -1 stands for an unknown number.
     counts = [int((stats or {}).get(f"{name}Count", 0)) for name in ("successful", "failed", "incomplete")]
-    return Job(
-        id=facts["name"],
-        service="vertex",
-        status=_STATUSES.get(state.removeprefix("JOB_STATE_"), BatchStatus.UNKNOWN),
-        native_status=state,
-        name=facts.get("displayName"),
-        model=facts.get("model"),
-        message=facts.get("error", {}).get("message"),
-        created_at=datetime.fromisoformat(facts["createTime"]) if "createTime" in facts else None,
-        ended_at=datetime.fromisoformat(facts["endTime"]) if "endTime" in facts else None,
+    return gemini.job(
+        "vertex",
+        facts,
+        facts,
         total=sum(counts) if stats and min(counts) >= 0 else None,
         succeeded=counts[0] if stats else None,
         failed=counts[1] if stats else None,
-        native=facts,
     )
