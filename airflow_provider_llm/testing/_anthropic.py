@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 from werkzeug import Request, Response
 
-from airflow_provider_llm.testing._base import KeyServiceStandIn, Route, timestamp
+from airflow_provider_llm.testing._base import Route, StandIn, timestamp
 from airflow_provider_llm.testing._calls import Answer, Json, Question, Reply, ServiceError
 from airflow_provider_llm.testing._chat_bodies import MESSAGES, PromptCache, require_model
 from airflow_provider_llm.testing._jobs import Job, Outcome, Record, Results
@@ -58,7 +58,7 @@ class _Batch:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class AnthropicStandIn(KeyServiceStandIn):
+class AnthropicStandIn(StandIn):
     """Serves the `anthropic` SDK's messages, message batches and models at `url`.
 
     The key "wrong-key" and revoked keys get a 401, and a model with "no-such" in its name is not found.

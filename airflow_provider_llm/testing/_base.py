@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
 from functools import partial
-from typing import Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from werkzeug import Request, Response
 
@@ -49,6 +49,10 @@ class StandIn(ABC):
     """
 
     model: str = field(init=False)
+    _conn_type: ClassVar[str]
+    # The arguments of a ServiceError for each fault, and for "wrong_key" and "no_key".
+    _refusals: ClassVar[Mapping[str, tuple[Any, ...]]]
+    _unknown_path_code: ClassVar[str | None] = None
 
     respond: Respond | None = None
     _: KW_ONLY
@@ -87,9 +91,13 @@ class StandIn(ABC):
     # The vendor's dialect
 
     @property
-    @abstractmethod
     def connection(self) -> Json:
         """An Airflow connection to this stand-in; `json.dumps` makes it an `AIRFLOW_CONN_*` value."""
+        return {"conn_type": self._conn_type, "host": self.url, "password": "testing"}
+
+    @property
+    def options(self) -> Json:
+        return {}
 
     @abstractmethod
     def stored_files(self) -> list[str]:
@@ -100,16 +108,12 @@ class StandIn(ABC):
         """Delete every staged input and output."""
 
     @abstractmethod
-    def _route(self, request: Request) -> tuple[str | None, Handler]:
-        """The operation's name, or None if tests cannot address it, and what carries it out."""
+    def _routes(self) -> list[Route]:
+        """The endpoints that need a key."""
 
     @abstractmethod
     def _access_key(self, request: Request) -> str | None:
         """The credential that `revoke` would name."""
-
-    @abstractmethod
-    def _fault_error(self, request: Request, fault: str) -> ServiceError:
-        """The refusal that stands for a fault."""
 
     @abstractmethod
     def _error_response(self, request: Request, error: ServiceError) -> Response:
@@ -126,6 +130,27 @@ class StandIn(ABC):
     @abstractmethod
     def _deliver(self, job: Job, results: Results) -> None:
         """Publish the results of a job that has just ended."""
+
+    def _route(self, request: Request) -> tuple[str | None, Handler]:
+        """The operation's name, or None if tests cannot address it, and what carries it out."""
+        for pattern, operation, handle in self._routes():
+            if match := re.fullmatch(pattern, f"{request.method} {self._api_path(request)}"):
+                return operation, partial(self._with_key, request, partial(handle, request, *match.groups()))
+        message = f"The stand-in does not serve {request.method} {request.path}"
+        return None, partial(self._error_response, request, ServiceError(404, message, self._unknown_path_code))
+
+    def _api_path(self, request: Request) -> str | None:
+        """The path below the API's root, or None if the request is not addressed to the API."""
+        return request.path
+
+    def _with_key(self, request: Request, handle: Handler) -> Response:
+        key = self._access_key(request)
+        if not key or key == "wrong-key":
+            raise self._fault_error(request, "wrong_key" if key else "no_key")
+        return handle()
+
+    def _fault_error(self, request: Request, fault: str) -> ServiceError:
+        return ServiceError(*self._refusals[fault])
 
     # Starting and stopping
 
@@ -273,18 +298,46 @@ class StandIn(ABC):
             raise ServiceError(answer.reply.error, answer.reply.message)
         return answer
 
-    def _has_room_for_job(self) -> bool:
+    def _admit(self, request: Request, job: Job, records: list[Record]) -> None:
+        """Refuse a job that breaks a limit. The caller holds the jobs lock until it has submitted the job."""
+        if not self.min_records <= job.records <= self.max_records:
+            raise ServiceError(
+                400, f"A batch takes {self.min_records} to {self.max_records} requests; this one has {job.records}."
+            )
+        self._require_room(request)
+        if self._overfills_queue(job, records):
+            raise self._token_quota_error(request)
+
+    def _token_quota_error(self, request: Request) -> ServiceError:
+        return ServiceError(429, f"This batch would exceed your quota of {self.max_queued_tokens} enqueued tokens.")
+
+    def _page_length(self, request: Request, parameter: str, default: int) -> int:
+        asked = request.args.get(parameter, str(default))
+        if not asked.isdecimal() or not 1 <= int(asked) <= 1000:
+            raise ServiceError(400, f"{parameter} must be from 1 to 1000.")
+        return min(int(asked), self.page_size)
+
+    def _require_room(self, request: Request) -> None:
         self._advance()
-        return self.max_active_jobs is None or len(self._runs) < self.max_active_jobs
+        if self.max_active_jobs is not None and len(self._runs) >= self.max_active_jobs:
+            raise self._fault_error(request, "quota")
+
+    def _overfills_queue(self, job: Job, records: list[Record]) -> bool:
+        if self.max_queued_tokens is None or job.rejection:
+            return False
+        runs = [*self._runs.values(), Run(job, records, Ending(), self._work, self._deliver)]
+        return sum(self._queued_tokens(run) for run in runs if not run.job.rejection) > self.max_queued_tokens
 
     def _submit(self, job: Job, records: list[Record]) -> None:
         """Accept a job. One that has a `rejection`, or overfills the queue, fails in validation."""
         with self._jobs_lock:
             self._advance()
+            if self._overfills_queue(job, records):
+                reason = f"Enqueued token limit reached. Limit: {self.max_queued_tokens:,} enqueued tokens."
+                job.rejection = Rejection(f"token_limit_exceeded: {reason}", "token_limit_exceeded")
             ending = self._endings.popleft() if self._endings else Ending()
             run = Run(job, records, ending, self._work, self._deliver)
             self._jobs[job.id], self._runs[job.id] = job, run
-            job.rejection = job.rejection or self._check_queued_tokens()
             self.peak_active_jobs = max(self.peak_active_jobs, len(self._runs))
             self._advance()
 
@@ -317,15 +370,6 @@ class StandIn(ABC):
             if self.keep_calls:
                 bill.answers[call.prompt] += 1
 
-    def _check_queued_tokens(self) -> Rejection | None:
-        limit = self.max_queued_tokens
-        if limit is None:
-            return None
-        if sum(self._queued_tokens(run) for run in self._runs.values() if not run.job.rejection) <= limit:
-            return None
-        code = "token_limit_exceeded"
-        return Rejection(f"{code}: Enqueued token limit reached. Limit: {limit:,} enqueued tokens.", code)
-
     def _queued_tokens(self, run: Run) -> int:
         if run.queued_tokens is None:
             run.queued_tokens = 0
@@ -352,62 +396,6 @@ class StandIn(ABC):
                         self._runs.pop(run.job.id, None)
             finally:
                 self._advancing = False
-
-
-class KeyServiceStandIn(StandIn):
-    _conn_type: str
-    # Refusals by fault, and for "wrong_key" and "no_key".
-    _refusals: Mapping[str, tuple[int, str]]
-
-    @property
-    def connection(self) -> Json:
-        return {"conn_type": self._conn_type, "host": self.url, "password": "testing"}
-
-    @property
-    def options(self) -> Json:
-        return {}
-
-    @abstractmethod
-    def _routes(self) -> list[Route]:
-        """The endpoints that need a key."""
-
-    def _route(self, request: Request) -> tuple[str | None, Handler]:
-        for pattern, operation, handle in self._routes():
-            if match := re.fullmatch(pattern, f"{request.method} {request.path}"):
-                return operation, partial(self._with_key, request, partial(handle, request, *match.groups()))
-        error = ServiceError(404, f"The stand-in does not serve {request.method} {request.path}")
-        return None, partial(self._error_response, request, error)
-
-    def _with_key(self, request: Request, handle: Handler) -> Response:
-        key = self._access_key(request)
-        if not key or key == "wrong-key":
-            raise self._fault_error(request, "wrong_key" if key else "no_key")
-        return handle()
-
-    def _fault_error(self, request: Request, fault: str) -> ServiceError:
-        return ServiceError(*self._refusals[fault])
-
-    def _admit(self, request: Request, job: Job, records: list[Record]) -> None:
-        """Refuse a job that breaks a limit. The caller holds the jobs lock until it has submitted the job."""
-        if not self.min_records <= job.records <= self.max_records:
-            raise ServiceError(
-                400, f"A batch takes {self.min_records} to {self.max_records} requests; this one has {job.records}."
-            )
-        if not self._has_room_for_job():
-            raise self._fault_error(request, "quota")
-        if self.max_queued_tokens is not None:
-            runs = [*self._runs.values(), Run(job, records, Ending(), self._work, self._deliver)]
-            if sum(map(self._queued_tokens, runs)) > self.max_queued_tokens:
-                raise self._token_quota_error(request)
-
-    def _token_quota_error(self, request: Request) -> ServiceError:
-        return ServiceError(429, f"This batch would exceed your quota of {self.max_queued_tokens} enqueued tokens.")
-
-    def _page_length(self, request: Request, parameter: str, default: int) -> int:
-        asked = request.args.get(parameter, str(default))
-        if not asked.isdecimal() or not 1 <= int(asked) <= 1000:
-            raise ServiceError(400, f"{parameter} must be from 1 to 1000.")
-        return min(int(asked), self.page_size)
 
 
 def timestamp(moment: datetime | None) -> str | None:

@@ -3,13 +3,15 @@
 import json
 import logging
 import math
+import random
 import re
 import threading
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import getitem
 from typing import Any, Literal
 
 Json = dict[str, Any]
@@ -225,14 +227,22 @@ def trailing_schema(text: str) -> Json | None:
     return None
 
 
+def unit_vector(text: str, dimensions: int) -> list[float]:
+    """An embedding that depends only on the text and the number of dimensions."""
+    direction = [byte - 127.5 for byte in random.Random(text).randbytes(dimensions)]
+    length = math.hypot(*direction)
+    return [component / length for component in direction]
+
+
+def referenced(reference: str, root: Json) -> Json:
+    return reduce(getitem, reference.split("/")[1:], root)
+
+
 def _least_instance(schema: Json | bool, root: Json, seed: int) -> Any:
     if isinstance(schema, bool):
         return None
     if "$ref" in schema:
-        target = root
-        for step in schema["$ref"].split("/")[1:]:
-            target = target[step]
-        return _least_instance(target, root, seed)
+        return _least_instance(referenced(schema["$ref"], root), root, seed)
     if "const" in schema:
         return schema["const"]
     if "enum" in schema:

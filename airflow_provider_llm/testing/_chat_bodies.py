@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from airflow_provider_llm.testing._calls import Answer, Json, Question, ServiceError, count_tokens
+from airflow_provider_llm.testing._calls import Answer, Json, Question, ServiceError, count_tokens, referenced
 
 ANTHROPIC_KEYS = frozenset(
     {"max_tokens", "messages", "system", "temperature", "top_p", "top_k", "stop_sequences"}
@@ -257,10 +257,7 @@ def _problems(schema: Json, root: Json, followed: tuple[str, ...]) -> Iterator[s
         if reference in followed:
             yield f"Recursive schemas are not supported: {reference} refers to itself"
             return
-        target = root
-        for step in reference.split("/")[1:]:
-            target = target[step]
-        yield from _problems(target, root, (*followed, reference))
+        yield from _problems(referenced(reference, root), root, (*followed, reference))
     kind = schema.get("type")
     is_object = "object" in (kind if isinstance(kind, list) else [kind]) or "properties" in schema
     if is_object and schema.get("additionalProperties") is not False:

@@ -2,14 +2,12 @@
 
 import base64
 import json
-import math
 import mimetypes
-import random
 import re
 from functools import lru_cache
 
 from airflow_provider_llm.testing._bedrock.validation import check_request
-from airflow_provider_llm.testing._calls import Answer, Json, Question, ServiceError
+from airflow_provider_llm.testing._calls import Answer, Json, Question, ServiceError, unit_vector
 from airflow_provider_llm.testing._chat_bodies import (
     ANTHROPIC_KEYS,
     BodyFormat,
@@ -196,12 +194,7 @@ def _titan_format(dimensions: int) -> BodyFormat:
         return Question([("user", require_text(body["inputText"]))], wants_text=False)
 
     def write(question: Question, answer: Answer, model: str) -> Json:
-        direction = [byte - 127.5 for byte in random.Random(question.prompt).randbytes(int(dimensions))]
-        length = math.hypot(*direction)
-        return {
-            "embedding": [component / length for component in direction],
-            "inputTextTokenCount": answer.input_tokens,
-        }
+        return {"embedding": unit_vector(question.prompt, int(dimensions)), "inputTextTokenCount": answer.input_tokens}
 
     return BodyFormat(parse, write)
 

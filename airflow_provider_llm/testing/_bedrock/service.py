@@ -13,7 +13,7 @@ from botocore.config import Config
 from botocore.utils import parse_timestamp
 from werkzeug import Request, Response
 
-from airflow_provider_llm.testing._base import Handler, StandIn
+from airflow_provider_llm.testing._base import Handler, Route, StandIn
 from airflow_provider_llm.testing._bedrock import s3 as _s3
 from airflow_provider_llm.testing._bedrock.bodies import BATCH_CONVERSE, CONVERSE, check_for_model, invoke_format
 from airflow_provider_llm.testing._bedrock.validation import InputLimits, check_request, read_input
@@ -85,6 +85,7 @@ class BedrockStandIn(StandIn):
 
     model = "bedrock:us.anthropic.claude-haiku-4-5-20251001-v1:0"
     embedding_model = "bedrock:amazon.titan-embed-text-v2:0"
+    _unknown_path_code = "UnknownOperationException"
 
     min_records: int = 100
     max_records: int = 50_000
@@ -144,7 +145,10 @@ class BedrockStandIn(StandIn):
     def _route(self, request: Request) -> tuple[str | None, Handler]:
         if _is_for_s3(request):
             return _s3.file_operation(request, self._staging_uri), partial(self._storage.serve, request)
-        routes: list[tuple[str, str, Any]] = [
+        return super()._route(request)
+
+    def _routes(self) -> list[Route]:
+        return [
             ("POST /model-invocation-job", "create", self._create),
             ("GET /model-invocation-jobs", "list", self._list),
             ("POST /model-invocation-job/(.+)/stop", "cancel", self._stop_job),
@@ -152,11 +156,9 @@ class BedrockStandIn(StandIn):
             ("POST /model/(.+)/converse", "live", self._converse),
             ("POST /model/(.+)/invoke", "live", self._invoke),
         ]
-        for pattern, operation, handle in routes:
-            if match := re.fullmatch(pattern, f"{request.method} {request.path}"):
-                return operation, partial(handle, request, *match.groups())
-        message = f"The stand-in does not serve {request.method} {request.path}"
-        return None, partial(self._error_response, request, ServiceError(404, message, "UnknownOperationException"))
+
+    def _with_key(self, request: Request, handle: Handler) -> Response:
+        return handle()  # signatures are not verified
 
     def _access_key(self, request: Request) -> str | None:
         return _signed(request, "key")
@@ -214,8 +216,7 @@ class BedrockStandIn(StandIn):
                     return json_response({"jobArn": job.id})
             if any(job.request["jobName"] == name for job in earlier):
                 raise ServiceError(400, f"The provided job name {name} is currently in use.")
-            if not self._has_room_for_job():
-                raise self._fault_error(request, "quota")
+            self._require_room(request)
             return json_response({"jobArn": self._accept(settings, _region(request)).id})
 
     def _accept(self, settings: Json, region: str) -> Job:

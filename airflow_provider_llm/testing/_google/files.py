@@ -242,9 +242,17 @@ def inline_output(lines: list[bytes]) -> Json:
     return {"inlinedResponses": {"inlinedResponses": responses}}
 
 
-def rpc_code(status: int) -> tuple[int, str]:
+def _rpc_code(status: int) -> tuple[int, str]:
     return _RPC_CODES.get(status, (3, "INVALID_ARGUMENT") if status < 500 else (13, "INTERNAL"))
 
 
 def rpc_status(status: int, message: str) -> Json:
-    return {"code": rpc_code(status)[0], "message": message}
+    return {"code": _rpc_code(status)[0], "message": message}
+
+
+def error_body(error: ServiceError) -> Json:
+    body: Json = {"code": error.status, "message": error.message, "status": _rpc_code(error.status)[1]}
+    if error.code:
+        kind = "type.googleapis.com/google.rpc.ErrorInfo"
+        body["details"] = [{"@type": kind, "reason": error.code, "domain": "googleapis.com"}]
+    return {"error": body}

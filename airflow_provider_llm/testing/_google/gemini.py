@@ -9,7 +9,7 @@ from functools import partial
 import msgspec
 from werkzeug import Request, Response
 
-from airflow_provider_llm.testing._base import Handler, KeyServiceStandIn, Route
+from airflow_provider_llm.testing._base import Handler, Route, StandIn
 from airflow_provider_llm.testing._calls import Answer, Json, Question, Reply, ServiceError
 from airflow_provider_llm.testing._google.bodies import (
     fields,
@@ -24,10 +24,10 @@ from airflow_provider_llm.testing._google.files import (
     Batch,
     File,
     Files,
+    error_body,
     inline_output,
     is_last_chunk,
     read_records,
-    rpc_code,
     rpc_status,
 )
 from airflow_provider_llm.testing._jobs import Job, Outcome, Record, Results
@@ -39,19 +39,19 @@ _REFUSALS = {
     "throttle": (429, "Resource has been exhausted (e.g. check quota)."),
     "server": (500, "An internal error has occurred. Please retry."),
     "denied": (403, "The caller does not have permission"),
-    "expired_credentials": (400, "API key expired. Please renew the API key."),
+    "expired_credentials": (400, "API key expired. Please renew the API key.", "API_KEY_INVALID"),
     "quota": (
         429,
         "You exceeded your current quota, please check your plan and billing details. "
         "For more information on this error, head to: https://ai.google.dev/gemini-api/docs/rate-limits.",
     ),
-    "wrong_key": (400, "API key not valid. Please pass a valid API key."),
+    "wrong_key": (400, "API key not valid. Please pass a valid API key.", "API_KEY_INVALID"),
     "no_key": (403, "Method doesn't allow unregistered callers. Please use an API key."),
 }
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class GeminiStandIn(KeyServiceStandIn):
+class GeminiStandIn(StandIn):
     """Serves the `google-genai` SDK's models, files and batches at `url`, as the Gemini API (not Vertex).
 
     The key "wrong-key" and revoked keys get a 400 with the reason `API_KEY_INVALID`, and a model with
@@ -134,21 +134,13 @@ class GeminiStandIn(KeyServiceStandIn):
     def _access_key(self, request: Request) -> str | None:
         return request.headers.get("x-goog-api-key") or request.args.get("key")
 
-    def _fault_error(self, request: Request, fault: str) -> ServiceError:
-        reason = "API_KEY_INVALID" if fault in ("wrong_key", "expired_credentials") else None
-        return ServiceError(*_REFUSALS[fault], reason)
-
     def _token_quota_error(self, request: Request) -> ServiceError:
         return self._fault_error(request, "quota")  # it does not say which quota
 
     def _error_response(self, request: Request, error: ServiceError) -> Response:
-        body: Json = {"code": error.status, "message": error.message, "status": rpc_code(error.status)[1]}
-        if error.code:
-            kind = "type.googleapis.com/google.rpc.ErrorInfo"
-            body["details"] = [{"@type": kind, "reason": error.code, "domain": "googleapis.com"}]
         # Without this header the SDK sleeps and sends the chunk again.
         headers = {"x-goog-upload-status": "final"} if "upload_id" in request.args else None
-        return json_response({"error": body}, error.status, headers)
+        return json_response(error_body(error), error.status, headers)
 
     def _page(self, request: Request, field: str, items: Mapping[str, Callable[[], Json]]) -> Response:
         """One page of `items`, whose keys sort newest last. The token is a key, so changes shift nothing."""

@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 from werkzeug import Request, Response
 
-from airflow_provider_llm.testing._base import Handler, KeyServiceStandIn, Route, timestamp
+from airflow_provider_llm.testing._base import Handler, Route, StandIn, timestamp
 from airflow_provider_llm.testing._calls import Answer, Json, Question, Reply, ServiceError
 from airflow_provider_llm.testing._google.bodies import fields, read_generate, repeated, write_generate
 from airflow_provider_llm.testing._google.cloud_storage import CloudStorage
-from airflow_provider_llm.testing._google.files import rpc_code, rpc_status
+from airflow_provider_llm.testing._google.files import error_body, rpc_status
 from airflow_provider_llm.testing._jobs import Job, Outcome, Record, Rejection, Results
 from airflow_provider_llm.testing._server import json_body, json_response
 
@@ -108,7 +108,7 @@ def echo(line: Json, *, keys: bool) -> Json:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class VertexStandIn(KeyServiceStandIn):
+class VertexStandIn(StandIn):
     """Serves Vertex AI's `generateContent` and `batchPredictionJobs` at `url`, with the Cloud Storage `bucket`.
 
     Any bearer token but "wrong-key" is taken, and `url` + "/token" gives one for any key whose `token_uri` it is. A
@@ -185,7 +185,7 @@ class VertexStandIn(KeyServiceStandIn):
         return request.headers.get("Authorization", "").removeprefix("Bearer ") or None
 
     def _error_response(self, request: Request, error: ServiceError) -> Response:
-        return json_response(_error_body(error.status, error.message), error.status)
+        return json_response(error_body(error), error.status)
 
     def _generate(self, request: Request, location: str, model: str) -> Response:
         _require_model(model)
@@ -296,7 +296,7 @@ class VertexStandIn(KeyServiceStandIn):
         line = echo(record.body, keys=self.echo_keys) | {"status": "", "processed_time": timestamp(datetime.now(UTC))}
         if status := answer.reply.error:
             phrase = next((known.phrase for known in HTTPStatus if known == status), "Error")
-            stated = msgspec.json.encode(_error_body(status, answer.reply.message)).decode()
+            stated = msgspec.json.encode(error_body(ServiceError(status, answer.reply.message))).decode()
             line |= {"status": f"{phrase}: {stated}", "response": {}}
         else:
             line["response"] = write_generate(body, answer, model, block_prompts=False)
@@ -331,7 +331,3 @@ def _require_labels(holder: Json) -> None:
 def _require_model(model: str) -> None:
     if "no-such" in model or not model.rpartition("/")[2].startswith("gemini"):
         raise ServiceError(404, f"Publisher Model `{model}` was not found or your project does not have access to it.")
-
-
-def _error_body(status: int, message: str) -> Json:
-    return {"error": {"code": status, "message": message, "status": rpc_code(status)[1]}}

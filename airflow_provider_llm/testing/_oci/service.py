@@ -11,7 +11,7 @@ from functools import partial
 
 from werkzeug import Request, Response
 
-from airflow_provider_llm.testing._base import Handler, Respond
+from airflow_provider_llm.testing._base import Handler, Respond, Route
 from airflow_provider_llm.testing._calls import Answer, Json, ServiceError, require_choice
 from airflow_provider_llm.testing._oci.resources import (
     COMPARTMENT,
@@ -44,7 +44,7 @@ from airflow_provider_llm.testing._oci.rules import (
 )
 from airflow_provider_llm.testing._openai.bodies import CHAT, EMBEDDINGS, check_model, error_body
 from airflow_provider_llm.testing._openai.bodies import invalid as invalid_request
-from airflow_provider_llm.testing._openai.service import OpenAIStandIn, Route
+from airflow_provider_llm.testing._openai.service import OpenAIStandIn
 from airflow_provider_llm.testing._server import json_body, json_response
 
 Infer = Callable[[str, Json], tuple[Answer, Json]]

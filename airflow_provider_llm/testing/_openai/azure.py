@@ -6,10 +6,11 @@ from typing import Literal
 import msgspec
 from werkzeug import Request, Response
 
+from airflow_provider_llm.testing._base import Route
 from airflow_provider_llm.testing._calls import Answer, Json, Question
-from airflow_provider_llm.testing._jobs import Ending, Record, Rejection, Run
+from airflow_provider_llm.testing._jobs import Job, Record, Rejection
 from airflow_provider_llm.testing._openai.bodies import CHAT, EMBEDDINGS, invalid
-from airflow_provider_llm.testing._openai.service import Batch, OpenAIStandIn, Route
+from airflow_provider_llm.testing._openai.service import OpenAIStandIn
 
 _V1_ROOT = "/openai/v1"
 _DATED_ROOT = "/openai"
@@ -61,21 +62,18 @@ class AzureStandIn(OpenAIStandIn):
         _check_version(request, deployment)
         return self._live(request, endpoint, deployment)
 
-    def _admit(self, request: Request, batch: Batch, records: list[Record]) -> None:
-        job = batch.job
-        _check_version(request, batch.model or "")
+    def _admit(self, request: Request, job: Job, records: list[Record]) -> None:
+        super()._admit(request, job, records)
+        _check_version(request, records[0].body["model"] if records else "")
         if job.request["endpoint"].endswith(EMBEDDINGS) and self.batch_embeddings != "served":
             error = invalid("The stand-in was told to take no job of embeddings.", "invalid_request")
             if self.batch_embeddings == "refused":
                 raise error
             job.rejection = Rejection(error.message, "invalid_request")
-        if self.fail_fast and self.max_queued_tokens is not None and not job.rejection:
-            ahead = (run for run in self._runs.values() if not run.job.rejection)
-            runs = [*ahead, Run(job, records, Ending(), self._work, self._deliver)]
-            if sum(map(self._queued_tokens, runs)) > self.max_queued_tokens:
-                limit = f"{self.max_queued_tokens / 1000:.10g}K"
-                message = f"The number of enqueued tokens has surpassed the configured limit of {limit}."
-                raise invalid(message, "token_limit_exceeded")
+        if self.fail_fast and self.max_queued_tokens is not None and self._overfills_queue(job, records):
+            limit = f"{self.max_queued_tokens / 1000:.10g}K"
+            message = f"The number of enqueued tokens has surpassed the configured limit of {limit}."
+            raise invalid(message, "token_limit_exceeded")
 
     def _write_chat(self, question: Question, answer: Answer, model: str) -> Json:
         body = super()._write_chat(question, answer, model)

@@ -1,8 +1,6 @@
 """OpenAI's chat and embedding bodies, held to the rules that the service applies to them."""
 
 import base64
-import math
-import random
 import re
 import struct
 from collections.abc import Collection, Iterator
@@ -11,7 +9,15 @@ from typing import Any
 
 import msgspec
 
-from airflow_provider_llm.testing._calls import Answer, Json, Question, ServiceError, count_tokens
+from airflow_provider_llm.testing._calls import (
+    Answer,
+    Json,
+    Question,
+    ServiceError,
+    count_tokens,
+    referenced,
+    unit_vector,
+)
 from airflow_provider_llm.testing._chat_bodies import BodyFormat, parse_openai_chat, tool_input, write_openai_chat
 
 _FORBIDDEN = ("default", "oneOf", "allOf", "not", "if", "then", "else", "dependentRequired", "dependentSchemas")
@@ -39,13 +45,9 @@ _MAX_INPUT_TOKENS = 8192
 _MAX_REQUEST_TOKENS = 300_000
 
 
-def _strict_problem(schema: Json) -> str | None:
-    """The first reason why strict mode refuses `schema`, if there is one."""
-    return _first_problem(msgspec.json.encode(schema))
-
-
 @lru_cache(maxsize=64)
-def _first_problem(encoded: bytes) -> str | None:
+def _strict_problem(encoded: bytes) -> str | None:
+    """The first reason why strict mode refuses a schema, if there is one."""
     schema = msgspec.json.decode(encoded)
     if schema.get("type") != "object" or "anyOf" in schema:
         return "schema must be a JSON Schema of 'type: \"object\"', without 'anyOf' at the top level."
@@ -91,13 +93,11 @@ def _node_problem(node: Any, root: Json) -> str | None:
 
 
 def _resolves(reference: str, root: Json) -> bool:
-    origin, *steps = reference.split("/")
-    target: Any = root
-    for step in steps:
-        if not isinstance(target, dict) or step not in target:
-            return False
-        target = target[step]
-    return origin == "#"
+    try:
+        referenced(reference, root)
+    except (KeyError, TypeError):
+        return False
+    return reference.partition("/")[0] == "#"
 
 
 def invalid(message: str, code: str | None = None) -> ServiceError:
@@ -190,7 +190,7 @@ def _checked_schema(definition: Json, key: str, use: str) -> Json:
     name, schema = definition["name"], definition[key]
     if not _SCHEMA_NAME.fullmatch(name):
         raise invalid(f"Invalid {use} name: it must match '^{_SCHEMA_NAME.pattern}$'.", "invalid_value")
-    if definition.get("strict") and (problem := _strict_problem(schema)):
+    if definition.get("strict") and (problem := _strict_problem(msgspec.json.encode(schema))):
         raise invalid(f"Invalid schema for {use} '{name}': {problem}")
     return schema
 
@@ -249,11 +249,9 @@ def write_embeddings(questions: list[Question], body: Json) -> Json:
 
 def _embedding(text: str, body: Json) -> list[float] | str:
     dimensions = body.get("dimensions", _DEFAULT_DIMENSIONS)
-    direction = [byte - 127.5 for byte in random.Random(text).randbytes(dimensions)]
-    length = math.hypot(*direction)
     # Both encodings pass through 32 bits, so that they give equal vectors.
     layout = f"<{dimensions}f"
-    packed = struct.pack(layout, *(component / length for component in direction))
+    packed = struct.pack(layout, *unit_vector(text, dimensions))
     if body.get("encoding_format") == "base64":
         return base64.b64encode(packed).decode()
     return list(struct.unpack(layout, packed))

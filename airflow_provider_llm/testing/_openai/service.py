@@ -1,17 +1,14 @@
 """OpenAI's files, batches, chat completions and embeddings on one local port."""
 
-import re
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from typing import ClassVar
 
 import msgspec
 from werkzeug import Request, Response
 
-from airflow_provider_llm.testing._base import Handler, StandIn
+from airflow_provider_llm.testing._base import Route, StandIn
 from airflow_provider_llm.testing._calls import Answer, Json, Question, Reply, ServiceError, count_tokens
 from airflow_provider_llm.testing._jobs import Job, Outcome, Record, Rejection, Results
 from airflow_provider_llm.testing._openai.bodies import (
@@ -38,15 +35,13 @@ from airflow_provider_llm.testing._server import json_body, json_response
 
 _WINDOW_SECONDS = 24 * 3600
 
-Route = tuple[str, str | None, Callable[..., Response]]
-
-_WRONG_KEY = "wrong-key"
 _LONGEST_CANCEL_SECONDS = 0.5
 _FAULTS: dict[str, tuple[int, str, str | None]] = {
     "throttle": (429, "Rate limit reached for requests. Please try again later.", "rate_limit_exceeded"),
     "server": (500, "The server had an error while processing your request.", None),
     "denied": (403, "You have insufficient permissions for this operation.", None),
     "quota": (429, "Too many batches are in progress. Try again once some have ended.", "rate_limit_exceeded"),
+    "no_key": (401, "You didn't provide an API key.", None),
 }
 _EXPIRED = {
     "code": "batch_expired",
@@ -143,6 +138,7 @@ class OpenAIStandIn(StandIn):
     model = "openai:gpt-4o-mini"
     embedding_model = "openai:text-embedding-3-small"
 
+    _unknown_path_code = "unknown_url"
     _usual_max_records: ClassVar[int] = 50_000
     _max_files: ClassVar[int | None] = None
     _endpoints: ClassVar[tuple[str, ...]] = (f"/v1{CHAT}", f"/v1{EMBEDDINGS}")
@@ -157,10 +153,6 @@ class OpenAIStandIn(StandIn):
             self.max_records = self._usual_max_records
         self._files = Files(self._max_files)
         self._batches: dict[str, Batch] = {}
-
-    @property
-    def options(self) -> Json:
-        return {}
 
     @property
     def connection(self) -> Json:
@@ -192,31 +184,14 @@ class OpenAIStandIn(StandIn):
         ]
 
     def _api_path(self, request: Request) -> str | None:
-        """The path below the API's root, or None if the request is not addressed to the API."""
         return request.path.removeprefix("/v1") if request.path.startswith("/v1/") else None
-
-    def _route(self, request: Request) -> tuple[str | None, Handler]:
-        target = f"{request.method} {self._api_path(request)}"
-        for pattern, operation, handle in self._routes():
-            if match := re.fullmatch(pattern, target):
-                return operation, partial(self._if_authorised, request, partial(handle, request, *match.groups()))
-        error = ServiceError(404, f"The stand-in does not serve {request.method} {request.path}", "unknown_url")
-        return None, partial(self._error_response, request, error)
-
-    def _if_authorised(self, request: Request, handle: Handler) -> Response:
-        key = self._access_key(request)
-        if not key:
-            raise ServiceError(401, "You didn't provide an API key.")
-        if key == _WRONG_KEY:
-            raise self._fault_error(request, "expired_credentials")
-        return handle()
 
     def _access_key(self, request: Request) -> str | None:
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
         return key if scheme == "Bearer" else None
 
     def _fault_error(self, request: Request, fault: str) -> ServiceError:
-        if fault == "expired_credentials":
+        if fault in ("expired_credentials", "wrong_key"):
             return ServiceError(401, f"Incorrect API key provided: {self._access_key(request)}.", "invalid_api_key")
         return ServiceError(*_FAULTS[fault])
 
@@ -273,15 +248,13 @@ class OpenAIStandIn(StandIn):
         # However soon the job ends, the reply to its creation says `validating`.
         accepted = batch.describe()
         with self._jobs_lock:
-            if not self._has_room_for_job():
-                raise self._fault_error(request, "quota")
-            self._admit(request, batch, found.records)
+            self._admit(request, job, found.records)
             self._batches[job.id] = batch
             self._submit(job, found.records)
         return json_response(accepted)
 
-    def _admit(self, request: Request, batch: Batch, records: list[Record]) -> None:
-        """May refuse the job, or mark it to fail. OpenAI leaves all of that to validation."""
+    def _admit(self, request: Request, job: Job, records: list[Record]) -> None:
+        self._require_room(request)  # OpenAI leaves the other limits to validation
 
     def _get(self, request: Request, batch_id: str) -> Response:
         with self._jobs_lock:
