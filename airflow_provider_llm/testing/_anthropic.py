@@ -51,7 +51,6 @@ class _CreateBody(msgspec.Struct, forbid_unknown_fields=True):
 @dataclass
 class _Batch:
     job: Job
-    custom_ids: list[str]
     results: bytes | None = None
     archived: datetime | None = None
     deleted: bool = False
@@ -172,7 +171,7 @@ class AnthropicStandIn(StandIn):
             bytes=len(content),
             request={"anthropic-beta": beta} if beta else {},
         )
-        batch = _Batch(job, [record.id for record in records])
+        batch = _Batch(job)
         with self._jobs_lock:
             self._admit(request, job, records)
             self._batches[job.id] = batch
@@ -241,14 +240,11 @@ class AnthropicStandIn(StandIn):
             result["message"]["usage"]["service_tier"] = "batch"
         return Outcome(answer, _line(record.id, result))
 
-    def _deliver(self, job: Job, results: Results) -> None:
-        batch = self._batches[job.id]
+    def _deliver(self, job: Job, results: Results, unreached: list[str]) -> None:
         lines = [line for line, _ in results.get("", [])]
-        unreached = _unreached_result(job)
-        lines += [_line(custom_id, unreached) for custom_id in batch.custom_ids[job.processed :]]
+        lines += [_line(custom_id, _unreached_result(job)) for custom_id in unreached]
         random.Random(job.records + 1).shuffle(lines)
-        batch.results = b"".join(line + b"\n" for line in lines)
-        batch.custom_ids = []
+        self._batches[job.id].results = b"".join(line + b"\n" for line in lines)
 
 
 def _read_requests(content: bytes) -> list[Record]:

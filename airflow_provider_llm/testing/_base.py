@@ -128,8 +128,8 @@ class StandIn(ABC):
         """Answer a record through `_answer` and write its result line."""
 
     @abstractmethod
-    def _deliver(self, job: Job, results: Results) -> None:
-        """Publish the results of a job that has just ended."""
+    def _deliver(self, job: Job, results: Results, unreached: list[str]) -> None:
+        """Publish the results of a job that has just ended. `unreached` are the ids of the records that it left."""
 
     def _route(self, request: Request) -> tuple[str | None, Handler]:
         """The operation's name, or None if tests cannot address it, and what carries it out."""

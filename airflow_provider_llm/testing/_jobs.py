@@ -84,7 +84,7 @@ class Run:
         records: list[Record],
         ending: Ending,
         work: Callable[[Job, Record], Outcome],
-        deliver: Callable[[Job, Results], None],
+        deliver: Callable[[Job, Results, list[str]], None],
     ) -> None:
         self.job = job
         self.records = records
@@ -117,7 +117,7 @@ class Run:
         for lines in self._results.values():
             random.Random(len(lines)).shuffle(lines)
         self.job.state, self.job.message, self.job.ended = state, message, datetime.now(UTC)
-        self._deliver(self.job, self._results)
+        self._deliver(self.job, self._results, [record.id for record in self.records[self.job.processed :]])
 
     def _work_until(self, count: int) -> None:
         job = self.job

@@ -346,7 +346,7 @@ class BedrockStandIn(StandIn):
         line["recordId"] = record.id
         return Outcome(answer, msgspec.json.encode(line))
 
-    def _deliver(self, job: Job, results: Results) -> None:
+    def _deliver(self, job: Job, results: Results, unreached: list[str]) -> None:
         if not results:
             return
         folder = f"{_output_uri(job.request).rstrip('/')}/{_short_id(job)}"

@@ -177,7 +177,6 @@ class Batch:
     embeds: bool
     display_name: str
     input_file: str
-    keys: list[str]
     output: Json | None = None
     deleted: bool = False
 

@@ -203,7 +203,7 @@ class GeminiStandIn(StandIn):
         content = self._files.find(file_name.removeprefix("files/")).content
         records = read_records(content)
         job = Job(id=f"batches/{secrets.token_hex(16)}", records=len(records), bytes=len(content), request=body)
-        batch = Batch(job, model, embeds, settings.get("displayName", ""), file_name, [record.id for record in records])
+        batch = Batch(job, model, embeds, settings.get("displayName", ""), file_name)
         with self._jobs_lock:
             # Counting the job's tokens needs its batch.
             self._batches[job.id] = batch
@@ -269,9 +269,8 @@ class GeminiStandIn(StandIn):
             response = write_generate(record.body, answer, batch.model, block_prompts=self.block_prompts)
         return Outcome(answer, msgspec.json.encode({"response": response, "key": record.id}))
 
-    def _deliver(self, job: Job, results: Results) -> None:
+    def _deliver(self, job: Job, results: Results, unreached: list[str]) -> None:
         batch = self._batches[job.id]
-        unreached, batch.keys = batch.keys[job.processed :], []
         if batch.deleted or job.state not in ("completed", "partial"):
             return
         lines = [line for line, _ in results.get("", [])]

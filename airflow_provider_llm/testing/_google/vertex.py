@@ -302,7 +302,7 @@ class VertexStandIn(StandIn):
             line["response"] = write_generate(body, answer, model, block_prompts=False)
         return Outcome(answer, msgspec.json.encode(line))
 
-    def _deliver(self, job: Job, results: Results) -> None:
+    def _deliver(self, job: Job, results: Results, unreached: list[str]) -> None:
         if lines := [line + b"\n" for line, _ in results.get("", [])]:
             folder = _output_folder(job).removeprefix(f"gs://{self.bucket}/")
             self._storage.write(f"{folder}/predictions.jsonl", b"".join(lines))

@@ -61,7 +61,6 @@ class Batch:
     job: Job
     model: str | None
     problems: list[Json]
-    custom_ids: list[str]
     cancelling_for: timedelta = timedelta()
     unreached: int = 0
     reasoning_tokens: int = 0
@@ -244,7 +243,7 @@ class OpenAIStandIn(StandIn):
         job = Job(f"batch_{secrets.token_hex(16)}", found.lines, len(file.content), settings)
         if found.problems:
             job.rejection = Rejection(found.problems[0]["message"], found.problems[0]["code"])
-        batch = Batch(job, found.model, found.problems, [record.id for record in found.records])
+        batch = Batch(job, found.model, found.problems)
         # However soon the job ends, the reply to its creation says `validating`.
         accepted = batch.describe()
         with self._jobs_lock:
@@ -296,16 +295,14 @@ class OpenAIStandIn(StandIn):
     def _result_line(self, fields: Json) -> bytes:
         return msgspec.json.encode({"id": f"batch_req_{secrets.token_hex(16)}", **fields})
 
-    def _deliver(self, job: Job, results: Results) -> None:
+    def _deliver(self, job: Job, results: Results, unreached: list[str]) -> None:
         batch = self._batches[job.id]
         lines = results.get("", [])
         answers = [line for line, is_error in lines if not is_error]
         errors = [line for line, is_error in lines if is_error]
         if error := _UNREACHED.get(job.state):
-            unreached = batch.custom_ids[job.processed :]
             errors += [self._result_line({"custom_id": name, "response": None, "error": error}) for name in unreached]
             batch.unreached = len(unreached)
-        batch.custom_ids = []
         batch.cancelling_for = timedelta(seconds=min(self.job_seconds / 5, _LONGEST_CANCEL_SECONDS))
         seconds = lifetime(job.request.get("output_expires_after"))
         for kind, kept in (("output", answers), ("error", errors)):
