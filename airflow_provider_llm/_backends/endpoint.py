@@ -18,6 +18,7 @@ from pydantic import Field
 from airflow_provider_llm._backends.http import (
     base_url,
     client_settings,
+    detail_of,
     endpoint_name,
     row_level,
     status_error,
@@ -105,10 +106,7 @@ class Endpoint(Backend):
         self.last_reply = HttpFacts(response.status_code, response.headers, cookies)
         if response.is_success:
             return response
-        try:
-            detail = msgspec.json.decode(response.content)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            detail = response.text
+        detail = detail_of(response)
         raise status_error(response.status_code, detail, response.headers, self.connection.password, on_demand=True)
 
     def post_json(self, url: str, body: Any) -> Any:

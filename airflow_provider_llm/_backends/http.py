@@ -13,6 +13,8 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
+
 from airflow_provider_llm._core.contract.backend import Connection
 from airflow_provider_llm._core.contract.errors import (
     AccessError,
@@ -111,6 +113,13 @@ def _bare_elsewhere(url: str) -> Callable[[Any], None]:
                 del request.headers[name]
 
     return strip
+
+
+def detail_of(response: Any) -> Any:
+    try:
+        return msgspec.json.decode(response.read())
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return response.text
 
 
 def status_error(

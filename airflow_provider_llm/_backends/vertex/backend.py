@@ -19,6 +19,7 @@ from pydantic import Field
 from airflow_provider_llm._backends.http import (
     Rejected,
     cause_in,
+    detail_of,
     endpoint_name,
     status_error,
     transport_error,
@@ -254,15 +255,8 @@ class Vertex(GoogleApi):
             self.last_reply = HttpFacts(reply.status_code, reply.headers, reply.cookies.jar)
             if not reply.is_success:
                 token = self._account.credentials.token
-                raise status_error(reply.status_code, _detail(reply), reply.headers, token, on_demand=on_demand)
+                raise status_error(reply.status_code, detail_of(reply), reply.headers, token, on_demand=on_demand)
             yield reply
-
-
-def _detail(reply: httpx.Response) -> Any:
-    try:
-        return msgspec.json.decode(reply.read())
-    except (msgspec.MsgspecError, UnicodeDecodeError):
-        return reply.text
 
 
 def _output_folder(job: Job) -> str | None:
