@@ -9,7 +9,6 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -26,7 +25,7 @@ from airflow_provider_llm._core.maintenance.inventory import (
     may_have_a_job,
     settle,
 )
-from airflow_provider_llm._core.output.samples import all_samples, decode_samples, edition_file, editions, without
+from airflow_provider_llm._core.output.samples import all_samples, erase, read_all_editions
 from airflow_provider_llm._core.run.leases import last_heartbeat
 from airflow_provider_llm._core.run.loop import compact
 from airflow_provider_llm._core.storage.locations import Location, delete_all, remove_empty_folders
@@ -71,10 +70,9 @@ class RunEraser:
     def learn_keys(self) -> None:
         for file in self._tables("plans/", "requests-"):
             self._has_rows |= self._traces.learn(file)
-        for files in editions(self._within("samples/")).values():
-            for file in files.values():
-                for sample in all_samples(decode_samples(file.read()) or {}):
-                    self._traces.learn_sample(sample)
+        for _, stored in read_all_editions(self._within("samples/")):
+            for sample in all_samples(stored or {}):
+                self._traces.learn_sample(sample)
 
     def learn_earlier_keys(self) -> None:
         for file in self._tables("reused/"):
@@ -103,12 +101,15 @@ class RunEraser:
         def erased(sample: dict[str, Any]) -> bool:
             return self._traces.marks(sample, reused_any=reused_any) or (needed is not None and needed not in sample)
 
-        found = set()
-        for pass_id, files in editions(self._within("samples/")).items():
-            stored = {edition: decode_samples(file.read()) for edition, file in files.items()}
-            found |= {(pass_id, s["row"]) for each in stored.values() for s in all_samples(each or {}) if erased(s)}
-            if not dry_run and (len(files) > 1 or not all(stored.values()) or any(p == pass_id for p, _ in found)):
-                self._write_without(pass_id, erased)
+        found, seen, to_rewrite = set(), set(), set()
+        for pass_id, stored in read_all_editions(self._within("samples/")):
+            rows = {(pass_id, sample["row"]) for sample in all_samples(stored or {}) if erased(sample)}
+            if rows or not stored or pass_id in seen:  # a killed erasure may have left two editions
+                to_rewrite.add(pass_id)
+            found |= rows
+            seen.add(pass_id)
+        for pass_id in () if dry_run else sorted(to_rewrite):
+            erase(self.folder, pass_id, erased)
         return found
 
     def delete_strays(self) -> None:
@@ -154,18 +155,6 @@ class RunEraser:
             message = "No try was at work on the run, and an erasure removed its files. The next try plans it again."
             self.ledger.append(Stopped(pass_id=current.id, try_id=current.by.id, cause="compacted", message=message))
         return settle(self._work_dir, self.ledger, self._now) and compact(self.ledger, current.id)
-
-    def _write_without(self, pass_id: str, erased: Callable[[dict[str, Any]], bool]) -> None:
-        while files := editions((self.folder / "samples").files()).get(pass_id):
-            newest = max(files)
-            if (data := files[newest].read()) is None:
-                continue
-            if (stored := decode_samples(data)) is None:  # damaged, so it cannot be searched or shown
-                return delete_all(list(files.values()))
-            if not any(map(erased, all_samples(stored))):
-                return delete_all([file for edition, file in files.items() if edition < newest])
-            edition_file(self.folder, pass_id, newest + 1).create(msgspec.json.encode(without(stored, erased)))
-        return None
 
     def _working_files(self) -> list[Location]:
         return self._within(("plans/", "parts/", "bought/", "reused/", "study/"))

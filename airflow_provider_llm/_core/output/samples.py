@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -14,6 +14,7 @@ import pyarrow as pa
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.parsing.reasons import Reasons
 from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.sequence import NumberedFiles
 from airflow_provider_llm._core.storage.values import plain_rows
 
 Sample = dict[str, Any]
@@ -22,8 +23,7 @@ _ANSWERS, _FAILED_ROWS = 10, 1_000
 _LEAST_PER_REASON = 3
 _COLUMNS, _CHARS, _FIELDS, _NUMBERS = 8, 400, 30, 4
 _MARKS = ("key", "subject")  # hashes, by which `forget` finds a sample
-# An erasure writes the next edition, if that is still free, so that two erasures never undo each other.
-_NAME = re.compile(r"(\w+)(?:\.(\d+))?\.json")
+_NAME = re.compile(r"(\w+)(?:\.\d+)?\.json")
 
 
 class Samples:
@@ -99,16 +99,16 @@ def write_samples(
     run_folder: Location, name: str, samples: list[Sample], failures: Sequence[Any] = (), **facts: object
 ) -> None:
     content = {"format_version": 1, "samples": samples, "failures": failures, **facts}
-    (file := edition_file(run_folder, name, 0)).write(msgspec.json.encode(content))
-    # A late try of the same pass must not bring back what an erasure took out.
-    if max(editions((run_folder / "samples").files()).get(name, ()), default=0):
-        file.delete()
+    files = editions(run_folder, name)
+    files.file(0).write(msgspec.json.encode(content))
+    if files.last():  # a late try of the same pass must not bring back what an erasure took out
+        files.file(0).delete()
 
 
 def read_edition(run_folder: Location, name: str) -> dict[str, Any]:
-    data = edition_file(run_folder, name, 0).read()
-    if data is None and (later := editions((run_folder / "samples").files()).get(name)):
-        data = later[max(later)].read()
+    files = editions(run_folder, name)
+    if (data := files.file(0).read()) is None and (latest := files.latest()):
+        _, data = latest
     return decode_samples(data) or {}
 
 
@@ -139,6 +139,18 @@ def all_samples(stored: dict[str, Any]) -> list[Sample]:
     return [sample for group in (stored, *stored.get("failures", [])) for sample in group.get("samples", [])]
 
 
+def erase(run_folder: Location, name: str, erased: Callable[[Sample], bool]) -> None:
+    """Writes the next edition, if that is still free, so that two erasures never undo each other."""
+    files = editions(run_folder, name)
+    while latest := files.latest():
+        newest, stored = latest[0], decode_samples(latest[1])
+        if stored is None or not any(map(erased, all_samples(stored))):
+            first_kept = newest + 1 if stored is None else newest  # a damaged one cannot be searched or shown
+            files.delete(number for number in files.numbers() if number < first_kept)
+            return
+        files.create(newest + 1, msgspec.json.encode(without(stored, erased)))
+
+
 def without(stored: dict[str, Any], erased: Callable[[Sample], bool]) -> dict[str, Any]:
     def kept(group: dict[str, Any]) -> dict[str, Any]:
         samples = group.get("samples", [])
@@ -149,17 +161,13 @@ def without(stored: dict[str, Any], erased: Callable[[Sample], bool]) -> dict[st
     return kept(stored) | {"failures": [kept(failure) for failure in stored.get("failures", [])]}
 
 
-def editions(files: Iterable[Location]) -> dict[str, dict[int, Location]]:
-    """The files of a `samples` folder, by pass and edition."""
-    found: dict[str, dict[int, Location]] = defaultdict(dict)
-    for file in files:
-        if name := _NAME.fullmatch(file.name):
-            found[name[1]][int(name[2] or 0)] = file
-    return found
+def editions(run_folder: Location, name: str) -> NumberedFiles:
+    return NumberedFiles(run_folder / "samples", prefix=f"{name}.", digits=1, zeroth=f"{name}.json")
 
 
-def edition_file(run_folder: Location, pass_id: str, edition: int) -> Location:
-    return run_folder / "samples" / (f"{pass_id}.{edition}.json" if edition else f"{pass_id}.json")
+def read_all_editions(files: Iterable[Location]) -> Iterator[tuple[str, dict[str, Any] | None]]:
+    """For each file of a `samples` folder, its pass and its content."""
+    return ((name[1], decode_samples(file.read())) for file in files if (name := _NAME.fullmatch(file.name)))
 
 
 def _short(value: object) -> str | None:

@@ -18,15 +18,19 @@ class NumberedFiles:
     folder: Location
     prefix: str = ""
     digits: int = 6
+    zeroth: str = ""  # the name of file 0, if that has no number in it
 
     def file(self, number: int) -> Location:
+        if self.zeroth and not number:
+            return self.folder / self.zeroth
         return self.folder / f"{self.prefix}{number:0{self.digits}}.json"
 
     def numbers(self, listing: Iterable[Location] | None = None) -> list[int]:
         """Ascending. A `listing` that covers the folder spares another."""
         pattern = re.compile(rf"{re.escape(f'{self.folder.path}/{self.prefix}')}([0-9]{{{self.digits},}})\.json")
-        files = self.folder.files() if listing is None else listing
-        return sorted(int(name[1]) for file in files if (name := pattern.fullmatch(file.path)))
+        paths = [file.path for file in (self.folder.files() if listing is None else listing)]
+        numbers = sorted(int(name[1]) for path in paths if (name := pattern.fullmatch(path)))
+        return [0, *numbers] if self.zeroth and self.file(0).path in paths else numbers
 
     def last(self) -> int:
         return max(self.numbers(), default=0)

@@ -15,6 +15,7 @@ from airflow_provider_llm._cli.main import main
 from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.maintenance import forget as forgetting
 from airflow_provider_llm._core.maintenance import forget_runs
+from airflow_provider_llm._core.output import samples
 from airflow_provider_llm._core.output.samples import read_samples
 from airflow_provider_llm._core.planning.subjects import subject_hash
 from airflow_provider_llm._core.storage.locations import Location
@@ -297,14 +298,14 @@ def test_a_run_that_reuses_her_answer_during_forget_is_found(memory, monkeypatch
 
 def test_two_erasures_at_once_do_not_undo_each_other(memory, monkeypatch):
     memory.run(ROWS, **BY_CUSTOMER)
-    without = forget_runs.without
+    without = samples.without
 
     def forget_her_meanwhile(*arguments):
-        monkeypatch.setattr(forget_runs, "without", without)
+        monkeypatch.setattr(samples, "without", without)
         assert erase(memory)["complete"]
         return without(*arguments)
 
-    monkeypatch.setattr(forget_runs, "without", forget_her_meanwhile)
+    monkeypatch.setattr(samples, "without", forget_her_meanwhile)
     assert erase(memory, "c0")["complete"]
     assert traces(memory.work_dir, ["ticket 0"]) == []
     assert_only_she_is_gone(memory, OTHERS[1:])
