@@ -242,7 +242,6 @@ def count_without_subject(folders: CacheFolders, traces: Traces, starts: Collect
     answers = (traces.without(block) for segment in segments for block in segment.blocks(["key"]))
 
     with scratch_folder() as scratch:
-        owned, count = Spool(KEYS, scratch).add_by_key(uses, partitions), 0
-        for partition, stored in Spool(KEYS, scratch).add_by_key(answers, partitions):
-            count += pc.is_in(stored["key"].unique(), owned.take(partition)["key"].combine_chunks()).false_count
-        return count
+        owned = Spool(KEYS, scratch).add_by_key(uses, partitions)
+        stored = Spool(KEYS, scratch).add_by_key(answers, partitions)
+        return sum(len(unowned["key"].unique()) for unowned in stored.anti_join(owned))

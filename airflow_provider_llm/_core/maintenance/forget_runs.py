@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from airflow_provider_llm._core.maintenance.inventory import (
     RunFolder,
     is_under_way,
     may_have_a_job,
+    modified_at,
     settle,
 )
 from airflow_provider_llm._core.output.samples import all_samples, erase, read_all_editions
@@ -50,6 +50,7 @@ class RunEraser:
         self.folder = run.folder
         self.ledger = Ledger(run.folder, now)
         self._work_dir, self._files, self._traces, self._now = work_dir, run.files, traces, now
+        self._requests = self._tables("plans/", "requests-")
         self._has_rows = False
 
     @cached_property
@@ -68,7 +69,7 @@ class RunEraser:
         return CacheFolders.of(self._work_dir, owner.planned).scope
 
     def learn_keys(self) -> None:
-        for file in self._tables("plans/", "requests-"):
+        for file in self._requests:
             self._has_rows |= self._traces.learn(file)
         for _, stored in read_all_editions(self._within("samples/")):
             for sample in all_samples(stored or {}):
@@ -81,7 +82,7 @@ class RunEraser:
     def holds_subject(self) -> bool:
         """In its working files. An answer may be there for another subject's row, or for a row with no subject."""
         answers = [self._traces.has_answers(file) for file in (*self._tables("bought/"), *self._tables("reused/"))]
-        return self._has_rows or any(answers) or any(map(self._traces.keys_in, self._tables("plans/", "requests-")))
+        return self._has_rows or any(answers) or any(map(self._traces.keys_in, self._requests))
 
     def holds_anybody(self) -> bool:
         """Whether it has working files of which no search can tell whose they are."""
@@ -90,9 +91,7 @@ class RunEraser:
         if (not state.passes or state.current.compacted) and len(files) > len(self._within("plans/")):
             return True
         # The keys of an SQL table's other rows have no subjects, and may be subjects themselves.
-        return bool(self._tables("plans/", "others-")) or not all(
-            map(has_subjects, self._tables("plans/", "requests-"))
-        )
+        return bool(self._tables("plans/", "others-")) or not all(map(_has_subjects, self._requests))
 
     def erase_samples(self, *, needed: str | None, dry_run: bool) -> set[tuple[str, int]]:
         """Returns their passes and rows. Those that lack the `needed` mark go too."""
@@ -120,14 +119,14 @@ class RunEraser:
             if requests not in self._files and not requests.fs.exists(requests.path):
                 rows.delete()
         if not _is_attended(state := self.ledger.state, self._now()):
-            delete_all(abandoned_drafts(self._files))
+            delete_all(_abandoned_drafts(self._files))
         if state.passes and state.current.compacted:
             self.ledger.remove_quotes()  # also from earlier pieces of work, which a compaction does not read
 
     def obstacle(self) -> Obstacle | None:
         state, now = self.ledger.refresh(), self._now()
         if not state.passes:
-            until = max(map(_changed_at, self._working_files()), default=0.0) + _STARTING_SECONDS
+            until = _last_change(self._working_files()) + _STARTING_SECONDS
             return Obstacle("starting", until) if now < until else None
         current = state.current
         if may_have_a_job(state, now):
@@ -170,18 +169,16 @@ def _is_attended(state: State, now: float) -> bool:
     return is_under_way(state, now) and state.current.attended
 
 
-def abandoned_drafts(files: Iterable[Location]) -> list[Location]:
+def _abandoned_drafts(files: Iterable[Location]) -> list[Location]:
     """A writer that is alive is given a moment to finish."""
     drafts = [file for file in files if file.name.endswith(".draft")]
     if drafts:
-        time.sleep(min(_DRAFT_SECONDS, max(0.0, max(map(_changed_at, drafts)) + _DRAFT_SECONDS - time.time())))
+        time.sleep(min(_DRAFT_SECONDS, max(0.0, _last_change(drafts) + _DRAFT_SECONDS - time.time())))
     return drafts
 
 
-def _changed_at(file: Location) -> float:
-    with suppress(FileNotFoundError):
-        return file.fs.modified(file.path).timestamp()
-    return 0.0
+def _last_change(files: Iterable[Location]) -> float:
+    return max(filter(None, map(modified_at, files)), default=0.0)
 
 
 class _Note(Strict):
@@ -238,12 +235,10 @@ class Traces:
 
         So the hash of whoever else used one of the keys is kept among them.
         """
-        wanted = pa.array(self.keys, KEY)
-        for block in _stored(uses).blocks(["key", "subject"]) if wanted else ():
-            for use in block.filter(pc.is_in(block["key"], wanted)).to_pylist():
-                for keys in self._keys.values():
-                    if use["key"] in keys:
-                        keys.add(use["subject"] or _NOBODY)
+        for use in self._rows_in(uses, ["key", "subject"]):
+            for keys in self._keys.values():
+                if use["key"] in keys:
+                    keys.add(use["subject"] or _NOBODY)
 
     def learn_sample(self, sample: dict[str, Any]) -> None:
         if (subject := _mark(sample, "subject")) in self._keys:
@@ -255,10 +250,7 @@ class Traces:
         return subject in self._keys or not all(keys.isdisjoint(marks) for keys in self._keys.values())
 
     def keys_in(self, file: Location) -> set[bytes]:
-        if not (wanted := pa.array(self.keys, KEY)):
-            return set()
-        blocks = _stored(file).blocks(["key"])
-        return {key for block in blocks for key in block["key"].filter(pc.is_in(block["key"], wanted)).to_pylist()}
+        return {row["key"] for row in self._rows_in(file, ["key"])}
 
     def has_answers(self, file: Location) -> bool:
         self.answered |= (keys := self.keys_in(file))
@@ -278,6 +270,12 @@ class Traces:
         delete_all(self._notes)
         remove_empty_folders(self._folder)
 
+    def _rows_in(self, file: Location, columns: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """Those that have one of the keys."""
+        wanted = pa.array(self.keys, KEY)
+        for block in _stored(file).blocks(columns) if wanted else ():
+            yield from block.filter(pc.is_in(block["key"], wanted)).to_pylist()
+
     def _read_note(self, subject: bytes, file: Location) -> None:
         self._notes.append(file)
         if file.name.endswith(".json") and (data := file.read()) is not None:
@@ -293,7 +291,7 @@ class Traces:
             self._keys[subject].add(key)
 
 
-def has_subjects(requests: Location) -> bool:
+def _has_subjects(requests: Location) -> bool:
     return all("subject" in block.column_names for block in islice(_stored(requests).blocks(["key", "subject"]), 1))
 
 

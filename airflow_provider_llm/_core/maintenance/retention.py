@@ -27,7 +27,7 @@ from airflow_provider_llm._core.maintenance.inventory import CacheFolders, RunFo
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.scratch import scratch_folder
-from airflow_provider_llm._core.storage.spool import Spool, partitions_for
+from airflow_provider_llm._core.storage.spool import Spool, has_key_in, partitions_for
 from airflow_provider_llm._core.storage.tables import MissingFile, StoredTable, numbers
 from airflow_provider_llm._core.storage.versions import parse_record
 
@@ -250,13 +250,12 @@ def dropped(answers: pa.Table, uses: pa.Table, wanted: pa.Table) -> tuple[pa.Tab
     Recent rows stay. Of a key that is in use, the newest older answer stays too, since a kept run may have taken
     it. So does each row that names a subject of that key, or its answer could not be erased.
     """
-    in_use = [wanted["key"], uses["key"].filter(uses["recent"]), answers["key"].filter(answers["recent"])]
-    keys = pa.concat_arrays([column.combine_chunks() for column in in_use])
+    in_use = pa.concat_tables([wanted, *(rows.select(["key"]).filter(rows["recent"]) for rows in (uses, answers))])
     old = answers.filter(pc.invert(answers["recent"])).sort_by([("answered_at", "descending")])
     places = numbers(0, len(old))
     newest = old.append_column("n", places).group_by(_KIND, use_threads=False).aggregate([("n", "min")])["n_min"]
-    stays = pc.and_(pc.is_in(old["key"], keys), pc.is_in(places, newest.combine_chunks()))
-    use_stays = pc.or_(uses["recent"], pc.and_(uses["subject"].is_valid(), pc.is_in(uses["key"], keys)))
+    stays = pc.and_(has_key_in(old, in_use), pc.is_in(places, newest.combine_chunks()))
+    use_stays = pc.or_(uses["recent"], pc.and_(uses["subject"].is_valid(), has_key_in(uses, in_use)))
     return old.filter(pc.invert(stays)), uses.filter(pc.invert(use_stays))
 
 

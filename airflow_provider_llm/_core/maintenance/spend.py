@@ -66,7 +66,7 @@ def _run_lines(work_dir: Location, folder: Location) -> tuple[list[Line], list[s
     problems: list[str] = []
     try:
         for state in Ledger(folder, time.time).history():
-            lines += lines_of(work_dir, state, problems)
+            lines += _lines_of(work_dir, state, problems)
     except RecordError as error:
         problems.append(str(error))
     return lines, problems
@@ -97,8 +97,10 @@ def archive(work_dir: Location, ledger: Ledger) -> None:
 
     Raises RecordError if the ledger is damaged.
     """
-    if not (lines := ledger_lines(work_dir, ledger)):
+    history = list(ledger.history())
+    if not (lines := [line for state in history for line in _lines_of(work_dir, state, [])]):
         return
+    lines[-1] = lines[-1]._replace(places=tuple(sorted(places_of(ledger.run_folder, history))))
     merged = []
     for size, file in _files(work_dir):
         if size <= 4 * len(lines):  # so each file that stays is several times the size of the one before
@@ -151,18 +153,12 @@ class Line(NamedTuple):
     places: tuple[Place, ...] = ()  # of a purged run, on one of its lines, for an erasure to list
 
 
-def lines_of(work_dir: Location, state: State, damaged: list[str]) -> list[Line]:
+def _lines_of(work_dir: Location, state: State, damaged: list[str]) -> list[Line]:
     first = state.passes[0].planned
     return [
         Line(first.pass_id, state.records, first.task.dag_id, first.task.task_id, entry.model, entry.day, entry.figures)
         for entry in account(state, uncollected(work_dir, state, damaged))
     ]
-
-
-def ledger_lines(work_dir: Location, ledger: Ledger) -> list[Line]:
-    history = list(ledger.history())
-    lines = [line for state in history for line in lines_of(work_dir, state, [])]
-    return lines and [*lines[:-1], lines[-1]._replace(places=tuple(sorted(places_of(ledger.run_folder, history))))]
 
 
 def latest(sources: Iterable[Iterable[Line]]) -> list[Line]:

@@ -133,10 +133,10 @@ def test_a_row_that_is_nobody_s_and_another_scope_do_not_stand_in_the_way(memory
     assert len(traces(memory.work_dir, ['"ticket 1"'])) == 2
 
 
-@pytest.mark.parametrize("borrower", ["bob", None])
-def test_the_sample_of_a_shared_borrowed_answer_goes(memory, borrower):
+@pytest.mark.parametrize("sharer", ["bob", None])
+def test_the_sample_of_a_shared_answer_from_an_earlier_cache_goes(memory, sharer):
     memory.run(ROWS, **BY_CUSTOMER)
-    rows = [{"customer": borrower, "text": HERS[0]["text"]}, *OTHERS]
+    rows = [{"customer": sharer, "text": HERS[0]["text"]}, *OTHERS]
     for model in ("memory:next", "memory:third"):
         memory.next_day()
         assert memory.run(rows, model=model, reuse="any", **BY_CUSTOMER)["sent"] == 0
@@ -220,7 +220,7 @@ def test_after_any_history_a_complete_erasure_leaves_no_byte(memory, seed):
         all_named &= is_named
         rows = [*random.choice([ROWS[:3] + ROWS[-2:], EDITED[:4], OTHERS[:4]]), OTHERS[-1 - step]]
         model = random.choice(["memory:echo", "memory:next"])
-        if random.random() < 0.2:  # another subject borrows her answer
+        if random.random() < 0.2:  # another subject reuses her answer from an earlier cache
             memory.next_day()
             memory.run(shared[1], model="memory:last", reuse="any", reuse_scope="support", **BY_CUSTOMER)
             memory.next_day()

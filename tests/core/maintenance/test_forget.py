@@ -134,7 +134,7 @@ def test_an_answer_that_two_subjects_share_goes_from_the_other_s_run_too(memory)
     assert_only_she_is_gone(memory)
 
 
-def test_an_earlier_model_s_answer_goes_once_a_run_has_borrowed_it(memory):
+def test_an_earlier_model_s_answer_goes_once_a_run_has_taken_it_from_an_earlier_cache(memory):
     memory.run(ROWS)
     memory.next_day()
     assert memory.run(ROWS, model="memory:next", reuse="any", **BY_CUSTOMER)["sent"] == 0
