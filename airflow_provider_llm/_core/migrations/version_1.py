@@ -15,8 +15,9 @@ import pyarrow.compute as pc
 
 from airflow_provider_llm._core.cache.catalog import Reservation
 from airflow_provider_llm._core.cache.files import SEGMENT
+from airflow_provider_llm._core.contract.jobs import BatchStatus
 from airflow_provider_llm._core.contract.results import UNKNOWN_FINISH
-from airflow_provider_llm._core.ledger.events import Collected, Finished, Record, Submitted
+from airflow_provider_llm._core.ledger.events import Collected, Finished, Found, Record, RoundOpened, Submitted
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import Pass, State
 from airflow_provider_llm._core.storage.locations import Location
@@ -79,8 +80,17 @@ class OldRun(Ledger):
 
     def _changes(self, state: State, record: Record) -> dict[str, object]:
         match event := record.event:
+            case RoundOpened(number=1, found=None) if owner := state.pass_named(event.pass_id):
+                # No lookup was recorded, so whatever was not sent counts as stored.
+                plan, pending = owner.planned.plan, sum(part.requests for part in event.parts)
+                return {"found": Found(stored=plan.rows - plan.unsent - pending, pending=pending)}
             case Collected() if event.segment.startswith("answers/"):
-                return {"segment": self._bought(self._work_dir / event.segment).relative_to(self._work_dir)}
+                # The errors of a job that ended early were not told from the requests that it never reached.
+                ended_early = event.job_status not in (None, BatchStatus.COMPLETED)
+                return {
+                    "segment": self._bought(self._work_dir / event.segment).relative_to(self._work_dir),
+                    "unreached": event.totals.counts.get("error", 0) if ended_early else 0,
+                }
             case Submitted() if event.part_id in state.parts and not state.accepts(event):
                 return {"reopens": True}
             case Finished() if event.saved_rows is None:

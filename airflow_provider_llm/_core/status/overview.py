@@ -18,7 +18,7 @@ from airflow_provider_llm._core.contract.jobs import BatchStatus
 from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.results import failed_rows
 from airflow_provider_llm._core.contract.words import counted
-from airflow_provider_llm._core.ledger.events import Collected, Found, Totals
+from airflow_provider_llm._core.ledger.events import Totals
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import PartState, PartStatus, Pass, State, Turn
 from airflow_provider_llm._core.migrations.work_dir import migrate
@@ -49,12 +49,6 @@ class _Outcomes(NamedTuple):
     def of(cls, totals: Totals, unreached: int = 0) -> _Outcomes:
         ok = totals.counts.get("ok", 0)
         return cls(ok, sum(totals.counts.values()) - ok - unreached, unreached)
-
-    @classmethod
-    def collected(cls, record: Collected) -> _Outcomes:
-        if record.unreached is None and record.job_status not in (None, BatchStatus.COMPLETED):
-            return cls.of(record.totals, record.totals.counts.get("error", 0))  # older records do not tell them apart
-        return cls.of(record.totals, record.unreached or 0)
 
 
 @dataclass(frozen=True)
@@ -97,12 +91,12 @@ def _rows(owner: Pass, outcomes: Mapping[str, _Outcomes]) -> Rows:
         return rows_in(owner.receipt)
     plan = owner.planned.plan
     # Another run may have ended a turn before it looked anything up.
-    turns = [turn for turn in owner.turns if turn.rounds[0].found or not turn.rounds[0].cut_short]
-    if not turns:
+    lookups = [(opened.found, opened.cut_short) for opened in owner.rounds if opened.found]
+    if not lookups:
         return Rows(plan.rows, skipped=plan.unsent)
-    first, last = _found(turns[0]), _found(turns[-1])
+    first, last = lookups[0][0], lookups[-1][0]
     # A refused turn keeps nothing, so the next one finds its stored answers again.
-    kept = [_found(turn) for turn in turns if not turn.rounds[0].cut_short or turn is turns[-1]]
+    kept = [*(found for found, refused in lookups[:-1] if not refused), last]
     reused, reused_failures = sum(found.stored for found in kept), sum(found.failures for found in kept)
     predicted = sum(opened.found.pending for opened in owner.rounds if opened.predicted_file and opened.found)
     bought = sum(outcomes[part.part.id].ok for turn in owner.turns for part in turn.parts)
@@ -118,16 +112,6 @@ def _rows(owner: Pass, outcomes: Mapping[str, _Outcomes]) -> Rows:
         predicted=predicted,
         withheld=0 if predicted else last.withheld,
     )
-
-
-def _found(turn: Turn) -> Found:
-    """Where no lookup is recorded, whatever a first turn did not send was stored."""
-    opened, plan = turn.rounds[0], turn.owner.planned.plan
-    if opened.found or turn.number > 1:
-        return opened.found or Found()
-    keyed = plan.rows - plan.unsent
-    pending = sum(part.requests for part in opened.parts) + opened.awaited
-    return Found(pending=keyed) if opened.partial else Found(stored=keyed - pending, pending=pending)
 
 
 def _failed(turn: Turn, outcomes: Mapping[str, _Outcomes]) -> int:
@@ -251,7 +235,7 @@ def _other_wait(state: State) -> str | None:
 
 def _outcomes(part: PartState, polled: Mapping[str, JobProgress], saved: Uncollected) -> _Outcomes:
     if part.collected:
-        return _Outcomes.collected(part.collected)
+        return _Outcomes.of(part.collected.totals, part.collected.unreached or 0)
     if part.part.id in saved:
         return _Outcomes.of(saved[part.part.id][1])
     if part.replaced or not (seen := polled.get(part.job_id or "")):
