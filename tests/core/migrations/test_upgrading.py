@@ -16,6 +16,7 @@ from airflow_provider_llm._airflow.access import AirflowAccess
 from airflow_provider_llm._airflow.handle import Handle
 from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.contract.errors import RecordError
+from airflow_provider_llm._core.ledger.events import Found
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.maintenance.inventory import caches
 from airflow_provider_llm._core.migrations.work_dir import migrate
@@ -258,3 +259,17 @@ def test_a_purge_goes_by_a_runs_age_before_the_migration(bedrock, monkeypatch, r
     backdate(bedrock.work_dir, days=91)
     purge("90d", work_dir=bedrock.work_dir)
     assert (left_behind(bedrock), bedrock.service.bill.total) == ([], 0)
+
+
+@pytest.mark.parametrize(("status", "unreached"), [("completed", 0), ("expired", 1)])
+def test_version_1_is_given_its_lookups_and_its_unreached_requests(tmp_path, status, unreached):
+    work = copy("v1", tmp_path / "work")
+    [finished], [running] = (work.glob(f"runs/*/*/{run}-*") for run in ("finished", "running"))
+    for file in (finished / "ledger").iterdir():
+        if (record := json.loads(file.read_text()))["event"].get("job_status"):
+            record["event"]["job_status"] = status
+            file.write_text(json.dumps(record))
+    migrate(Location.local(work))
+    finished, running = (Ledger(Location.local(folder), time.time).state for folder in (finished, running))
+    assert [done.unreached for _, done in finished.collected() if done.job_status] == [unreached]
+    assert running.current.rounds[0].found == Found(stored=12, pending=12)
