@@ -7,7 +7,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 
 from airflow_provider_llm._cli.flags import CONN_ID_HELP, json_object, place
-from airflow_provider_llm._cli.terminal import aligned, printable
+from airflow_provider_llm._cli.terminal import aligned, command_access, printable
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.contract.words import counted, dollars
 
@@ -47,7 +47,6 @@ def execute(arguments: Namespace) -> None:
     from airflow_provider_llm._backends import backends
     from airflow_provider_llm._backends.checks import check_folder, check_service
     from airflow_provider_llm._backends.findings import Finding
-    from airflow_provider_llm._cli.terminal import command_access
     from airflow_provider_llm._core.contract.settings import Target
 
     for name in () if arguments.trial else _TRIAL_OPTIONS:

@@ -13,13 +13,14 @@ import socket
 import subprocess
 import sys
 import tempfile
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from airflow_provider_llm._cli.flags import number_up_to
 from airflow_provider_llm._cli.terminal import plain_console, printable
 from airflow_provider_llm._core.contract.errors import InputError, LLMError, needs_extra
 
@@ -44,14 +45,8 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
     parser = add_parser("demo", help=summary, description=f"{summary} {with_ui}")
     parser.add_argument("--home", type=Path, metavar="DIR", help="its Airflow home (default: ~/.airflow-llm/demo)")
     parser.add_argument("--ui", action="store_true", help="serve Airflow's UI on 127.0.0.1; needs no account")
-    parser.add_argument("--port", type=_port, help=f"the UI's port (default: {_DEFAULT_PORT})")
+    parser.add_argument("--port", type=number_up_to(65_535), help=f"the UI's port (default: {_DEFAULT_PORT})")
     parser.set_defaults(execute=execute)
-
-
-def _port(given: str) -> int:
-    if not given.isdecimal() or not 1 <= int(given) <= 65_535:
-        raise ArgumentTypeError("must be a number from 1 to 65535")
-    return int(given)
 
 
 def execute(arguments: Namespace) -> None:

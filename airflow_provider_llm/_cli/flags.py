@@ -28,6 +28,15 @@ def place(given: str) -> str:
     return text(given)
 
 
+def number_up_to(most: int) -> Callable[[str], int]:
+    def number(given: str) -> int:
+        if not given.isdecimal() or not 1 <= int(given) <= most:
+            raise ArgumentTypeError(f"must be a number from 1 to {most}")
+        return int(given)
+
+    return number
+
+
 def json_object(given: str) -> dict[str, Any]:
     try:
         value = json.loads(given)

@@ -11,7 +11,7 @@ from dataclasses import fields
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from airflow_provider_llm._cli.flags import CONN_ID_HELP, json_object, text
+from airflow_provider_llm._cli.flags import CONN_ID_HELP, json_object, number_up_to, text
 from airflow_provider_llm._cli.terminal import aligned, command_access
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
@@ -39,7 +39,7 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
     add("--name-contains", metavar="TEXT", help="part of the job's name")
     add("--created-after", type=_moment, metavar="TIME", help="such as 2026-01-31 or 2026-01-31T08:00, in UTC")
     add("--created-before", type=_moment, metavar="TIME", help="in the same form")
-    add("--limit", type=_count, default=20, metavar="N", help="the most jobs to list (default: 20)")
+    add("--limit", type=number_up_to(1_000_000), default=20, metavar="N", help="the most jobs to list (default: 20)")
 
     summary = "Ask the service to stop jobs. What they have answered is still billed."
     exits = "A job that has ended is left as it is. Exits with 1 if any job could not be cancelled."
@@ -61,12 +61,6 @@ def _moment(given: str) -> datetime:
         return datetime.fromisoformat(given)
     except ValueError:
         raise ArgumentTypeError("must be a date or time such as 2026-01-31 or 2026-01-31T08:00") from None
-
-
-def _count(given: str) -> int:
-    if not given.isdecimal() or not 1 <= int(given) <= 1_000_000:
-        raise ArgumentTypeError("must be a number from 1 to 1000000")
-    return int(given)
 
 
 def _list_jobs(arguments: Namespace) -> None:

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from airflow_provider_llm._cli.terminal import printable
+from airflow_provider_llm._cli.terminal import log_lines, plain_console, printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -32,7 +32,6 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
 
 
 def execute(arguments: Namespace) -> None:
-    from airflow_provider_llm._cli.terminal import log_lines, plain_console
     from airflow_provider_llm._core.contract.settings import checked
     from airflow_provider_llm.gpu._needs import Needs
     from airflow_provider_llm.gpu._report import conclusion
@@ -40,14 +39,8 @@ def execute(arguments: Namespace) -> None:
 
     console = plain_console(stderr=arguments.json)
     with log_lines(plain_console(stderr=True)):
-        given = {
-            "context_length": arguments.context_length,
-            "concurrency": arguments.concurrency,
-            "optimize": arguments.optimize,
-            "weight_bytes": arguments.weight_bytes,
-            "instance_count": arguments.instance_count,
-        }
-        needs = checked(Needs, given)
+        names = ("context_length", "concurrency", "optimize", "weight_bytes", "instance_count")
+        needs = checked(Needs, {name: getattr(arguments, name) for name in names})
         found = survey(arguments.model, needs, revision=arguments.revision, shape_index=arguments.shape_index)
         _print_table(console, found)
         choice = found.pick()

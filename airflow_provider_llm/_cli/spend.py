@@ -63,16 +63,13 @@ def _csv_cell(value: object) -> object:
 
 
 def _table(report: dict[str, Any]) -> str:
-
     def amount(known: float | None, unpriced: int) -> str:
         return "unknown" if known is None else dollars(known) + (" + unknown" if unpriced else "")
 
     def figures(row: dict[str, Any]) -> list[str]:
         counts = [f"{row[name]:,}" for name in ("requests", "input_tokens", "output_tokens")]
-        cost, saved = (
-            amount(row["cost_usd"], row["unpriced_requests"]),
-            amount(row["saved_usd"], row["unpriced_reused"]),
-        )
+        cost = amount(row["cost_usd"], row["unpriced_requests"])
+        saved = amount(row["saved_usd"], row["unpriced_reused"])
         return [*counts, cost, f"{row['reused']:,}", saved]
 
     by, total = report["by"], report["total"]

@@ -24,7 +24,6 @@ from airflow_provider_llm._core.evaluation.projection import (
     estimate_in_words,
     estimate_of,
     full_run,
-    model_named,
     projected_cost,
     stored_results,
 )
@@ -39,6 +38,7 @@ from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.parsing.types import task_answer_type
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.sources.own_values import without_own
+from airflow_provider_llm._core.status.account import model_named
 from airflow_provider_llm._core.storage.locations import require_conditional_create
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 

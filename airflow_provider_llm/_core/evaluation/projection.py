@@ -24,6 +24,7 @@ from airflow_provider_llm._core.job.program import Forecast
 from airflow_provider_llm._core.ledger.events import Planned
 from airflow_provider_llm._core.planning.plan import INDEX, PlanFiles
 from airflow_provider_llm._core.run.loop import Run
+from airflow_provider_llm._core.status.account import model_named
 from airflow_provider_llm._core.storage.spool import Spool, partitions_for
 
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
@@ -124,11 +125,6 @@ def estimate_in_words(summary: Mapping[str, Any]) -> str:
         f"Estimate only, nothing was sent. A sample of {summary['sample']:,} from {counted(summary['rows'], 'row')}."
     )
     return "\n".join([heading, *lines])
-
-
-def model_named(planned: Planned) -> str:
-    """As another job's `model` takes it."""
-    return f"{planned.settings.target.service}:{planned.settings.target.model}"
 
 
 def stored_results(run: Run) -> tuple[defaultdict[bytes, list[Result]], set[bytes]]:

@@ -9,7 +9,7 @@ from datetime import UTC, date, datetime
 from typing import Any, NamedTuple, TypedDict
 
 from airflow_provider_llm._core.contract.words import caching_in_words, counted, dollars
-from airflow_provider_llm._core.ledger.events import LabelAgreement, Prediction, Totals
+from airflow_provider_llm._core.ledger.events import LabelAgreement, Planned, Prediction, Totals
 from airflow_provider_llm._core.ledger.state import Pass, State
 
 # By part id: when an open part last saved answers, and what they add up to.
@@ -78,7 +78,7 @@ def account(state: State, uncollected: Uncollected | None = None) -> list[Entry]
     grouped: dict[tuple[str, str, date], list[Figures]] = defaultdict(list)
     for owner, at, figures in (*_purchases(state, uncollected or {}), *_savings(state)):
         if figures != Figures():
-            grouped[owner.id, _model(owner), datetime.fromtimestamp(at, UTC).date()].append(figures)
+            grouped[owner.id, model_named(owner.planned), datetime.fromtimestamp(at, UTC).date()].append(figures)
     return [Entry(*key, Figures.sum(some)) for key, some in grouped.items()]
 
 
@@ -88,7 +88,7 @@ def figures_of(state: State, entries: list[Entry]) -> RunFigures:
     run, own = Figures.sum(entry.figures for entry in entries), _of_pass(entries, current)
     collected = state.collected(current)
     return RunFigures(
-        model=_model(current),
+        model=model_named(current.planned),
         sent=state.sent,
         resent=sum(part.outcomes for part in state.parts.values() if part.owner is current and part.part.round > 1),
         input_tokens=own.input_tokens,
@@ -115,9 +115,9 @@ def _is_priced(owner: Pass) -> bool:
     return owner.planned.tariff.live is not None
 
 
-def _model(owner: Pass) -> str:
-    target = owner.planned.settings.target
-    return f"{target.service}:{target.model}"
+def model_named(planned: Planned) -> str:
+    """As a job's `model` takes it."""
+    return f"{planned.settings.target.service}:{planned.settings.target.model}"
 
 
 def _purchases(state: State, uncollected: Uncollected) -> Iterator[tuple[Pass, float, Figures]]:
