@@ -6,7 +6,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from airflow_provider_llm._airflow.execution import Context, Task, explained
+from airflow_provider_llm._airflow.execution import Context, OperatorLike, explained
 from airflow_provider_llm._airflow.reporting import SUMMARY_XCOM, count_receipt, leave_note
 from airflow_provider_llm._airflow.runtime import program_runtime, within_timeout
 from airflow_provider_llm._core.contract.evaluation import EvaluationJob
@@ -17,12 +17,12 @@ log = logging.getLogger(__name__)
 
 
 @explained
-def execute(task: Task, context: Context, event: dict[str, Any] | None = None) -> dict[str, Any]:
+def execute(task: OperatorLike, context: Context, event: dict[str, Any] | None = None) -> dict[str, Any]:
     job = _describe(task)
     return _publish(context, program.execute(job, *program_runtime(task, context, job.shared, event)))
 
 
-def _describe(task: Task) -> EvaluationJob:
+def _describe(task: OperatorLike) -> EvaluationJob:
     job = EvaluationJob.of(type(task), task._arguments())
     return replace(job, variants={name: within_timeout(variant, task) for name, variant in job.variants.items()})
 

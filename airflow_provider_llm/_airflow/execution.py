@@ -26,7 +26,7 @@ Context = Mapping[str, Any]
 Step = TypeVar("Step", bound=Callable[..., Any])
 
 
-class Task(Protocol):
+class OperatorLike(Protocol):
     """What the steps need of an operator: its arguments, and the means to defer and to be stopped."""
 
     _on_sigterm: Callable[[], None] | None
@@ -97,12 +97,16 @@ def _reason_to_show(error: Exception, has_begun: bool) -> str | None:
     return str(error) if isinstance(error, LLMError) else f"{type(error).__name__} was raised. The task's log has more."
 
 
-def supervised(task: Stoppable | Task, context: Context, handle: Handle, run: Run) -> AbstractContextManager[None]:
+def supervised(
+    task: Stoppable | OperatorLike, context: Context, handle: Handle, run: Run
+) -> AbstractContextManager[None]:
     return all_supervised(task, context, [(handle, run)])
 
 
 @contextmanager
-def all_supervised(task: Stoppable | Task, context: Context, runs: Sequence[tuple[Handle, Run]]) -> Iterator[None]:
+def all_supervised(
+    task: Stoppable | OperatorLike, context: Context, runs: Sequence[tuple[Handle, Run]]
+) -> Iterator[None]:
     """While runs on one clock work: answer SIGTERM and execution_timeout, and name the jobs that a failure leaves."""
     run = runs[0][1]
     at_start = [(handle, one.current.by.id, one.current.policy.cancel_on_kill, one.space.state) for handle, one in runs]

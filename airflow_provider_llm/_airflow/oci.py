@@ -39,7 +39,7 @@ class Waiting(NamedTuple):
     defer: Callable[..., Any] | None
 
 
-class Place(NamedTuple):
+class DeploymentScope(NamedTuple):
     """Where a task deploys. None stands for the connection's own, and for any task."""
 
     compartment_id: str | None
@@ -49,7 +49,12 @@ class Place(NamedTuple):
 
 @explained
 def deploy(
-    waiting: Waiting, context: Context, event: Json | None, given: Mapping[str, Any], place: Place, selector: str | None
+    waiting: Waiting,
+    context: Context,
+    event: Json | None,
+    given: Mapping[str, Any],
+    place: DeploymentScope,
+    selector: str | None,
 ) -> Json:
     spec, pace = checked(Spec, given), Pace.of(waiting.timeout, waiting.poll_interval)
     api = _api(waiting.conn_id)
@@ -60,7 +65,7 @@ def deploy(
 
 @explained
 def tear_down(
-    waiting: Waiting, context: Context, event: Json | None, places: Iterable[Place], deactivate: bool | str
+    waiting: Waiting, context: Context, event: Json | None, places: Iterable[DeploymentScope], deactivate: bool | str
 ) -> Json:
     pace = Pace.of(waiting.timeout, waiting.poll_interval)
     removal = checked(Removal, {"deactivate": deactivate})
@@ -138,7 +143,7 @@ def _sighting(deployment: Json) -> Sighting:
     return Sighting(id=deployment["id"], state=state_of(deployment), shape=shape, hourly_usd=hourly_usd)
 
 
-def _search(api: DataScience, place: Place) -> Search:
+def _search(api: DataScience, place: DeploymentScope) -> Search:
     known = place.project_id or api.connection.extra.get("project_id")
     return Search(
         api.compartment(place.compartment_id), api.project(place.project_id) if known else None, place.task_id

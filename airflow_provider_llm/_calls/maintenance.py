@@ -31,6 +31,8 @@ def open_work_dirs(given: str | os.PathLike[str] | None) -> list[Location]:
     """By default, the one that Airflow's tasks use and the one that calls use, as far as they exist."""
     from airflow_provider_llm._airflow.access import AirflowAccess
 
+    if given == "":  # as an unset variable gives, which must not reach the default folders
+        raise InputError("work_dir is empty. Name a folder, or leave it out for the default ones.")
     access = AirflowAccess()
     folders = [access.work_dir(given)]
     own = access.location(home_folder() / "work")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from typing import Any
 
+from airflow_provider_llm._cli.flags import place
 from airflow_provider_llm._cli.terminal import printable
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.contract.words import counted
@@ -32,7 +33,7 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
     parser.add_argument(
         "--subject", required=True, action="extend", nargs="+", metavar="VALUE", help="a value of subject_column"
     )
-    parser.add_argument("--work-dir", metavar="FOLDER", help="default: Airflow's and this command line's")
+    parser.add_argument("--work-dir", type=place, metavar="FOLDER", help="default: Airflow's and this command line's")
     parser.add_argument("--dry-run", action="store_true", help="say what would be erased, and erase nothing")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(execute=execute)

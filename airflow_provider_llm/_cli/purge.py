@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from datetime import timedelta
 
+from airflow_provider_llm._cli.flags import place
 from airflow_provider_llm._cli.terminal import printable
 from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.contract.words import counted
@@ -18,7 +19,7 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
     summary = "Delete old plans and stored answers. Running work is spared."
     parser = add_parser("purge", help=summary, description=f"{summary} A purged answer is bought again when needed.")
     parser.add_argument("--older-than", required=True, type=_age, metavar="AGE", help="such as 90d, 12w or 36h")
-    parser.add_argument("--work-dir", metavar="FOLDER", help="default: Airflow's and this command line's")
+    parser.add_argument("--work-dir", type=place, metavar="FOLDER", help="default: Airflow's and this command line's")
     parser.add_argument("--dry-run", action="store_true", help="say what would be deleted, and delete nothing")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.set_defaults(execute=execute)

@@ -67,14 +67,14 @@ class OpenAIBodies:
         return settings | self.schema_settings(schema) if schema else settings
 
 
-class _Response(msgspec.Struct, gc=False):
+class _LineResponse(msgspec.Struct, gc=False):
     status_code: int | None = None
     body: dict[str, Any] | None = None
 
 
 class _OpenAIResultLine(msgspec.Struct, gc=False):
     custom_id: str | None = None
-    response: _Response | None = None
+    response: _LineResponse | None = None
     error: dict[str, Any] | str | None = None
 
 
@@ -83,7 +83,7 @@ _decode_line = msgspec.json.Decoder(_OpenAIResultLine).decode
 
 def parse_line(line: bytes) -> Result:
     record = _decode_line(line)
-    response = record.response or _Response()
+    response = record.response or _LineResponse()
     status, body = response.status_code, response.body or {}
     if record.error or body.get("error") or (status or 200) >= 400:
         result = error_result(record.error or body, None if status == 200 else status)

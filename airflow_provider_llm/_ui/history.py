@@ -34,7 +34,7 @@ class _Receipt(BaseModel):
     estimate: None = None  # an estimate bought nothing, so it is no receipt
 
 
-class _Share(NamedTuple):
+class _TaskFigures(NamedTuple):
     rows: Rows
     usd: float | None
     uncollected: bool = False
@@ -120,27 +120,27 @@ def totals(groups: Sequence[Group], readings: Readings) -> RunTotals:
     )
 
 
-def _share(group: Group, readings: Readings) -> _Share | None:
+def _share(group: Group, readings: Readings) -> _TaskFigures | None:
     """A receipt outlasts a purge, but a try that fails leaves none."""
     key = key_of(group[0])
     if isinstance(found := readings.get(key), Records):
         run = found.run
-        return _Share(run.rows, run.figures["run_cost_usd"], any(job.ended_at is None for job in run.jobs))
+        return _TaskFigures(run.rows, run.figures["run_cost_usd"], any(job.ended_at is None for job in run.jobs))
     if share := _from_receipt(group):
         return share
     never_began = found is None and all(task.note for task in group)
-    return _Share(Rows(0), 0.0) if never_began else None
+    return _TaskFigures(Rows(0), 0.0) if never_began else None
 
 
-def _from_receipt(group: Group) -> _Share | None:
+def _from_receipt(group: Group) -> _TaskFigures | None:
     for task in group:
         with suppress(ValidationError):
             receipt = _Receipt.model_validate(task.receipt)
-            return _Share(rows_in(receipt.model_dump()), receipt.run_cost_usd)
+            return _TaskFigures(rows_in(receipt.model_dump()), receipt.run_cost_usd)
     return None
 
 
-class _ValueCounts(BaseModel):
+class _StoredCounts(BaseModel):
     value_counts: dict[str, dict[str, NonNegativeInt]]
 
 
@@ -174,7 +174,7 @@ def drifts(newest_first: list[Task]) -> list[Drift]:
     for group in group_by_run(task for task in newest_first if task.own_handle):
         for task in group:
             with suppress(ValidationError):
-                for field, rows in _ValueCounts.model_validate(task.receipt).value_counts.items():
+                for field, rows in _StoredCounts.model_validate(task.receipt).value_counts.items():
                     if any(rows.values()) and task.handle:
                         counts[task.handle.task.task_id, field][task.run_id, task.run_date].update(rows)
                 break

@@ -40,14 +40,14 @@ class Unread:
 
 
 @dataclass
-class _Place:
+class _StoreQueue:
     queued: dict[Hashable, Callable[[], Any]] = field(default_factory=dict)
     futures: dict[Hashable, Future[Any]] = field(default_factory=dict)  # queued or under way
     threads: int = 0
 
 
 _SLOW = Unread("The records did not arrive in time: work_dir is slow, or out of the API server's reach.", slow=True)
-_PLACES: dict[str, _Place] = {}
+_PLACES: dict[str, _StoreQueue] = {}
 _LOCK = threading.Lock()
 
 
@@ -68,7 +68,7 @@ def _begin(read: Read[Any]) -> Future[Any]:
     if read.place not in _PLACES and len(_PLACES) >= _MOST_PLACES:
         future.set_result(_SLOW)
         return future
-    place = _PLACES.setdefault(read.place, _Place())
+    place = _PLACES.setdefault(read.place, _StoreQueue())
     if read.key not in place.futures:
         place.futures[read.key], place.queued[read.key] = future, read.call
         if place.threads < _THREADS_PER_PLACE:
@@ -78,7 +78,7 @@ def _begin(read: Read[Any]) -> Future[Any]:
     return place.futures[read.key]
 
 
-def _work(name: str, place: _Place) -> None:
+def _work(name: str, place: _StoreQueue) -> None:
     while True:
         with _LOCK:
             if not place.queued:

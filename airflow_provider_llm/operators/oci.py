@@ -17,7 +17,7 @@ from airflow_provider_llm.gpu._needs import DEFAULT_NEEDS
 from airflow_provider_llm.hooks.oci import OCIDataScienceHook
 
 if TYPE_CHECKING:
-    from airflow_provider_llm._airflow.oci import Place, Waiting
+    from airflow_provider_llm._airflow.oci import DeploymentScope, Waiting
 
 
 class _DeploymentTask(DeclaredTask):
@@ -165,14 +165,14 @@ class OCIDeploymentDeleteOperator(_DeploymentTask, BaseOperator, constructor=Tru
 
         return oci.tear_down(_waiting(self), context, event, self._places(context), self.deactivate)
 
-    def _places(self, context: Any) -> Iterator[Place]:
+    def _places(self, context: Any) -> Iterator[DeploymentScope]:
         """Where each deploy task was told to deploy, so that the two tasks cannot disagree."""
-        from airflow_provider_llm._airflow.oci import Place
+        from airflow_provider_llm._airflow.oci import DeploymentScope
 
         for task_id, given in self._deploy_tasks().items():
             compartment_id = self.compartment_id or self.render_template(given.get("compartment_id"), context)
             project_id = self.project_id or self.render_template(given.get("project_id"), context)
-            yield Place(compartment_id, project_id, task_id)
+            yield DeploymentScope(compartment_id, project_id, task_id)
 
     def _deploy_tasks(self) -> dict[str | None, Mapping[str, Any]]:
         """By id, the arguments of those whose deployments are removed."""

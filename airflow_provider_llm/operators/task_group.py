@@ -44,18 +44,18 @@ class LLMTableTaskGroup(TaskGroup):
         place = {"dag": kwargs.get("dag"), "parent_group": kwargs.pop("task_group", None)}
         super().__init__(group_id=group_id, **{name: value for name, value in place.items() if value})
         table: dict[str, Any] = {"mode": _GroupArguments.mode} | {
-            name: kwargs.pop(name) for name in declared(_Plan).keys() & kwargs
+            name: kwargs.pop(name) for name in declared(_PlanOperator).keys() & kwargs
         }
         outlets, trigger_rule = kwargs.pop("outlets", None), kwargs.pop("trigger_rule", "all_success")
         shared = {"task_group": self, **kwargs}
         output: dict[str, Any] = {"destination": destination, "output_format": output_format}
-        plan = _Plan(
+        plan = _PlanOperator(
             task_id="plan", rows_per_part=rows_per_part, trigger_rule=trigger_rule, **output, **table, **shared
         )
         job = XComArg(plan, key="job")
         work = _Work.partial(task_id="work", job=job, max_active_tis_per_dagrun=max_workers, **shared)
         # When every answer is reused there is nothing to map over, and Airflow skips `work`.
-        merge = _Merge(
+        merge = _MergeOperator(
             task_id="merge", job=job, trigger_rule="none_failed_min_one_success", outlets=outlets, **output, **shared
         )
         work.expand(parts=plan.output) >> merge
@@ -73,7 +73,7 @@ LLMTableTaskGroup.__init__.__signature__ = signature_with(  # type: ignore[attr-
 )
 
 
-class _Plan(TableTask, _GroupArguments, constructor=True):
+class _PlanOperator(TableTask, _GroupArguments, constructor=True):
     custom_operator_name = "LLMTablePlan"
 
     def execute(self, context: Any) -> list[list[str]]:
@@ -99,7 +99,7 @@ class _Work(Stoppable, BaseOperator):
         separate_tasks.work(self, context, self.parts)
 
 
-class _Merge(Stoppable, Traceable, OutputArguments, BaseOperator, constructor=True):
+class _MergeOperator(Stoppable, Traceable, OutputArguments, BaseOperator, constructor=True):
     job: Annotated[Templated[Any], "The handle that the plan task made."]
 
     custom_operator_name = "LLMTableMerge"

@@ -181,7 +181,7 @@ def _last_change(files: Iterable[Location]) -> float:
     return max(filter(None, map(modified_at, files)), default=0.0)
 
 
-class _Note(Strict):
+class _ErasedKeys(Strict):
     format_version: int = FORMAT_VERSION
     keys: list[str]
 
@@ -263,7 +263,7 @@ class Traces:
         for subject, keys in self._keys.items():
             if new := [key for key in keys if subject + key not in self._noted]:
                 self._notes.append(self._folder / f"{subject.hex()}-{new_id()}.json")
-                self._notes[-1].write(_Note(keys=[key.hex() for key in new]).model_dump_json().encode())
+                self._notes[-1].write(_ErasedKeys(keys=[key.hex() for key in new]).model_dump_json().encode())
                 self._noted.update(subject + key for key in new)
 
     def delete_notes(self) -> None:
@@ -279,7 +279,7 @@ class Traces:
     def _read_note(self, subject: bytes, file: Location) -> None:
         self._notes.append(file)
         if file.name.endswith(".json") and (data := file.read()) is not None:
-            if (note := parse_record(_Note, data, file)) is None:
+            if (note := parse_record(_ErasedKeys, data, file)) is None:
                 raise RecordError(f"{file} is damaged. It lists what an unfinished erasure has yet to remove.")
             for key in map(bytes.fromhex, note.keys):
                 self._add(subject, key)

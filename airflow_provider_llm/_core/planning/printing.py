@@ -47,7 +47,7 @@ class Null(jinja2.Undefined):
     __hash__ = jinja2.Undefined.__hash__
 
 
-class _Member:
+class _Printed:
     """Stands in a list or dict, which prints its members by `repr`, for a value whose `repr` is Python code."""
 
     def __init__(self, value: Any) -> None:
@@ -94,7 +94,7 @@ def as_null(value: Any) -> Any:
 
 
 def _as_member(value: Any) -> Any:
-    return _Member(value) if isinstance(value, date | time | timedelta | Decimal | UUID | bytes) else as_null(value)
+    return _Printed(value) if isinstance(value, date | time | timedelta | Decimal | UUID | bytes) else as_null(value)
 
 
 def spelled(value: Any) -> Any:
@@ -102,7 +102,7 @@ def spelled(value: Any) -> Any:
     if isinstance(value, GeneratorType):  # what `select` and `map` give, which would print as its address
         value = list(value)
     ready = with_leaves(value, _as_member)
-    return value if isinstance(ready, _Member) else ready
+    return value if isinstance(ready, _Printed) else ready
 
 
 def printable(value: Any) -> Any:

@@ -18,7 +18,7 @@ from airflow_provider_llm._core.sources.objects import to_column
 from airflow_provider_llm._core.sources.own_values import own_column, own_field
 
 
-class _Column(NamedTuple):
+class _FrameColumn(NamedTuple):
     type: pa.DataType
     convert: Callable[[Any, dict[int, str]], pa.Array]
     """Takes a slice of the pandas array, and notes the rows that cannot be used."""
@@ -68,16 +68,16 @@ def _slices(array: Any) -> Iterator[Any]:
     return (array[start : start + limits.OBJECT_ROWS] for start in range(0, len(array), limits.OBJECT_ROWS))
 
 
-def _open_column(name: str, array: Any, origin: str) -> _Column:
+def _open_column(name: str, array: Any, origin: str) -> _FrameColumn:
     dtype = array.dtype
     if is_a(dtype, "pandas", "CategoricalDtype"):
         return _of_categories(name, array, origin)
     if is_a(dtype, "pandas", "SparseDtype"):
         dense = _of_objects(name, array, origin) if dtype.kind == "O" else _typed(name, array[:0].to_dense(), origin)
-        return _Column(dense.type, lambda piece, faults: dense.convert(piece.to_dense(), faults))
+        return _FrameColumn(dense.type, lambda piece, faults: dense.convert(piece.to_dense(), faults))
     if is_a(dtype, "pandas", "PeriodDtype") or is_a(dtype, "pandas", "IntervalDtype"):
         # Arrow would show the model the number that pandas keeps for "2024-03".
-        return _Column(
+        return _FrameColumn(
             pa.string(), lambda piece, _: pa.array(map(str, piece), pa.string(), mask=piece.isna(), size=len(piece))
         )
     if dtype.name == "object" or getattr(dtype, "storage", None) == "python":
@@ -85,7 +85,7 @@ def _open_column(name: str, array: Any, origin: str) -> _Column:
     return _typed(name, array, origin)
 
 
-def _typed(name: str, array: Any, origin: str) -> _Column:
+def _typed(name: str, array: Any, origin: str) -> _FrameColumn:
     try:
         type_ = pa.array(array[:0], from_pandas=True).type
     except (pa.ArrowException, TypeError):
@@ -97,10 +97,10 @@ def _typed(name: str, array: Any, origin: str) -> _Column:
         is_float = values.type in (pa.float32(), pa.float64())
         return pc.if_else(pc.is_nan(values), None, values) if is_float else values
 
-    return _Column(storable_type(name, type_, origin), convert)
+    return _FrameColumn(storable_type(name, type_, origin), convert)
 
 
-def _of_categories(name: str, array: Any, origin: str) -> _Column:
+def _of_categories(name: str, array: Any, origin: str) -> _FrameColumn:
     categories = array.categories.array
     inner = _open_column(name, categories, origin)
 
@@ -112,10 +112,10 @@ def _of_categories(name: str, array: Any, origin: str) -> _Column:
         faults.update((int(rows[at]), reason) for at, reason in found.items())
         return present.take(pa.array((~missing).cumsum() - 1, mask=missing))
 
-    return _Column(inner.type, convert)
+    return _FrameColumn(inner.type, convert)
 
 
-def _of_objects(name: str, array: Any, origin: str) -> _Column:
+def _of_objects(name: str, array: Any, origin: str) -> _FrameColumn:
     shape = InferredType(depth=1)
     try:
         for piece in _slices(array):
@@ -125,7 +125,7 @@ def _of_objects(name: str, array: Any, origin: str) -> _Column:
     if shape.is_mixed():
         raise unfit_column(origin, name, "values of several types or Python objects")
     type_, uneven = shape.settle(name), shape if shape.is_uneven() else None
-    return _Column(type_, lambda piece, faults: to_column(name, _cells(piece), shape, faults), uneven)
+    return _FrameColumn(type_, lambda piece, faults: to_column(name, _cells(piece), shape, faults), uneven)
 
 
 def _cells(piece: Any) -> list[Any]:

@@ -30,7 +30,7 @@ def test_rows_that_are_held_back_are_not_done_until_they_are_predicted(bench):
     assert rounds > 1
     assert shown["Predicted", "Saved, about"] == (f"{len(predicted(bench.rows)):,}", dollars(made["saved_usd"]))
     assert shown["Agreement in the sample"].endswith(f"% of {made['sample_rows']:,} rows")
-    assert 95 <= float(shown["Agreement of all new rows"].split()[2].rstrip("%")) <= 100 * made["bound"]
+    assert 95 <= float(shown["Agreement of all new rows"].split()[2].rstrip("%")) <= round(100 * made["bound"], 6)
     assert [row[:2] for row in shown.table_rows[1:7]] == [[one["field"], one["label"]] for one in made["by_label"]]
     marks = [row[2].startswith("predicted") for row in shown.table_rows[-10:]]
     assert marks == [row["answer_predicted"] for row in bench.rows[:10]] != [False] * 10

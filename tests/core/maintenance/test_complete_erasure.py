@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import suppress
+from functools import partial
 from random import Random
 
 import pytest
@@ -252,3 +253,12 @@ def test_with_no_folder_named_both_defaults_are_searched(memory, monkeypatch, tm
     assert purge("0s")["runs"] == 2
     monkeypatch.setenv("AIRFLOW__LLM__WORK_DIR", str(tmp_path / "home/work"))
     assert spend()["total"]["requests"] == 14
+
+
+def test_an_empty_work_dir_does_not_stand_for_the_default_ones(capsys):
+    for call in (partial(forget, [ALICE]), partial(purge, older_than="1d"), spend):
+        with pytest.raises(LLMError, match="work_dir is empty"):
+            call(work_dir="")
+    with pytest.raises(SystemExit):
+        main(["purge", "--older-than", "1d", "--work-dir", ""])
+    assert "--work-dir" in capsys.readouterr().err

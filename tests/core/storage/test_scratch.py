@@ -49,16 +49,16 @@ def owner(*arguments):
 
 
 def held(temp):
-    return sorted(file.name for file in temp.glob("*/*"))
+    return sorted(file.suffix or file.name for file in temp.glob("*/*"))
 
 
 def test_a_run_removes_the_folders_of_a_killed_process_only(memory, temp):
     with owner() as process:
         memory.run(tickets(2))
-        assert held(temp) == ["0", "rows"]
+        assert held(temp) == [".arrows", "rows"]
         process.send_signal(signal.SIGKILL)
         process.wait()
-    assert held(temp) == ["0", "rows"]
+    assert held(temp) == [".arrows", "rows"]
     memory.run(tickets(2))
     assert not list(temp.iterdir())
 
@@ -66,7 +66,7 @@ def test_a_run_removes_the_folders_of_a_killed_process_only(memory, temp):
 def test_a_forked_child_that_ends_leaves_its_parents_folders(temp):
     with owner("fork"):
         sweep_scratch()
-        assert held(temp) == ["0", "rows"]
+        assert held(temp) == [".arrows", "rows"]
     assert not list(temp.iterdir())
 
 

@@ -22,7 +22,7 @@ _SPARE = "__wider"
 _LEAST_SCALE = 18  # so that one change serves for most nights
 
 
-class _Need(NamedTuple):
+class _Widening(NamedTuple):
     field: pa.Field
     role: Role
     column: Column
@@ -48,7 +48,7 @@ def widen(
         rows = f"SELECT 1 AS one FROM {table} WHERE {quote(column.name)} {condition} LIMIT 1"
         return bool(session.count(f"SELECT COUNT(*) FROM ({rows}) AS r"))
 
-    def chosen(session: Session, need: _Need) -> Column:
+    def chosen(session: Session, need: _Widening) -> Column:
         (field, role, column, own), dialect = need, session.dialect
         if not any_row(session, column, "IS NOT NULL"):
             return own
@@ -86,7 +86,7 @@ def widen(
 
 def _needs(
     existing: Sequence[Column], fields: Iterable[pa.Field], keys: Sequence[str], answer: str, dialect: Dialect
-) -> Iterator[_Need]:
+) -> Iterator[_Widening]:
     """The columns whose type is not the one that tonight's values would get."""
     for field in fields:
         role = Role.KEY if field.name.lower() in keys else role_of(field.name, answer)
@@ -94,7 +94,7 @@ def _needs(
         if column and _is_plain(column) and role not in (Role.VERDICT, Role.ORIGIN) and field.type != pa.null():
             own = new_column(column.name, field.type, role, len(keys), dialect)
             if (own.kind, own.item) != (column.kind, column.item) or column.scale not in (None, own.scale):
-                yield _Need(field, role, column, own)
+                yield _Widening(field, role, column, own)
 
 
 def _cut_off(existing: Sequence[Column]) -> list[str]:

@@ -126,21 +126,21 @@ class CsvLayout(NamedTuple):
     """Whether the rows end in a delimiter that the header lacks."""
 
 
-class _Row(NamedTuple):
+class _CsvRow(NamedTuple):
     line: int
     cells: list[str]
     filled: int
     after_gap: bool
 
 
-class _Reading(NamedTuple):
+class _TopRows(NamedTuple):
     """The non-empty rows at the top of a file under one delimiter, from a possible header on."""
 
     dialect: CsvDialect
-    rows: list[_Row]
+    rows: list[_CsvRow]
 
     @property
-    def header(self) -> _Row:
+    def header(self) -> _CsvRow:
         return self.rows[0]
 
     @property
@@ -182,20 +182,20 @@ def find_header(
     """The header's line and cells, among rows that are cells already. They start at `header_line` if it is given."""
     rows = _rows(head)
     found = rows and options.header_line in (None, rows[0].line)
-    tops = [_Reading(CsvDialect(_ONE_COLUMN, quoted=False), rows)] if found else []
+    tops = [_TopRows(CsvDialect(_ONE_COLUMN, quoted=False), rows)] if found else []
     header = _header(tops, origin, needed, options, options.header_line or 1, _HINT % '{"header_line": 3}').header
     return header.line, header.cells
 
 
 def _header(
-    tops: list[_Reading],
+    tops: list[_TopRows],
     file: object,
     needed: Collection[str],
     options: SourceOptions,
     first_line: int,
     hint: str,
     tabbed: bool = False,
-) -> _Reading:
+) -> _TopRows:
     if not tops:
         raise line_error(file, first_line, "the header is empty or too long. Check `header_line`")
 
@@ -249,54 +249,54 @@ def _head(lines: Iterator[str], file: Location, options: SourceOptions) -> tuple
     return number, stated, head
 
 
-def _top(head: list[str], file: Location, dialect: CsvDialect, first_line: int) -> _Reading:
+def _top(head: list[str], file: Location, dialect: CsvDialect, first_line: int) -> _TopRows:
     rows = _rows(records(head, file, dialect, first_line))
     spaced = [any(cell.startswith(" ") for cell in row.cells[1:]) for row in rows if row.filled > 1]
     if len(spaced) > 1 and all(spaced):
         dialect = dialect._replace(spaced=True)
         rows = _rows(records(head, file, dialect, first_line))
-    return _Reading(dialect, rows)
+    return _TopRows(dialect, rows)
 
 
-def _rows(head: Iterable[Record]) -> list[_Row]:
+def _rows(head: Iterable[Record]) -> list[_CsvRow]:
     rows, after_gap = [], False
     try:
         for line, cells, _ in head:
             if filled := sum(1 for cell in cells if cell.strip()):
-                rows.append(_Row(line, cells, filled, after_gap))
+                rows.append(_CsvRow(line, cells, filled, after_gap))
             after_gap = not filled
     except InputError:
         pass  # A wrong delimiter, or the head ends inside a cell. Real damage is reported on reading.
     return rows
 
 
-def _names(row: _Row) -> set[str]:
+def _names(row: _CsvRow) -> set[str]:
     return {folded(cell) for cell in row.cells[: limits.COLUMNS] if len(cell) <= _NAME_LENGTH}
 
 
-def _holds(row: _Row, wanted: set[str]) -> bool:
+def _holds(row: _CsvRow, wanted: set[str]) -> bool:
     return not wanted or wanted <= _names(row)
 
 
-def _headers(top: _Reading, wanted: set[str]) -> Iterator[_Reading]:
+def _headers(top: _TopRows, wanted: set[str]) -> Iterator[_TopRows]:
     """Rows with the wanted names, where what stands above is narrower or set off like a title."""
     widest_above = 0
     for at, row in enumerate(top.rows):
         if (row.filled > widest_above or row.after_gap) and _holds(row, wanted):
-            yield _Reading(top.dialect, top.rows[at:])
+            yield _TopRows(top.dialect, top.rows[at:])
         widest_above = max(widest_above, row.filled)
 
 
-def _nearest(tops: list[_Reading], wanted: set[str], options: SourceOptions) -> _Reading:
+def _nearest(tops: list[_TopRows], wanted: set[str], options: SourceOptions) -> _TopRows:
     """The row to show as the columns when some are missing."""
     top = max(tops, key=lambda top: (len(wanted & _names(top.header)), top.header.filled))
     if top.header.filled == 1 and not options.header_line:
-        below_title = (_Reading(t.dialect, t.rows[1:]) for t in tops if t.rows[1:] and t.rows[1].after_gap)
+        below_title = (_TopRows(t.dialect, t.rows[1:]) for t in tops if t.rows[1:] and t.rows[1].after_gap)
         return max([top, *below_title], key=lambda reading: reading.header.filled)
     return top
 
 
-def _choose(found: list[_Reading], file: object, tabbed: bool) -> _Reading:
+def _choose(found: list[_TopRows], file: object, tabbed: bool) -> _TopRows:
     line = min(reading.header.line for reading in found)
     earliest = [reading for reading in found if reading.header.line == line]
     splitting = [reading for reading in earliest if len(reading.header.cells) > 1]
@@ -310,14 +310,14 @@ def _choose(found: list[_Reading], file: object, tabbed: bool) -> _Reading:
     return (even or splitting or earliest)[0]
 
 
-def _later_rows(chosen: _Reading, tops: list[_Reading]) -> list[_Reading]:
+def _later_rows(chosen: _TopRows, tops: list[_TopRows]) -> list[_TopRows]:
     """With no names to look for, any row below a lone first cell may be the header."""
     if not chosen.header.cells[0].strip():
         return []  # The unnamed index column of a data frame.
-    return [_Reading(top.dialect, top.rows[at:]) for top in tops for at in range(1, len(top.rows))]
+    return [_TopRows(top.dialect, top.rows[at:]) for top in tops for at in range(1, len(top.rows))]
 
 
-def _refuse_doubt(chosen: _Reading, rivals: list[_Reading], file: object) -> None:
+def _refuse_doubt(chosen: _TopRows, rivals: list[_TopRows], file: object) -> None:
     """One word on a line is either a title or the header of a single column."""
     line = chosen.header.line
     wider = [rival.header.line for rival in rivals if rival.header.filled > 1 and rival.header.line > line]

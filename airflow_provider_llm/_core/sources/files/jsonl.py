@@ -20,7 +20,7 @@ from airflow_provider_llm._core.storage.locations import Location
 _BLOCK_LENGTH = 2 * 2**20
 
 
-class _Block(NamedTuple):
+class _Lines(NamedTuple):
     numbers: list[int]
     lines: list[str]
 
@@ -44,7 +44,7 @@ def open_jsonl(files: Sequence[Location], encoding: str) -> list[Readable | None
     ]
 
 
-def _observe(block: _Block, file: Location, shape: InferredType) -> int:
+def _observe(block: _Lines, file: Location, shape: InferredType) -> int:
     rows = _parse(block, file)
     try:
         shape.observe(rows)
@@ -53,7 +53,7 @@ def _observe(block: _Block, file: Location, shape: InferredType) -> int:
     return block.fingerprint()
 
 
-def _first_misfit(block: _Block, rows: list[dict[str, Any]]) -> int:
+def _first_misfit(block: _Lines, rows: list[dict[str, Any]]) -> int:
     shape = InferredType()
     for number, row in zip(block.numbers, rows, strict=True):
         try:
@@ -77,7 +77,7 @@ def _read(file: Location, encoding: str, shape: InferredType, fingerprints: list
         raise changed(file)
 
 
-def _blocks(file: Location, encoding: str) -> Iterator[_Block]:
+def _blocks(file: Location, encoding: str) -> Iterator[_Lines]:
     numbers: list[int] = []
     held: list[str] = []
     length = empty_run = 0
@@ -95,10 +95,10 @@ def _blocks(file: Location, encoding: str) -> Iterator[_Block]:
             if length >= _BLOCK_LENGTH or len(held) == limits.BATCH_ROWS:
                 if sum(map(line.count, ",[{")) > limits.ROW_SEPARATORS:
                     raise line_error(file, number, limits.TOO_MANY_SEPARATORS)
-                yield _Block(numbers, held)
+                yield _Lines(numbers, held)
                 numbers, held, length = [], [], 0
     if held:
-        yield _Block(numbers, held)
+        yield _Lines(numbers, held)
 
 
 def _finite(literal: str) -> float:
@@ -107,7 +107,7 @@ def _finite(literal: str) -> float:
     return number
 
 
-def _parse(block: _Block, file: Location) -> list[dict[str, Any]]:
+def _parse(block: _Lines, file: Location) -> list[dict[str, Any]]:
     # Python's own decoder, since the faster ones refuse NaN or lone surrogates, which Python writes.
     decode = json.JSONDecoder(parse_float=_finite).raw_decode
     rows: list[dict[str, Any]] = []

@@ -45,7 +45,7 @@ _REASONS = {
 }
 
 
-class _Int96Unit(Flag):
+class _Int96Range(Flag):
     FAR_DATES = auto()
     NANOSECONDS = auto()
 
@@ -53,11 +53,11 @@ class _Int96Unit(Flag):
 class _Int96Column(NamedTuple):
     in_nanos: pa.DataType
     in_micros: pa.DataType
-    need: _Int96Unit
+    need: _Int96Range
 
 
 _Int96Columns = dict[str, _Int96Column]
-_Needs = dict[str, _Int96Unit]
+_Needs = dict[str, _Int96Range]
 
 
 def _int96_names(parquet: pq.ParquetFile) -> list[str]:
@@ -68,7 +68,7 @@ def _int96_names(parquet: pq.ParquetFile) -> list[str]:
 
 def _survey(files: list[pq.ParquetFile], names: list[str], origin: str) -> _Int96Columns:
     """From one file, opened in nanoseconds, microseconds and milliseconds."""
-    needs = dict.fromkeys(names, _Int96Unit(0))
+    needs = dict.fromkeys(names, _Int96Range(0))
     pieces = (file.iter_batches(1_000, columns=names, use_threads=False) for file in files)
     for batches in zip(*pieces, strict=True):
         for name in names:
@@ -86,17 +86,17 @@ def _survey(files: list[pq.ParquetFile], names: list[str], origin: str) -> _Int9
 
 
 def _joint_needs(files: Iterable[_Int96Columns]) -> _Needs:
-    needs: _Needs = defaultdict(lambda: _Int96Unit(0))
+    needs: _Needs = defaultdict(lambda: _Int96Range(0))
     for columns in files:
         for name, column in columns.items():
             needs[name] |= column.need
     return needs
 
 
-def _holding_type(name: str, column: _Int96Column, need: _Int96Unit, origin: str) -> pa.DataType:
-    if _Int96Unit.FAR_DATES not in need:
+def _holding_type(name: str, column: _Int96Column, need: _Int96Range, origin: str) -> pa.DataType:
+    if _Int96Range.FAR_DATES not in need:
         return column.in_nanos
-    if _Int96Unit.NANOSECONDS not in need:
+    if _Int96Range.NANOSECONDS not in need:
         return column.in_micros
     if pa.types.is_timestamp(column.in_nanos):
         return pa.string()
@@ -133,10 +133,10 @@ def _is_fine(nanos: pa.Array, micros: pa.Array) -> pa.Array:
     return pc.not_equal(_rest(nanos, micros), 0)
 
 
-def _need(nanos: pa.Array, micros: pa.Array) -> _Int96Unit:
+def _need(nanos: pa.Array, micros: pa.Array) -> _Int96Range:
     far = any(abs(end or 0) > _NEAR_MICROS for end in pc.min_max(micros.view(pa.int64())).as_py().values())
     fine = pc.any(_is_fine(nanos, micros)).as_py()
-    return (_Int96Unit.FAR_DATES if far else _Int96Unit(0)) | (_Int96Unit.NANOSECONDS if fine else _Int96Unit(0))
+    return (_Int96Range.FAR_DATES if far else _Int96Range(0)) | (_Int96Range.NANOSECONDS if fine else _Int96Range(0))
 
 
 def _rest(nanos: pa.Array, micros: pa.Array) -> pa.Array:

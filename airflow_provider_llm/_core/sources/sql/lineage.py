@@ -62,7 +62,7 @@ def _verdict(source: _Found, destination: _Found) -> Reads:
 def _find(database: Database, sql: str, parameters: Any, table: str | None = None) -> _Found:
     """With `table`, the query is ours and reads only that table, which need not exist."""
     with database.connect() as connection:
-        session = _Session(database, connection, sql, parameters, table)
+        session = _Explainer(database, connection, sql, parameters, table)
         with session.explained():
             try:
                 return _FINDERS[database.dialect](session)
@@ -72,7 +72,7 @@ def _find(database: Database, sql: str, parameters: Any, table: str | None = Non
                 return set(), {_Hidden.ANYWHERE}  # the catalog is closed to this user, or is a look-alike's
 
 
-class _Session:
+class _Explainer:
     def __init__(self, database: Database, connection: Any, sql: str, parameters: Any, table: str | None) -> None:
         self.database, self.connection, self.cursor = database, connection, connection.cursor()
         self.sql, self.parameters, self.table = sql, parameters, table
@@ -143,7 +143,7 @@ WHERE proname ~ '^(dblink|crosstab|connectby|ts_stat)|_to_xml' OR (id >= 16384 A
     AND (lanname NOT IN ('sql', 'plpgsql') OR prosrc ~* '\m(from|table|execute|update|merge)\M'))"""
 
 
-def _postgres(session: _Session) -> _Found:
+def _postgres(session: _Explainer) -> _Found:
     session.connection.autocommit = False
     session.rows("SET TRANSACTION READ ONLY")
     plan = "\n".join(line for (line,) in session.plan("EXPLAIN (VERBOSE, COSTS OFF)"))
@@ -162,7 +162,7 @@ def _postgres(session: _Session) -> _Found:
     return servers, {oid for oid, _ in rows if oid} | {_Hidden[hidden] for _, hidden in rows if hidden}
 
 
-def _mysql(session: _Session) -> _Found:
+def _mysql(session: _Explainer) -> _Found:
     def look_up(name: Name, full: tuple[str, ...]) -> Iterator[Any]:
         where = "FROM information_schema.{0}s WHERE {1}_schema = %s AND {1}_name = %s".format
         if name.is_call:
@@ -191,7 +191,7 @@ def _mysql(session: _Session) -> _Found:
 _SNOWFLAKE_ROW_MAKERS = ("FLATTEN", "GENERATOR", "SPLIT_TO_TABLE", "STRTOK_SPLIT_TO_TABLE", "VALUES")
 
 
-def _snowflake(session: _Session) -> _Found:
+def _snowflake(session: _Explainer) -> _Found:
     def look_up(name: Name, full: tuple[str, ...]) -> Iterator[Any]:
         if name.is_call:
             if full[2] in functions or (name.is_table and full[2] not in _SNOWFLAKE_ROW_MAKERS):
@@ -215,7 +215,7 @@ def _snowflake(session: _Session) -> _Found:
     return {str(account)}, session.follow(home, look_up)
 
 
-def _sqlite(session: _Session) -> _Found:
+def _sqlite(session: _Explainer) -> _Found:
     # SQLite's authorizer is not told of a table that is joined with USING and gives no other column.
     def look_up(name: Name, full: tuple[str, ...]) -> Iterator[Any]:
         sql = "SELECT type, name, sql FROM sqlite_master WHERE type IN ('table', 'view') AND name = ? COLLATE NOCASE"
@@ -227,7 +227,7 @@ def _sqlite(session: _Session) -> _Found:
     return {_file(session.rows("PRAGMA database_list")[0][2])}, session.follow(("main",), look_up)
 
 
-def _duckdb(session: _Session) -> _Found:
+def _duckdb(session: _Explainer) -> _Found:
     import duckdb
 
     if any(session.sql.encode()[start] == ord(";") for start, _ in duckdb.tokenize(session.sql)[:-1]):

@@ -81,7 +81,9 @@ def fetch(
     # psycopg2 describes a server's cursor only once it has fetched from it.
     rows = cursor.fetchmany(_FIRST_ROWS)
     columns = list(cursor.description)
-    result = _Result([column[0] for column in columns], [kind_of(column) for column in columns], origin, scratch, own)
+    result = _FetchedRows(
+        [column[0] for column in columns], [kind_of(column) for column in columns], origin, scratch, own
+    )
     while rows:
         cells = zip(*(row.values() for row in rows) if isinstance(rows[0], Mapping) else rows, strict=True)
         size = result.add_values(list(cells))
@@ -110,7 +112,7 @@ def _copied(
     reader: pa.RecordBatchReader, declared: Sequence[DriverType | None], origin: str, scratch: Path, limit: int | None
 ) -> pa.RecordBatchReader:
     kinds = [kind or DriverType(field.type) for kind, field in zip(declared, reader.schema, strict=True)]
-    result = _Result(reader.schema.names, kinds, origin, scratch)
+    result = _FetchedRows(reader.schema.names, kinds, origin, scratch)
     for batch in reader:
         result.add([as_array(c.to_pylist(), k) if k else c for c, k in zip(batch.columns, declared, strict=True)])
         if limit is not None and result.rows >= limit:
@@ -129,7 +131,7 @@ def _no_select(origin: str) -> InputError:
     return InputError(f"{origin} must be one statement that returns rows, such as a SELECT.")
 
 
-class _Result:
+class _FetchedRows:
     """Batches on disk, each with the types that its own values needed."""
 
     def __init__(
