@@ -11,7 +11,7 @@ from typing import Any, Self
 from airflow_provider_llm._airflow.access import AirflowAccess, configured_work_dir, require_one_machine
 from airflow_provider_llm._airflow.execution import (
     Context,
-    Task,
+    OperatorLike,
     all_supervised,
     explained,
     logical_date,
@@ -38,11 +38,11 @@ from airflow_provider_llm._core.storage.names import TaskRun
 from airflow_provider_llm.triggers.jobs import LLMJobsTrigger
 
 
-def describe(task: Task) -> TableSpec:
+def describe(task: OperatorLike) -> TableSpec:
     return within_timeout(TableSpec.of(task._arguments()), task)
 
 
-def within_timeout(job: TableSpec, task: Task) -> TableSpec:
+def within_timeout(job: TableSpec, task: OperatorLike) -> TableSpec:
     # Airflow does not count deferred time against execution_timeout, so it becomes our deadline.
     if task.execution_timeout and task.execution_timeout < job.settings.policy.deadline:
         policy = job.settings.policy.model_copy(update={"deadline": task.execution_timeout})
@@ -53,7 +53,7 @@ def within_timeout(job: TableSpec, task: Task) -> TableSpec:
 class TaskRuntime(Runtime):
     def __init__(
         self,
-        task: Task,
+        task: OperatorLike,
         context: Context,
         job: TableSpec | None = None,
         *,
@@ -123,7 +123,7 @@ class TaskRuntime(Runtime):
 
 
 def program_runtime(
-    task: Task, context: Context, job: TableSpec, event: Mapping[str, Any] | None
+    task: OperatorLike, context: Context, job: TableSpec, event: Mapping[str, Any] | None
 ) -> tuple[TaskRuntime, Bookmark | None]:
     """`event` is that of the trigger which `defer_stages` made, on waking."""
     handle = Handle.model_validate(event["carried"]["handle"]) if event else None
@@ -157,7 +157,7 @@ class _Remembered:
 
 
 @explained
-def execute(task: Task, context: Context) -> Receipt:
+def execute(task: OperatorLike, context: Context) -> Receipt:
     runtime = TaskRuntime(task, context, defers=task._options().deferrable).announced()
     outcome = steps.execute(runtime.job, runtime)
     if not runtime.job.table.estimate_only:
@@ -167,7 +167,7 @@ def execute(task: Task, context: Context) -> Receipt:
 
 
 @explained
-def resume(task: Task, context: Context, event: dict[str, Any]) -> Receipt:
+def resume(task: OperatorLike, context: Context, event: dict[str, Any]) -> Receipt:
     handle = Handle.model_validate(event["run"]["handle"])
     runtime = TaskRuntime(task, context, defers=task._options().deferrable, handle=handle).announced()
     run = handle.open(answer_type_for(runtime.job.output_type), event["run"]["pass_id"])

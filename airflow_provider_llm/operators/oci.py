@@ -111,7 +111,7 @@ class OCIModelDeployOperator(_DeploymentTask, _DeployArguments, BaseOperator, co
     def execute_complete(self, context: Any, event: dict[str, Any] | None) -> dict[str, Any]:
         from airflow_provider_llm._airflow import oci
 
-        place = oci.Place(self.compartment_id, self.project_id)
+        place = oci.DeploymentScope(self.compartment_id, self.project_id)
         return oci.deploy(_waiting(self), context, event, self._spec(), place, self._selector())
 
     def _selector(self) -> str | None:
