@@ -21,14 +21,13 @@ from airflow_provider_llm._core.contract.errors import InputError, LLMError
 from airflow_provider_llm._core.contract.spec import is_a
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.sources import limits
-from airflow_provider_llm._core.sources.batches import Batch, Readable
+from airflow_provider_llm._core.sources.batches import Batch, Readable, combined
 from airflow_provider_llm._core.sources.columns import listed
 from airflow_provider_llm._core.storage.tables import ArrowFile
-from airflow_provider_llm._core.storage.values import map_entries
+from airflow_provider_llm._core.storage.values import LISTS, map_entries
 
 _VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 _VARIABLE = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 # Enough for a value's offset and validity, or for any number but a decimal.
 _SLOT_BYTES = 9
 _MOST_DIGITS = 76
@@ -126,7 +125,7 @@ def _batches(reader: pa.RecordBatchReader, origin: str, limit: int | None = None
 
 def _recut(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.Table]:
     """Plain tables, each as full as the limits allow, wherever the batches happened to end."""
-    held: list[pa.RecordBatch] = []
+    held: list[pa.Table] = []
     rows = size = 0
     for batch in batches:
         ends = pc.cumulative_sum(reduce(pc.add, map(_row_bytes, batch.columns))).to_pylist()
@@ -137,17 +136,13 @@ def _recut(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.
             if not held:
                 stop = max(stop, start + 1)
             if stop > start:
-                held.append(pa.record_batch([plain(column[start:stop]) for column in batch.columns], schema=schema))
+                held.append(pa.table([plain(column[start:stop]) for column in batch.columns], schema=schema))
                 rows, size, start = rows + stop - start, size + ends[stop - 1] - before, stop
             if start < len(batch):
-                yield _joined(held)
+                yield combined(held)
                 held, rows, size = [], 0, 0
     if held:
-        yield _joined(held)
-
-
-def _joined(pieces: list[pa.RecordBatch]) -> pa.Table:
-    return pa.Table.from_batches(pieces).combine_chunks()
+        yield combined(held)
 
 
 def plain(array: pa.Array) -> pa.Array:
@@ -170,7 +165,7 @@ def plain(array: pa.Array) -> pa.Array:
     if pa.types.is_map(type_):
         entries = plain(map_entries(array))
         return pa.MapArray.from_arrays(entries.offsets, *entries.values.flatten(), mask=array.is_null())
-    if isinstance(type_, _LISTS):
+    if isinstance(type_, LISTS):
         return pa.ListArray.from_arrays(_offsets(array).cast(pa.int32()), plain(array.flatten()), mask=array.is_null())
     return array
 
@@ -201,7 +196,7 @@ def _content_bytes(array: pa.Array) -> pa.Array:
         return _content_bytes(nearest)
     if pa.types.is_map(type_):
         return _content_bytes(map_entries(array))
-    if isinstance(type_, _LISTS):
+    if isinstance(type_, LISTS):
         ends = _running_total(_row_bytes(array.flatten())).take(_offsets(array))
         return pc.subtract(ends[1:], ends[:-1])
     wide = pa.types.is_decimal(type_) or pa.types.is_fixed_size_binary(type_)

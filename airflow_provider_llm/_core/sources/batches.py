@@ -57,16 +57,16 @@ def joined(batches: Iterable[Batch]) -> Iterator[Batch]:
     for table, its_faults in batches:
         its_size = table.nbytes
         if held and (rows + len(table) > limits.BATCH_ROWS or size + its_size > limits.BATCH_BYTES):
-            yield Batch(_whole(held), faults)
+            yield Batch(combined(held), faults)
             held, faults, rows, size = [], {}, 0, 0
         faults.update((rows + row, reason) for row, reason in its_faults.items())
-        held = [*held, table] if len(held) < _MOST_PIECES else [_whole([*held, table])]
+        held = [*held, table] if len(held) < _MOST_PIECES else [combined([*held, table])]
         rows, size = rows + len(table), size + its_size
     if held:
-        yield Batch(_whole(held), faults)
+        yield Batch(combined(held), faults)
 
 
-def _whole(tables: list[pa.Table]) -> pa.Table:
+def combined(tables: list[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables).combine_chunks()
 
 

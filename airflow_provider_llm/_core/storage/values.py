@@ -12,7 +12,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 _UNHELD = (OverflowError, ValueError, LookupError, OSError)  # the last two from a zone that is not known here
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
@@ -56,7 +56,7 @@ def nested_values(
         if pa.types.is_map(type_):
             maps = walk(map_entries(array))
             return [None if pairs is None else of_pairs([tuple(pair.values()) for pair in pairs]) for pairs in maps]
-        if isinstance(type_, _LISTS):
+        if isinstance(type_, LISTS):
             items = iter(walk(array.flatten()))
             lengths = pc.list_value_length(array).to_pylist()
             return [None if length is None else list(islice(items, length)) for length in lengths]
@@ -76,7 +76,7 @@ def leaves(column: Column) -> Iterator[pa.Array]:
             yield from leaves(array.storage)
         elif pa.types.is_map(array.type):
             yield from leaves(map_entries(array))
-        elif isinstance(array.type, _LISTS):
+        elif isinstance(array.type, LISTS):
             yield from leaves(array.flatten())
         elif pa.types.is_struct(array.type):
             yield from (leaf for child in array.flatten() for leaf in leaves(child))

@@ -323,10 +323,8 @@ def _data_among(places: Iterable[tuple[Location, bool]]) -> str:
             found.append(str(place))
         elif is_folder and folders < _MOST_FOLDERS:
             folders += 1
-            try:
+            with suppress(PermissionError, FileNotFoundError):
                 waiting.extend((place / name, inner) for name, inner in entries_of(place))
-            except (PermissionError, FileNotFoundError):
-                continue
     return ", ".join(found[:_MOST_NAMED]) + (" and more" if len(found) > _MOST_NAMED else "")
 
 

@@ -10,7 +10,7 @@ import re
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import Flag, auto
 from functools import partial
@@ -85,14 +85,6 @@ def _survey(files: list[pq.ParquetFile], names: list[str], origin: str) -> _Int9
     return {name: _Int96Column(schemas[0].field(name).type, schemas[1].field(name).type, needs[name]) for name in names}
 
 
-def _joint_needs(files: Iterable[_Int96Columns]) -> _Needs:
-    needs: _Needs = defaultdict(lambda: _Int96Range(0))
-    for columns in files:
-        for name, column in columns.items():
-            needs[name] |= column.need
-    return needs
-
-
 def _holding_type(name: str, column: _Int96Column, need: _Int96Range, origin: str) -> pa.DataType:
     if _Int96Range.FAR_DATES not in need:
         return column.in_nanos
@@ -153,7 +145,10 @@ class _Footer(NamedTuple):
 def open_parquets(files: Sequence[Location], scratch: Path) -> list[Readable | None]:
     """Together, since one far date decides how that column is read in all of them."""
     footers = [_footer(file, scratch) for file in files]
-    needs = _joint_needs(footer.int96 for footer in footers if footer)
+    needs: _Needs = defaultdict(lambda: _Int96Range(0))
+    for footer in filter(None, footers):
+        for name, column in footer.int96.items():
+            needs[name] |= column.need
     return [footer and _readable(file, scratch, footer, needs) for file, footer in zip(files, footers, strict=True)]
 
 
