@@ -176,9 +176,7 @@ class Settings(Strict):
     policy: Policy = Field(default_factory=Policy)
 
 
-class Split(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
-
+class Split(Strict):
     column: str = Field(default="text", min_length=1)
     max_chars: int = Field(ge=1, le=2**31)
     overlap: int = Field(default=0, ge=0)
@@ -190,8 +188,8 @@ class Split(BaseModel):
         return self
 
 
-class SourceOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, coerce_numbers_to_str=True)
+class SourceOptions(Strict):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
 
     encoding: str = "utf-8"
     delimiter: str | None = None

@@ -208,7 +208,7 @@ def _check_incremental(arguments: Mapping[str, Any]) -> None:
 
 
 def _check_source(source: object) -> None:
-    if _is_estimate(source):
+    if isinstance(source, Mapping) and "estimate" in source and "format_version" in source:
         raise InputError(
             "source is the receipt of an estimate. The task before this one ran with estimate_only=True, so it wrote "
             "no table. Run that task without estimate_only first."
@@ -236,10 +236,6 @@ def is_place(value: object) -> bool:
 
 def is_receipt(value: object) -> bool:
     return isinstance(value, Mapping) and bool(value.get("destination")) and "format_version" in value
-
-
-def _is_estimate(value: object) -> bool:
-    return isinstance(value, Mapping) and "estimate" in value and "format_version" in value
 
 
 def labels_of(output_type: object) -> tuple[Any, ...]:

@@ -15,9 +15,7 @@ from airflow_provider_llm._core.contract.requests import Request
 
 _MAX_REASONS = 200
 _MAX_CHARS = 300
-_QUOTED_RUN = 16
 _VARYING = re.compile(r"""\d+|'[^']*'|"[^"]*\"""")
-
 _RUN = 16
 _STEP = _RUN // 2  # so every run holds one of the stretches that begin at its multiples
 _QUOTATION = re.compile(r"""(?<!\w)(["'`])(.{4,}?)\1(?!\w)""")
@@ -61,7 +59,7 @@ def without_row_text(message: str, values: Iterable[object]) -> str:
         if len(text) >= 4:
             message = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", "…", message) if text in message else message
         matcher = SequenceMatcher(None, message, text, autojunk=False)
-        while (shared := matcher.find_longest_match()).size >= _QUOTED_RUN:
+        while (shared := matcher.find_longest_match()).size >= _RUN:
             message = f"{message[: shared.a]}…{message[shared.a + shared.size :]}"
             matcher.set_seq1(message)
     return "".join(character if character.isprintable() else " " for character in message)

@@ -98,7 +98,7 @@ class TypedAnswer(AnswerType):
         try:
             self.schema = model.model_json_schema()
             written = model.model_json_schema(mode="serialization", by_alias=False)
-            self._column = _column_for(written)
+            self._column = _column(written, written.get("$defs", {}))
         except PydanticUserError as error:
             raise InputError(f"output_type has no JSON schema: {error.message}") from None
         self.arrow_type, self.field_schema = self._column.type, written
@@ -289,11 +289,6 @@ class VectorAnswer(AnswerType):
         return pa.ListArray.from_arrays(offsets, values, mask=missing).cast(self.arrow_type)
 
 
-def _column_for(schema: Mapping[str, Any]) -> _AnswerColumn:
-    """What has no fixed shape (a union of types, `Any`, recursion) becomes JSON text."""
-    return _column(schema, schema.get("$defs", {}), ())
-
-
 def question_of(schema: Mapping[str, Any]) -> str:
     """The same for schemas that differ only in the names of their classes and the order of their fields."""
     definitions = {f"#/$defs/{name}": part for name, part in schema.get("$defs", {}).items()}
@@ -342,7 +337,8 @@ def _same_shape(given: Any, held: Any) -> bool:
     return True
 
 
-def _column(schema: Any, definitions: Mapping[str, Any], inside: tuple[str, ...]) -> _AnswerColumn:
+def _column(schema: Any, definitions: Mapping[str, Any], inside: tuple[str, ...] = ()) -> _AnswerColumn:
+    """What has no fixed shape (a union of types, `Any`, recursion) becomes JSON text."""
     if not isinstance(schema, Mapping):
         return _JSON_TEXT
     if "$ref" in schema:

@@ -40,7 +40,7 @@ from airflow_provider_llm._core.sources.own_values import without_own
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.spool import Spool, partitions_for
-from airflow_provider_llm._core.storage.tables import BLOCK_ROWS, KEY, StoredTable, numbers, write_table
+from airflow_provider_llm._core.storage.tables import BLOCK_ROWS, KEY, StoredTable, is_first, numbers, write_table
 from airflow_provider_llm._core.storage.values import leaves
 
 log = logging.getLogger(__name__)
@@ -227,8 +227,7 @@ def _separate_repeats(folder: Path, chunks: int, scratch: Path) -> None:
     schema = pa.schema([("key", KEY), ("chunk", pa.int64()), ("place", pa.int64())])
     renamed = Spool(schema, scratch)
     for _, partition in Spool(schema, scratch).add_by_key(keys(), partitions_for(chunks * BLOCK_ROWS)):
-        all_keys = partition["key"].combine_chunks()
-        repeats = partition.filter(pc.not_equal(pc.index_in(all_keys, all_keys), numbers(0, len(partition))))
+        repeats = partition.filter(pc.invert(is_first(partition["key"].combine_chunks())))
         occurrences: dict[bytes, Iterator[int]] = defaultdict(lambda: count(1))
         new_keys = [repeat_key(key, next(occurrences[key])) for key in repeats["key"].to_pylist()]
         renamed.add(repeats.set_column(0, "key", pa.array(new_keys, KEY)), repeats["chunk"])
@@ -249,7 +248,7 @@ def normalise(system: Any, prompt: Any) -> tuple[str | None, Content]:
         system, prompt = _conversation(system, prompt)
     elif is_null(prompt):
         raise Skip("the prompt is null")
-    elif not isinstance(prompt, str | dict):
+    elif not isinstance(prompt, str):
         raise InputError(f"The prompt function must return {_SHAPES}, not {type(prompt).__name__}.")
     if not prompt or (isinstance(prompt, str) and prompt.isspace()):
         raise Skip("the prompt is empty")

@@ -29,10 +29,6 @@ _SAMPLE_BYTES = 128 << 10
 _SMALL_BYTES = 256 << 10  # such a file is fetched with one call
 
 
-def stamped(schema: pa.Schema) -> pa.Schema:
-    return schema.with_metadata({**(schema.metadata or {}), _VERSION_KEY: str(FORMAT_VERSION)})
-
-
 class TableWriter:
     """Writes a versioned Parquet file in row groups of about one block, however the rows arrive."""
 
@@ -41,7 +37,7 @@ class TableWriter:
         self.rows = self.blocks = 0
         self._writer = pq.ParquetWriter(
             file,
-            stamped(schema),
+            schema.with_metadata({**(schema.metadata or {}), _VERSION_KEY: str(FORMAT_VERSION)}),
             compression=compression,
             write_statistics=False,
             write_page_checksum=True,
@@ -152,12 +148,12 @@ class StoredTable:
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
         with self._open() as file:
-            return _unstamped(file.read(columns, use_threads=False))
+            return file.read(columns, use_threads=False).replace_schema_metadata(None)
 
     def blocks(self, columns: Sequence[str] | None = None, only: Iterable[int] | None = None) -> Iterator[pa.Table]:
         with self._open() as file:
             for number in range(file.num_row_groups) if only is None else only:
-                yield _unstamped(file.read_row_group(number, columns, use_threads=False))
+                yield file.read_row_group(number, columns, use_threads=False).replace_schema_metadata(None)
 
 
 class MissingFile(RecordError):
@@ -166,10 +162,6 @@ class MissingFile(RecordError):
     def __init__(self, file: Location, way_out: str) -> None:
         super().__init__(f"{file} is missing. {way_out}")
         self.file = file
-
-
-def _unstamped(table: pa.Table) -> pa.Table:
-    return table.replace_schema_metadata(None)
 
 
 class ArrowFile:
