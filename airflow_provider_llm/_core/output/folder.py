@@ -29,13 +29,7 @@ from airflow_provider_llm._core.output.folder_lock import (
     Owner,
     lease_for,
 )
-from airflow_provider_llm._core.output.sheets import (
-    SHEET_EXTENSIONS,
-    admit_cells,
-    admit_sheet,
-    cut_answers,
-    write_sheet,
-)
+from airflow_provider_llm._core.output.sheets import SHEET_EXTENSIONS, admit_sheet, cut_answers, write_sheet
 from airflow_provider_llm._core.output.sink import Sink, flattened
 from airflow_provider_llm._core.parsing.types import AnswerType, Invalid
 from airflow_provider_llm._core.planning.plan import PlanFiles
@@ -92,8 +86,7 @@ class Destination(Sink):
 
     def admit(self, files: PlanFiles, output: pa.Schema, column: str) -> None:
         if self.format in SHEET_EXTENSIONS:
-            admit_sheet(self.format, max(files.plan.chunk_rows), output, column)
-            admit_cells(self.format, files)
+            admit_sheet(self.format, files, max(files.plan.chunk_rows), output, column)
 
     def misfits(self, values: pa.Array, outcomes: pa.Table, column: str) -> dict[int, str]:
         return cut_answers(self.format, values, column)

@@ -36,23 +36,8 @@ _SUFFIXES = (
     "_reused",
 )
 _NARROW = ("key", "row", "status", "input_tokens", "output_tokens", "cost_usd")
-_PICKED = pa.schema(
-    [
-        ("key", KEY),
-        ("status", pa.string()),
-        ("text", pa.string()),
-        ("data", pa.binary()),
-        ("error", pa.string()),
-        ("model", pa.string()),
-        ("row", pa.int64()),
-        ("input_tokens", pa.int64()),
-        ("output_tokens", pa.int64()),
-        ("cost_usd", pa.float64()),
-        ("retry", pa.bool_()),
-        ("final", pa.bool_()),
-        ("own", pa.bool_()),
-    ]
-)
+_WIDE = ("text", "data", "error", "model", "retry", "final")
+_PICKED = pa.schema([*map(SEGMENT.field, (*_NARROW, *_WIDE)), ("own", pa.bool_())])
 _USES = pa.schema([("key", KEY), ("chunk", pa.int64()), ("rows", pa.int64())])
 _ANSWERS = pa.schema([*map(SEGMENT.field, _NARROW), ("address", pa.int64()), ("own", pa.bool_())])
 _SUMS = ("input_tokens", "output_tokens", "cost_usd")
@@ -206,11 +191,8 @@ def _partition_by_chunk(
 
     blocks, partitions = AnswerBlocks(), partitions_for(files.plan.rows)
     scanned = (savings.marked(t) for file in answer_files for t in blocks.scan(Segment(file), (*_NARROW, "buyer")))
-    stored, picks, by_chunk = (
-        Spool(_ANSWERS, scratch).add_by_key(scanned, partitions),
-        Spool(_PICKS, scratch),
-        ChunkAnswers(_PICKED, scratch),
-    )
+    stored = Spool(_ANSWERS, scratch).add_by_key(scanned, partitions)
+    picks, by_chunk = Spool(_PICKS, scratch), ChunkAnswers(scratch)
     for used, outcomes in Spool(_USES, scratch).add_by_key(uses(), partitions).join(stored):
         found = rows_for(_last_outcomes(outcomes), used["key"])
         assert not found["key"].null_count, "a request has no outcome"
@@ -240,8 +222,8 @@ def _last_outcomes(answers: pa.Table) -> pa.Table:
 
 
 class ChunkAnswers:
-    def __init__(self, schema: pa.Schema, scratch: Path) -> None:
-        self._answers, self._sizes, self._scratch = Spool(schema, scratch), Spool(_SIZES, scratch), scratch
+    def __init__(self, scratch: Path) -> None:
+        self._answers, self._sizes, self._scratch = Spool(_PICKED, scratch), Spool(_SIZES, scratch), scratch
 
     def add(self, answers: pa.Table, chunks: pa.ChunkedArray) -> None:
         self._answers.add(answers, chunks)
@@ -253,7 +235,7 @@ class ChunkAnswers:
         if len(cuts) <= 1:
             yield slice(0, len(keys)), rows_for(self._answers.take(chunk), keys)
             return
-        again, wanted = Spool(self._answers.schema, self._scratch), [keys[cut].unique() for cut in cuts]
+        again, wanted = Spool(_PICKED, self._scratch), [keys[cut].unique() for cut in cuts]
         for piece in self._answers.pieces(chunk):
             for number, its_keys in enumerate(wanted):
                 if len(found := piece.filter(pc.is_in(piece["key"], its_keys))):

@@ -49,8 +49,8 @@ def write_sheet(file: Path, tables: pa.Table | Iterable[pa.Table], output_format
             raise InputError(f"The name {file.name} must end in .csv or .xlsx.")
 
 
-def admit_sheet(output_format: str, rows: int, output: pa.Schema, column: str) -> None:
-    """Raise InputError unless one file can hold so many rows of this schema."""
+def admit_sheet(output_format: str, files: PlanFiles, rows: int, output: pa.Schema, column: str) -> None:
+    """Raise InputError unless one file can hold so many rows of this schema, and each cell of the plan's source."""
     empty = pa.Table.from_batches([], output)
     fields = {name.casefold() for name in flattened(empty.select([column]), column).column_names}
     if clashes := [name for name in output.names if name != column and name.casefold() in fields]:
@@ -61,10 +61,6 @@ def admit_sheet(output_format: str, rows: int, output: pa.Schema, column: str) -
     if output_format == "xlsx":
         xlsxwriter()
         require_room(rows, flattened(empty, column).num_columns)
-
-
-def admit_cells(output_format: str, files: PlanFiles) -> None:
-    if output_format == "xlsx":
         require_cells(map(files.source_rows, files.chunks))
 
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.output.folder import FILES_FOLDER, require_outside_records, require_writable, usable
 from airflow_provider_llm._core.output.folder_lock import FolderLock, HasLeft, Owner
-from airflow_provider_llm._core.output.sheets import admit_cells, admit_sheet, cut_answers, write_sheet
+from airflow_provider_llm._core.output.sheets import admit_sheet, cut_answers, write_sheet
 from airflow_provider_llm._core.output.sink import Sink, read_flattened, write_flattened
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.clock import Clock
@@ -37,8 +37,7 @@ class SingleFile(Sink):
             raise InputError(f"The destination {self.file} is a folder. End it with a slash, or choose another name.")
 
     def admit(self, files: PlanFiles, output: pa.Schema, column: str) -> None:
-        admit_sheet(self.format, files.plan.rows, output, column)
-        admit_cells(self.format, files)
+        admit_sheet(self.format, files, files.plan.rows, output, column)
 
     def misfits(self, values: pa.Array, outcomes: pa.Table, column: str) -> dict[int, str]:
         return cut_answers(self.format, values, column)
