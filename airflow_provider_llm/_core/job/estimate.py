@@ -16,7 +16,6 @@ from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.results import PREDICTED
-from airflow_provider_llm._core.contract.settings import Settings
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.contract.sql import SQLTable
 from airflow_provider_llm._core.contract.words import cost_in_words, counted
@@ -26,17 +25,11 @@ from airflow_provider_llm._core.job.receipt import Receipt, receipt
 from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.ledger.events import Part, Planned
 from airflow_provider_llm._core.run.budget import budget_problem, output_bound
-from airflow_provider_llm._core.run.earlier_caches import (
-    cache_at,
-    count_earlier_answers,
-    earlier_caches,
-    with_earlier_answers,
-)
+from airflow_provider_llm._core.run.earlier_caches import earlier_caches
 from airflow_provider_llm._core.run.turns import (
     changed_settings,
-    find_answers,
+    find_stored,
     first_parts,
-    last_cache,
     last_noted,
     log_lookup,
     scope_of,
@@ -58,7 +51,7 @@ _TOKENS_OF_FREE_TEXT = 200
 
 def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
     """What a run would send and could cost. Nothing is sent or stored."""
-    settings: Settings = settings_of(job)
+    settings = settings_of(job)
     with scratch_folder() as scratch:
         table = (
             destination_at(job.destination, "parquet", runtime.access)
@@ -69,10 +62,9 @@ def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
         run = open_run(job, runtime, files.plan)
         planned = run.describe(files.plan, settings, runtime.by)
         run.space.ledger.suppose(planned)
-        found, _ = find_answers(run.space, run.current, files, scratch)
-        found, _ = with_earlier_answers(run.space, files, found, scratch)
+        found = find_stored(run.space, run.current, files, scratch).lookup
         changed = changed_settings(run.space, planned) if found.pending.count else ()
-        warn_of_buying_again(count_earlier_answers(run.space, files, found, changed, scratch), changed)
+        warn_of_buying_again(run.space, files, found, changed, scratch)
         cutter = first_parts(run.space, planned, found.pending, scratch, whole_table=not found.reused)
         elsewhere = _other_scopes(run.space, planned, found.pending)
     parts, plan, to_send = cutter.parts, files.plan, found.pending.count
@@ -141,10 +133,10 @@ def _other_scopes(space: Workspace, planned: Planned, pending: Pending) -> dict[
 
 def recent_answers(space: Workspace, planned: Planned) -> pa.Table:
     """Those of today's settings. With none, those of the last settings that gave the same kind of answer."""
-    if len(found := _latest_of(cache_at(space, planned, planned.plan.settings_digest))):
+    if len(found := _latest_of(space.cache(planned))):
         return found
     with suppress(RecordError):  # a guess will do
-        last, (others, _) = last_cache(space, planned), earlier_caches(space, planned)
+        last, (others, _) = last_noted(space.scope(planned), "shelf"), earlier_caches(space, planned)
         for other in sorted(others, key=lambda other: other.folder.name != last):
             if len(found := _latest_of(other)):
                 break

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Literal
-
-import pyarrow as pa
 
 from airflow_provider_llm._core.cache.files import SegmentWriter
 from airflow_provider_llm._core.contract.backend import Submission
@@ -37,7 +35,6 @@ from airflow_provider_llm._core.ledger.events import (
     CleanedUp,
     Duplicated,
     Intended,
-    Planned,
     Postponed,
     Replaced,
     StopCause,
@@ -83,8 +80,15 @@ class BatchParts:
             raise refusal from None
 
     def _priced(self, error: NoBatch, part: PartState) -> NoBatch:
-        indexes = (self._space.part_index(other.part) for other in part.owner.open_parts)
-        return with_live_cost(error, part.owner.planned, indexes)
+        """With what the parts that have no answers yet would cost on demand."""
+        requests, bounds = 0, []
+        for other in part.owner.open_parts:
+            index = self._space.part_index(other.part)
+            requests += len(index)
+            bounds.append(bound_of(part.owner.planned, index, live=True))
+        bound = total(bounds)
+        cost = "is unknown" if bound is None else f"is at most {dollars(bound)}"
+        return NoBatch(error.reason, f"The price of {counted(requests, 'request')} there {cost}.")
 
     def _submit(self, part: PartState, intent: int) -> None:
         space = self._space
@@ -360,14 +364,3 @@ def _verdict(part: PartState, job: Job, tally: Tally, cause: LLMError | None) ->
             "Check for a rule that deletes or moves the files."
         )
     return None, ""
-
-
-def with_live_cost(error: NoBatch, planned: Planned, indexes: Iterable[pa.Table]) -> NoBatch:
-    """`indexes` are those of the parts that have no answers yet."""
-    requests, bounds = 0, []
-    for index in indexes:
-        requests += len(index)
-        bounds.append(bound_of(planned, index, live=True))
-    bound = total(bounds)
-    cost = "is unknown" if bound is None else f"is at most {dollars(bound)}"
-    return NoBatch(error.reason, f"The price of {counted(requests, 'request')} there {cost}.")

@@ -57,9 +57,7 @@ def start(last: Pass | None, fingerprint: str, settings: Settings, by: Try) -> S
         return Start.REFUSE
     if last is None or last.compacted or last.planned.plan.fingerprint != fingerprint:
         return Start.NEW_PLAN
-    if last.planned.settings != settings:
-        return Start.SAME_PLAN
-    return Start.ATTACH if last.active else Start.SAME_PLAN
+    return Start.ATTACH if last.active and last.planned.settings == settings else Start.SAME_PLAN
 
 
 def pass_step(state: State, now: float) -> PassStep:

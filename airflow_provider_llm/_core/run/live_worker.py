@@ -24,7 +24,7 @@ from airflow_provider_llm._core.planning.plan import place_of
 from airflow_provider_llm._core.run.budget import bound_of
 from airflow_provider_llm._core.run.leases import Heartbeat, heartbeat_file, last_heartbeat
 from airflow_provider_llm._core.run.live_client import AllRejected, Answered, LiveEngine
-from airflow_provider_llm._core.run.workspace import Workspace
+from airflow_provider_llm._core.run.workspace import Workspace, checkpoints_of
 from airflow_provider_llm._core.storage.locations import Location, delete_all
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 from airflow_provider_llm._core.storage.tables import MissingFile, TableWriter
@@ -76,17 +76,16 @@ class LiveParts:
         if self._lease_left(part, beat):
             return None
         try:
-            unsaved = self._unsaved(part, space.checkpoints(part) if part.intents else [])
+            unsaved = self._unsaved(part, checkpoints_of(space.work_dir, part) if part.intents else [])
         except MissingFile as error:
             return self._unless_closed(part, error)
         lost_usd = self._lost_usd(part, unsaved, beat)
         if lost_usd and not space.state.affords(lost_usd + space.elsewhere().usd):
             return self.close(part)  # what is left of it meets the budget again, in the next turn
-        heartbeat = heartbeat_file(space.folder, part, self._ledger.writer, number)
-        lease = Lease(space, part, number, unsaved, heartbeat, SAVE_SECONDS, self._window)
+        lease = Lease(space, part, number, unsaved, self._window)
         lease.beat()
         if not self._ledger.append(Intended(part_id=part.part.id, number=number, doubtful_usd=lost_usd)):
-            return heartbeat.delete()
+            return lease.heartbeat.delete()
         try:
             finished = lease.run()
         except AllRejected as error:
@@ -102,7 +101,7 @@ class LiveParts:
             return None
         with scratch_folder() as scratch:
             try:
-                checkpoints = space.checkpoints(part)
+                checkpoints = checkpoints_of(space.work_dir, part)
                 merged = _merge(checkpoints, scratch / "segment.parquet")
                 lost_usd = self._lost_usd(part, self._unsaved(part, [Location.local(merged)]), beat) if beat else 0.0
             except MissingFile as error:
@@ -126,7 +125,7 @@ class LiveParts:
     def _unless_closed(self, part: PartState, error: MissingFile) -> None:
         """A file is missing. That is in order only if someone else has closed the part meanwhile."""
         self._ledger.refresh()
-        if not part.collected and not part.replaced:
+        if part.stage is not PartStatus.CLOSED:
             raise error
 
     def _unsaved(self, part: PartState, saved: list[Location]) -> pa.Table:
@@ -171,18 +170,9 @@ def _merge(checkpoints: list[Location], file: Path) -> Path:
 
 
 class Lease:
-    def __init__(
-        self,
-        space: Workspace,
-        part: PartState,
-        intent: int,
-        index: pa.Table,
-        heartbeat: Location,
-        save_seconds: float,
-        window: int,
-    ) -> None:
+    def __init__(self, space: Workspace, part: PartState, intent: int, index: pa.Table, window: int) -> None:
         self._space, self._part, self._intent, self._index = space, part, intent, index
-        self._heartbeat, self._save_seconds, owner = heartbeat, save_seconds, part.owner
+        self.heartbeat, owner = heartbeat_file(space.folder, part, space.ledger.writer, intent), part.owner
         known_good = part.part.round > 1 or any(opened.reused_file for opened in owner.rounds)
         self._engine = LiveEngine(
             lambda: space.backend(owner), space.backends.renew, owner.policy, space.clock, known_good
@@ -240,7 +230,7 @@ class Lease:
             with suppress(queue.Empty):
                 self._after_save(self._saved.get(timeout=0.2 if engine.held_back else 0))
             return
-        interval = _SAVE_WHEN_STOPPING_SECONDS if engine.closing and self._unsaved else self._save_seconds
+        interval = _SAVE_WHEN_STOPPING_SECONDS if engine.closing and self._unsaved else SAVE_SECONDS
         # Either way, since a clock that is put back must not hold up the heartbeats.
         due = abs(now - self._saved_at) >= (min(interval, 0.5) if self._failed_saves else interval)
         running_out = (
@@ -268,7 +258,7 @@ class Lease:
         if isinstance(outcome, tuple):
             self._failed_saves = 0
             # A late heartbeat cannot win the part back. Only a new intent can, since the ledger orders intents.
-            lapsed = self._space.clock.now() > self._beat_at + self._save_seconds + _LAPSED_SECONDS
+            lapsed = self._space.clock.now() > self._beat_at + SAVE_SECONDS + _LAPSED_SECONDS
             try:
                 state, part = self._space.ledger.refresh(), self._part
             except Exception as error:  # raised here, it would end the heartbeats of the calls in flight
@@ -287,7 +277,7 @@ class Lease:
 
     def _allow(self, at: float, allowed: int) -> None:
         self._beat_at = at
-        self._engine.allowed, self._engine.allowed_until = allowed, at + self._save_seconds + _LATE_SECONDS
+        self._engine.allowed, self._engine.allowed_until = allowed, at + SAVE_SECONDS + _LATE_SECONDS
 
     def _leave(self) -> None:
         """Store the rest. The heartbeat stays if some call may have been billed and is not stored."""
@@ -307,11 +297,11 @@ class Lease:
                     raise self._cannot_store(error) from error
                 self._space.clock.pause(0.2 * attempt)
         if self._engine.in_flight:
-            self._heartbeat.write(
+            self.heartbeat.write(
                 msgspec.json.encode(Heartbeat(0.0, self._done, self._done_before + self._engine.started))
             )
         else:
-            self._heartbeat.delete()
+            self.heartbeat.delete()
 
     def _store_answers(self) -> None:
         if not self._saving:
@@ -329,7 +319,7 @@ class Lease:
 
     def _write_heartbeat(self, allowed: int) -> tuple[float, int]:
         now = self._space.clock.now()
-        self._heartbeat.write(msgspec.json.encode(Heartbeat(now, self._done, self._done_before + allowed)))
+        self.heartbeat.write(msgspec.json.encode(Heartbeat(now, self._done, self._done_before + allowed)))
         return now, allowed
 
     def _cannot_store(self, error: Exception) -> LLMError:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,9 +16,8 @@ from airflow_provider_llm._core.contract.backend import Limits
 from airflow_provider_llm._core.ledger.events import Part, Planned
 from airflow_provider_llm._core.planning.plan import INDEX
 from airflow_provider_llm._core.run.budget import bound_of
-from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
-from airflow_provider_llm._core.storage.tables import StoredTable, write_table
+from airflow_provider_llm._core.storage.tables import write_table
 
 _WINDOW_ROWS = 100_000
 
@@ -88,7 +86,7 @@ def _take(table: pa.Table, places: Sequence[int]) -> pa.Table:
 
 
 def _windows(pending: Pending, lengths: Sequence[int]) -> Iterator[pa.Table]:
-    blocks = StoredTable(Location.local(pending.file), "").blocks()
+    blocks = pending.blocks()
     held = INDEX.empty_table()
     for length in lengths:
         while len(held) < length:
@@ -97,12 +95,8 @@ def _windows(pending: Pending, lengths: Sequence[int]) -> Iterator[pa.Table]:
         held = held.slice(length)
 
 
-class JobSizes(NamedTuple):
-    jobs: list[Sequence[int]]  # places in `sizes`, ascending
-    leftover: Sequence[int]  # too few, or too large, to make a job
-
-
-def split(sizes: Sequence[int], limits: Limits) -> JobSizes:
+def split(sizes: Sequence[int], limits: Limits) -> tuple[list[Sequence[int]], Sequence[int]]:
+    """Each job's places in `sizes`, ascending, and those that are too few or too large to make a job."""
     max_bytes = min(limits.max_bytes, (limits.max_tokens or limits.max_bytes) * BYTES_PER_TOKEN)
     ends = list(accumulate(sizes, initial=0))
 
@@ -128,14 +122,14 @@ def split(sizes: Sequence[int], limits: Limits) -> JobSizes:
         cuts.append(min(max(even, earliest[job]), reach(cuts[-1])))
     jobs: list[Sequence[int]] = [range(*cut) for cut in pairwise(cuts)]
     if all(map(fits, jobs)):
-        return JobSizes(jobs, [])
+        return jobs, []
 
     # Large requests that lie together starve a job of records; taking them in turn by size spreads them.
     by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
     for stride in range(count, min(2 * count, len(sizes) // limits.min_records) + 1):
         spread: list[Sequence[int]] = [sorted(by_size[job::stride]) for job in range(stride)]
         if all(map(fits, spread)):
-            return JobSizes(spread, [])
+            return spread, []
 
     full: list[Sequence[int]] = [range(*cut) for cut in pairwise(earliest)]
-    return JobSizes([job for job in full if fits(job)], [place for job in full if not fits(job) for place in job])
+    return [job for job in full if fits(job)], [place for job in full if not fits(job) for place in job]

@@ -24,7 +24,7 @@ from airflow_provider_llm._core.planning.plan import INDEX
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
-from airflow_provider_llm._core.storage.spool import Spool, partitions_for
+from airflow_provider_llm._core.storage.spool import Spool, has_key_in, partitions_for
 from airflow_provider_llm._core.storage.tables import KEY, MissingFile, StoredTable, TableWriter
 
 _HELD = pa.schema([*KEYS, ("holder", pa.int64())])
@@ -43,24 +43,16 @@ class Share(NamedTuple):
     awaited_keys: Path | None = None
 
 
-def store_keys(space: Workspace, reservation: Reservation, keys: Iterator[pa.Table], scratch: Path) -> None:
-    with TableWriter(scratch / "reserved.parquet", KEYS) as writer:
-        for table in keys:
-            writer.write(table.select(["key"]))
-    reservation.keys_file(space.work_dir).upload(writer.file)
-
-
 def reserve(
     space: Workspace, owner: Pass, turn: int, pending: Pending, seen: Catalog, scratch: Path
 ) -> tuple[Catalog, list[Reservation]]:
     """Join the queue. Returns the catalog as of then, and the reservations that come first."""
-    tags = (
-        b64encode(b"".join(_tags(pa.table({"key": pending.keys()})).to_pylist())).decode()
-        if pending.count <= _MOST_TAGS
-        else None
-    )
+    tags = b64encode(b"".join(_tags(pending.keys()).to_pylist())).decode() if pending.count <= _MOST_TAGS else None
     ours = Reservation(id=new_id(), task=space.task, pass_id=owner.id, turn=turn, at=space.clock.now(), tags=tags)
-    store_keys(space, ours, pending.blocks(["key"]), scratch)
+    with TableWriter(scratch / "reserved.parquet", KEYS) as writer:
+        for block in pending.blocks(["key"]):
+            writer.write(block)
+    ours.keys_file(space.work_dir).upload(writer.file)
     catalog = space.cache(owner.planned).catalog.update(
         lambda catalog: (
             catalog if ours in catalog.reservations else catalog.but(reservations=(*catalog.reservations, ours))
@@ -77,7 +69,7 @@ def share_out(
 ) -> Share:
     """Of what is pending, we may buy what we reserved and nobody had reserved before us."""
     if any(other.tags for other in earlier):
-        own = pa.concat_arrays([_tags(block) for block in pending.blocks(["key"])] or [pa.array([], pa.binary())])
+        own = pa.chunked_array([_tags(b["key"].combine_chunks()) for b in pending.blocks(["key"])], pa.binary())
         earlier = [other for other in earlier if other.tags is None or _may_share(own, b64decode(other.tags))]
     if pending is reserved and not earlier:
         return Share(pending, 0, ())
@@ -93,21 +85,21 @@ def share_out(
     allowed = Spool(KEYS, scratch).add_by_key(reserved.blocks(["key"]), partitions)
     with TableWriter(scratch / "awaited.parquet", KEYS) as awaited:
         for partition, requests in Spool(INDEX, scratch).add_by_key(pending.blocks(), partitions):
-            keys, others = requests["key"].combine_chunks(), held.take(partition)
-            holders.update(others["holder"].filter(pc.is_in(others["key"], keys)).unique().to_pylist())
-            is_ours = pc.and_(pc.is_in(keys, allowed.take(partition)["key"].combine_chunks()), not unknown)
-            is_ours = pc.and_not(is_ours, pc.is_in(keys, others["key"].combine_chunks()))
+            others = held.take(partition)
+            holders.update(others["holder"].filter(has_key_in(others, requests)).unique().to_pylist())
+            is_ours = pc.and_(has_key_in(requests, allowed.take(partition)), not unknown)
+            is_ours = pc.and_not(is_ours, has_key_in(requests, others))
             ours.add(requests.filter(is_ours))
             awaited.write(requests.select(["key"]).filter(pc.invert(is_ours)))
     named = tuple(sorted({earlier[place].holder for place in holders}))
     return Share(ours.close(), awaited.rows, named, awaited.file if named else None)
 
 
-def _tags(keys: pa.Table) -> pa.Array:
-    return pc.binary_slice(keys["key"].combine_chunks().cast(pa.binary()), 0, _TAG)
+def _tags(keys: pa.Array) -> pa.Array:
+    return pc.binary_slice(keys.cast(pa.binary()), 0, _TAG)
 
 
-def _may_share(tags: pa.Array, others: bytes) -> bool:
+def _may_share(tags: pa.ChunkedArray, others: bytes) -> bool:
     listed = pa.array([others[at : at + _TAG] for at in range(0, len(others), _TAG)], pa.binary())
     return pc.any(pc.is_in(tags, listed), min_count=0).as_py()
 
@@ -179,7 +171,7 @@ def _add(space: Workspace, turn: Turn, base: Catalog, *, merge: bool) -> bool:
         kind = AnswerKind.of(owner.planned.settings.generation)
         return catalog.released_by(holder).but(litter=catalog.litter + orphans, kind=kind)
 
-    rows = sum(sum(collected.totals.counts.values()) for collected in bought)
+    rows = sum(part.outcomes for part in turn.parts)
     rows += report.predicted_requests if (report := turn.rounds[0].prediction) else 0
     cache = space.cache(owner.planned)
     return cache.add(

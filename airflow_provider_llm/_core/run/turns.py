@@ -127,22 +127,22 @@ def open_turn(space: Workspace, current: Pass) -> None:
 
 def _plan_turn(space: Workspace, current: Pass, scratch: Path) -> TurnPlan:
     files, number, round_ = space.plan_files(current.planned), len(current.turns) + 1, len(current.rounds) + 1
-    stored = _find_stored(space, current, files, scratch)
+    stored = find_stored(space, current, files, scratch)
     choice = _choose(space, current, files, stored.lookup, scratch)
     reserved = wanted = choice.among(stored.lookup.pending, scratch)
     share = Share(wanted, 0, ())
     if reserved.count:
         catalog, earlier = reserve(space, current, number, reserved, stored.catalog, scratch)
         if catalog.answers != stored.catalog.answers and current.policy.reuse:  # a holder let go between the two
-            stored = _find_stored(space, current, files, scratch)
+            stored = find_stored(space, current, files, scratch)
             wanted = choice.among(stored.lookup.pending, scratch)
         share = share_out(space, wanted, reserved, earlier if current.policy.reuse else [], scratch)
     changed = changed_settings(space, current.planned) if stored.lookup.pending.count and number == 1 else ()
-    warn_of_buying_again(count_earlier_answers(space, files, stored.lookup, changed, scratch), changed)
+    warn_of_buying_again(space, files, stored.lookup, changed, scratch)
     return TurnPlan(current.id, number, round_, stored, choice, wanted.count, share, bool(reserved.count), changed)
 
 
-def _find_stored(
+def find_stored(
     space: Workspace, current: Pass, files: PlanFiles, scratch: Path, visibility: Visibility | None = None
 ) -> _Stored:
     found, catalog = find_answers(space, current, files, scratch, visibility)
@@ -164,7 +164,7 @@ def _choose(space: Workspace, current: Pass, files: PlanFiles, found: Lookup, sc
 
     def never_predicted() -> Pending:
         visibility = replace(Visibility.of(space.state), min_agreement=0.0)
-        return _find_stored(space, current, files, scratch, visibility).lookup.pending
+        return find_stored(space, current, files, scratch, visibility).lookup.pending
 
     return Predictor(space, files, scratch).choose(found, never_predicted)
 
@@ -209,10 +209,8 @@ def _can_do_better(space: Workspace, turn: Turn, scratch: Path) -> Pending:
     pending = PendingWriter(scratch)
     for part in turn.imperfect_parts:
         assert part.collected is not None
-        answers, index = (
-            Segment(space.work_dir / part.collected.segment).read(["row", "retry"]),
-            space.part_index(part.part),
-        )
+        answers = Segment(space.work_dir / part.collected.segment).read(["row", "retry"])
+        index = space.part_index(part.part)
         pending.add(index.filter(pc.is_in(index["row"], answers["row"].filter(answers["retry"]).combine_chunks())))
     return pending.close()
 
@@ -299,30 +297,23 @@ def remember_settings(space: Workspace, planned: Planned) -> None:
 
 def changed_settings(space: Workspace, planned: Planned) -> tuple[str, ...]:
     """The settings that differ from the last run in this scope. Only ever used to explain."""
-    if space.is_variant:
-        return ()
-    data = (space.scope(planned) / _LAST_SETTINGS).read()
-    try:
-        before = msgspec.json.decode(data or b"")["digests"]
-    except (msgspec.DecodeError, KeyError, TypeError):
+    if space.is_variant or (before := last_noted(space.scope(planned), "digests")) is None:
         return ()
     return tuple(name for name, value in planned.plan.setting_digests.items() if before.get(name) != value)
 
 
-def last_cache(space: Workspace, planned: Planned) -> str | None:
-    """The settings digest of the last run in this scope."""
-    return last_noted(space.scope(planned), "shelf")
-
-
-def last_noted(scope: Location, name: str) -> str | None:
+def last_noted(scope: Location, name: str) -> Any:
+    """What `remember_settings` wrote under that name for the last run in the scope, or None."""
     try:
         return msgspec.json.decode((scope / _LAST_SETTINGS).read() or b"")[name]
     except (msgspec.DecodeError, KeyError, TypeError):
         return None
 
 
-def warn_of_buying_again(requests: int, changed: Sequence[str]) -> None:
-    if requests:
+def warn_of_buying_again(
+    space: Workspace, files: PlanFiles, found: Lookup, changed: Sequence[str], scratch: Path
+) -> None:
+    if requests := count_earlier_answers(space, files, found, changed, scratch):
         log.warning(
             f"{counted(requests, 'of the requests to send was', 'of the requests to send were')} already answered "
             f"under other settings (changed since the last run: {', '.join(changed)}). "

@@ -100,17 +100,8 @@ class Workspace:
     def answer_files(self, owner: Pass) -> list[Location]:
         return [file for turn in owner.turns for file in self.turn_files(turn)]
 
-    def store_answers(self, file: Path, part: PartState) -> Location:
-        # A name of its own for each writer: a try that lost a race must not overwrite the winner's.
-        target = self.folder / "bought" / f"{part.part.id}-{new_id()[:8]}.parquet"
-        target.upload(file)
-        return target
-
     def store_checkpoint(self, data: bytes, part: PartState) -> None:
         (self.folder / "bought" / f"{part.part.id}-{new_id()[:8]}{_CHECKPOINT}").write(data)
-
-    def checkpoints(self, part: PartState) -> list[Location]:
-        return checkpoints_of(self.work_dir, part)
 
     def collected(
         self, part: PartState, file: Path, doubtful_codes: Sequence[str], most: int | None = None
@@ -123,9 +114,12 @@ class Workspace:
             index = self.part_index(part.part)
             dearest = index.filter(pc.is_in(index["row"], rows)).sort_by([("max_input_tokens", "descending")])
             doubtful_usd = bound_of(part.owner.planned, dearest.slice(0, most), live=part.part.live) or 0.0
+        # A name of its own for each writer: a try that lost a race must not overwrite the winner's.
+        segment = self.folder / "bought" / f"{part.part.id}-{new_id()[:8]}.parquet"
+        segment.upload(file)
         return Collected(
             part_id=part.part.id,
-            segment=self.store_answers(file, part).relative_to(self.work_dir),
+            segment=segment.relative_to(self.work_dir),
             totals=totals,
             budget_usd=part.part.max_cost_usd if totals.cost_usd is None else totals.cost_usd,
             doubtful_usd=doubtful_usd,
