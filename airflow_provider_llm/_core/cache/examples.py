@@ -12,6 +12,7 @@ from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.storage.locations import delete_all
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.scratch import scratch_folder
+from airflow_provider_llm._core.storage.spool import has_key_in
 from airflow_provider_llm._core.storage.tables import KEY, MissingFile, StoredTable, write_table
 
 # The newest come first.
@@ -53,7 +54,7 @@ def drop_orphans(cache: Cache) -> bool:
         kept = pa.repeat(False, len(examples))
         for file in catalog.answers if len(examples) else ():
             for block in cache.segment(file).blocks(["key"]):
-                kept = pc.or_(kept, pc.is_in(examples["key"], block["key"].combine_chunks()))
+                kept = pc.or_(kept, has_key_in(examples, block))
         return examples.filter(kept)
 
     return change_examples(cache, answered)

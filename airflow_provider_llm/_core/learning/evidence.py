@@ -26,6 +26,7 @@ from airflow_provider_llm._core.parsing.types import TypedAnswer
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.sequence import NumberedFiles
+from airflow_provider_llm._core.storage.spool import has_key_in
 from airflow_provider_llm._core.storage.tables import KEY, StoredTable, is_first, rows_for, write_table
 from airflow_provider_llm._core.storage.versions import parse_record
 
@@ -140,7 +141,7 @@ class StoredEvidence:
     def keep_examples(self, places: np.ndarray) -> None:
         """Leave these requests' answers for later runs to start from, with those that were found in the plan."""
         bought = self._examples(self._answers_to(self.keys.take(places[:MOST_EXAMPLES])))
-        found = self._earlier.filter(pc.is_in(self._earlier["key"], self._known["key"].combine_chunks()))
+        found = self._earlier.filter(has_key_in(self._earlier, self._known))
 
         def add(old: pa.Table, catalog: object) -> pa.Table:
             alike = pc.field("features") == self.features.name
@@ -200,16 +201,12 @@ class StoredEvidence:
 
     def _compute(self, keys: pa.Array) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Places among `keys`, and their vectors."""
-        rows, done = first_rows(keys, self.plan_keys), 0
+        rows, done = pc.index_in(keys, self.plan_keys).to_numpy().astype(np.int64), 0
         order = np.argsort(rows)
         for vectors in self.features.of(rows[order]):
             self.on_vectors(done + len(vectors), len(rows))
             yield order[done : done + len(vectors)], vectors
             done += len(vectors)
-
-
-def first_rows(keys: pa.Array, plan_keys: pa.Array) -> np.ndarray:
-    return pc.index_in(keys, plan_keys).to_numpy().astype(np.int64)
 
 
 def _distinct(table: pa.Table) -> pa.Table:
