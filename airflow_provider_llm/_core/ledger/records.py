@@ -40,7 +40,6 @@ class Ledger:
         self.run_folder = run_folder
         self.writer = new_id()
         self._now = now
-        self._records = NumberedFiles(run_folder / "ledger")
         self._state: State | None = None
         self._unquoted: dict[int, Record] = {}
         work_dir, *run = run_folder.path.rsplit("/", 4)  # as TaskRun.folder lays it out
@@ -58,6 +57,10 @@ class Ledger:
                 if self._last_purge() <= self._purged:
                     raise
         return self._state
+
+    @property
+    def _records(self) -> NumberedFiles:
+        return NumberedFiles(self.run_folder / "ledger")
 
     def refresh(self) -> State:
         state = self.state
