@@ -39,8 +39,7 @@ def execute(arguments: Namespace) -> None:
 
     console = plain_console(stderr=arguments.json)
     with log_lines(plain_console(stderr=True)):
-        names = ("context_length", "concurrency", "optimize", "weight_bytes", "instance_count")
-        needs = checked(Needs, {name: getattr(arguments, name) for name in names})
+        needs = checked(Needs, {name: getattr(arguments, name) for name in Needs.model_fields})
         found = survey(arguments.model, needs, revision=arguments.revision, shape_index=arguments.shape_index)
         _print_table(console, found)
         choice = found.pick()

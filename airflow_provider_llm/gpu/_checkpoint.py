@@ -7,6 +7,7 @@ import re
 import struct
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike, fspath
 from pathlib import Path
@@ -189,10 +190,8 @@ def _json(files: _Files, file: str) -> dict[str, Any]:
     if files.sizes.get(file, 0) <= _LARGEST_JSON:
         with files.open(file) as opened:
             data = opened.read()
-        try:
+        with suppress(ValueError, RecursionError):
             content = json.loads(data)
-        except (ValueError, RecursionError):
-            content = None
     if not isinstance(content, dict):
         raise InputError(f"{file} in {files.name} is not a JSON object. Pass a model's folder, config or GGUF file.")
     return content

@@ -1,17 +1,13 @@
 """Reads checked values from a config, whichever of its spellings the model's authors used.
 
 The estimate marks the fields that it understands by reading them, so the checks of the rest come after it.
-
-Keys that no config holds, such as `gated_mlp`, state what that code does without a setting.
-A type that is not listed is still estimated, but every field of its config has to be understood.
-Compared with transformers 5.27 in December 2026.
 """
 
 from __future__ import annotations
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from airflow_provider_llm._core.contract.errors import InputError
@@ -72,6 +68,7 @@ _ABOUT_THE_CACHE = re.compile(
     r"kv|key_value|att(n|ention)|head|window|swa|sliding|local|layer_?(type|pattern)|block_?(type|config)|hybrid"
     r"|mamba|ssm|state|recurren|linear|cross|compress|index|loop|cycle|lora_rank|cla_|type_vocab|decoder|is_encoder"
 )
+_ABOUT_THE_MLP = re.compile(r"expert|moe|mlp|ffn|sparse_step")
 _ABOUT_THE_WEIGHTS = re.compile(r"expert|moe|mlp|ffn|gat(e|ing)|glu|shar|tie|embed|adapter|lora|quant|bits")
 _ABOUT_OTHER_PARTS = re.compile(r"vision_(tower|encoder|model|lora)|visual|img_|audio_|speech|perceiver|_config$")
 _WINDOW_LAYOUTS = ("layer_types", "sliding_window_pattern", "hybrid_layer_pattern", "use_sliding_window")
@@ -227,36 +224,17 @@ def check_cache_is_modelled(whole: Fields, text: Fields) -> None:
         is_nested = "sliding_window" not in whole.values
         if is_nested and text.get("sliding_window") and all(text.get(name) is None for name in _WINDOW_LAYOUTS):
             raise CannotKnow("the config does not say which layers have the sliding window (layer_types)")
-        _refuse([name for name in _suspects(text) if _ABOUT_THE_CACHE.search(name) and not _is_mlp_field(name)])
+        _refuse_unread(text, lambda name, _: _ABOUT_THE_CACHE.search(name) and not _ABOUT_THE_MLP.search(name))
 
 
 def check_weights_are_modelled(whole: Fields, text: Fields) -> None:
-    _refuse(
-        [
-            name
-            for name, value in _suspects(whole).items()
-            if _ABOUT_OTHER_PARTS.search(name) and isinstance(value, Mapping | str)
-        ]
-    )
+    _refuse_unread(whole, lambda name, value: _ABOUT_OTHER_PARTS.search(name) and isinstance(value, Mapping | str))
     if not text.is_known:
-        _refuse(
-            [
-                name
-                for name, value in _suspects(text).items()
-                if type(value) in (int, list, dict) or _ABOUT_THE_WEIGHTS.search(name)
-            ]
-        )
+        _refuse_unread(text, lambda name, value: type(value) in (int, list, dict) or _ABOUT_THE_WEIGHTS.search(name))
 
 
-def _is_mlp_field(name: str) -> bool:
-    return any(word in name for word in ("expert", "moe", "mlp", "ffn", "sparse_step"))
-
-
-def _suspects(fields: Fields) -> dict[str, object]:
-    return {name: value for name, value in fields.unread().items() if not _HARMLESS.search(name)}
-
-
-def _refuse(names: list[str]) -> None:
+def _refuse_unread(fields: Fields, matters: Callable[[str, object], object]) -> None:
+    names = [name for name, value in fields.unread().items() if not _HARMLESS.search(name) and matters(name, value)]
     if names:
         raise CannotKnow(f"the config has fields whose effect is not modelled ({', '.join(names[:5])})")
 
@@ -275,6 +253,9 @@ def _each(model_types: str, defaults: Defaults) -> dict[str, Defaults]:
     return dict.fromkeys(model_types.split(), defaults)
 
 
+# The defaults in each model type's code. Keys that no config holds, such as `gated_mlp`, state what that code does
+# without a setting. A type that is not listed is still estimated, but every field of its config has to be understood.
+# Compared with transformers 5.27 in December 2026.
 FAMILIES: dict[str, Defaults] = {
     **_each("bitnet exaone granite granitemoe granitemoeshared internlm2 internlm3 mixtral olmo olmo2", _GATED),
     **_each("olmoe phi3 phimoe qwen2_moe qwen3_moe qwen3_vl_moe_text stablelm jamba", _GATED),

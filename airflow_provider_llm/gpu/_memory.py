@@ -72,7 +72,7 @@ def estimate_memory(
     return MemoryEstimate(
         weight_bytes=weight_bytes,
         kv_cache_bytes=concurrency * _cache_bytes_per_sequence(layers, context_length, tensor_parallel),
-        state_bytes=concurrency * _state_bytes_per_sequence(layers),
+        state_bytes=concurrency * sum(layer.recurrence.state_bytes for layer in layers if layer.recurrence),
     )
 
 
@@ -149,10 +149,6 @@ def _cache_bytes_per_sequence(layers: list[Layer], context_length: int, tensor_p
             # A head is never split, so GPUs beyond the number of heads hold copies.
             total += tokens * max(attention.kv_heads, tensor_parallel) * attention.bytes_per_kv_head
     return total
-
-
-def _state_bytes_per_sequence(layers: list[Layer]) -> int:
-    return sum(layer.recurrence.state_bytes for layer in layers if layer.recurrence)
 
 
 def _head_split_problem(layers: list[Layer], tensor_parallel: int) -> str | None:

@@ -36,7 +36,7 @@ def weight_bytes_from_config(whole: Fields, text: Fields, layers: list[Layer]) -
         total += head
     if tied is None:
         doubts["whether its embeddings are tied (tie_word_embeddings)"] = head
-    if encoders := towers(whole, hidden):
+    if encoders := _towers(whole, hidden):
         least, most = quantization.tower_bytes(sum(tower.parameters for tower in encoders))
         total += most
         doubts["whether its vision or audio parts are quantised"] = most - least
@@ -156,12 +156,12 @@ def _is_gated(fields: Fields) -> bool:
 
 
 @dataclass(frozen=True)
-class Tower:
+class _Tower:
     parameters: int
     doubt: int  # parameters that the config leaves open, either way
 
 
-def towers(whole: Fields, text_hidden: int) -> list[Tower]:
+def _towers(whole: Fields, text_hidden: int) -> list[_Tower]:
     outer = whole.section("thinker_config") or whole
     found = []
     for name in _SECTIONS:
@@ -173,7 +173,7 @@ def towers(whole: Fields, text_hidden: int) -> list[Tower]:
     return found
 
 
-def _tower(fields: Fields, outer: Fields, text_hidden: int) -> Tower:
+def _tower(fields: Fields, outer: Fields, text_hidden: int) -> _Tower:
     # Where both are given, hidden_size is the width after the projection.
     hidden, depth = fields.count("embed_dim") or fields.size("hidden_size"), fields.size("num_hidden_layers")
     ratio = fields.ratio("mlp_ratio")
@@ -195,4 +195,4 @@ def _tower(fields: Fields, outer: Fields, text_hidden: int) -> Tower:
     projections = 1 + len(fields.items("deepstack_visual_indexes", int) or [])
     projector = projector_mlp + projections * (shuffle or merged * merged + merged * text_hidden)
     # Projectors are rarely described. They range from one matrix to a small MLP at the decoder's width.
-    return Tower(blocks + projector, doubt=0 if fields.count("spatial_merge_size") else text_hidden * text_hidden)
+    return _Tower(blocks + projector, doubt=0 if fields.count("spatial_merge_size") else text_hidden * text_hidden)
