@@ -93,25 +93,22 @@ class DataScience:
             options["page"] = response.next_page
 
     @cached_property
-    def _credentials(self) -> tuple[Json, Any]:
-        return signer_for(self.connection)
-
-    @cached_property
     def _data_science(self) -> Any:
-        settings = self._client_settings()
+        settings = self._client_settings
         from oci.data_science import DataScienceClient
 
         return DataScienceClient(**settings)
 
     @cached_property
     def _limits(self) -> Any:
-        settings = self._client_settings()
+        settings = self._client_settings
         from oci.limits import LimitsClient
 
         return LimitsClient(**settings)
 
+    @cached_property
     def _client_settings(self) -> Json:
-        config, signer = self._credentials
+        config, signer = signer_for(self.connection)
         import oci
 
         return {

@@ -9,7 +9,7 @@ from typing import Any
 from airflow_provider_llm._backends.http import Rejected
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._oci.client import DataScience, Json
-from airflow_provider_llm._oci.tags import SERVING, SHAPE
+from airflow_provider_llm._oci.tags import SERVING, SHAPE, tag
 
 FORMAT_VERSION = 1
 
@@ -63,7 +63,7 @@ def failure_reasons(api: DataScience, resource: Json) -> str:
 
 
 def shape_and_price(deployment: Json) -> tuple[str | None, float | None]:
-    shape, _, price = (deployment.get("freeformTags") or {}).get(SHAPE, "").partition(" ")
+    shape, _, price = tag(deployment, SHAPE).partition(" ")
     configuration = deployment.get("modelDeploymentConfigurationDetails") or {}
     pool = configuration.get("infrastructureConfigurationDetails") or configuration.get("modelConfigurationDetails")
     actual = ((pool or {}).get("instanceConfiguration") or {}).get("instanceShapeName")

@@ -29,6 +29,7 @@ from airflow_provider_llm.gpu._needs import DEFAULT_NEEDS, InstanceNeeds
 _DEFAULT_NAME = "odsc-llm"
 TAG_PREFIX = "airflow-llm-"
 _RESERVED_PORTS = (8446, 8447, 24224)
+_COSMETIC = ("shape", "display_name", "tags")
 _BUCKET_PATH = re.compile(r"oci://([\w.-]+)@([\w-]+)(?:/(.*))?")
 
 
@@ -64,6 +65,10 @@ def _inside_artifact(path: str) -> str:
 
 def _listed(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _text_stands_for(field: str) -> Any:
+    return model_validator(mode="before")(lambda value: {field: value} if isinstance(value, str) else value)
 
 
 Port = Annotated[int, AfterValidator(_usable_port)]
@@ -116,10 +121,7 @@ class Model(Weights):
     flags: UserFlags = ()
     adapters: tuple[Weights, ...] = ()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_source_alone(cls, value: object) -> object:
-        return {"source": value} if isinstance(value, str) else value
+    _from_source_alone = _text_stands_for("source")
 
     @field_validator("gpu_count")
     @classmethod
@@ -142,10 +144,7 @@ class Container(Strict):
     entrypoint: tuple[Text, ...] = ()
     command: tuple[Text, ...] = ()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_image_alone(cls, value: object) -> object:
-        return {"image": value} if isinstance(value, str) else value
+    _from_image_alone = _text_stands_for("image")
 
     @model_validator(mode="after")
     def _has_no_restricted_flag(self) -> Self:
@@ -171,10 +170,7 @@ class Candidate(Strict):
     ocpus: Annotated[Positive | None, OR_DEFAULT] = None
     memory_gb: Annotated[Positive | None, OR_DEFAULT] = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name_alone(cls, value: object) -> object:
-        return {"shape": value} if isinstance(value, str) else value
+    _from_name_alone = _text_stands_for("shape")
 
 
 class Sizing(InstanceNeeds):
@@ -319,9 +315,6 @@ class Spec(Strict):
         picked = any(candidate.max_model_len for candidate in self.shape)
         asked = self.shape[0].max_model_len if picked else [_plain(candidate) for candidate in self.shape]
         return digest(asked, {name: _plain(value) for name, value in self if name not in _COSMETIC})
-
-
-_COSMETIC = ("shape", "display_name", "tags")
 
 
 def _plain(value: object) -> object:
