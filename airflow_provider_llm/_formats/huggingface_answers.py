@@ -71,7 +71,7 @@ class Track(TypedDict):
     audio: bytes
 
 
-class ImageSegment(TypedDict):
+class SpeechSegment(TypedDict):
     label: str
     start: float
     end: float
@@ -99,7 +99,7 @@ def _arrow_type(shape: inspect.Type) -> pa.DataType:
 class RecordsAnswer(AnswerType):
     """The reply is stored as it came. `read` brings it into `shape`."""
 
-    def __init__(self, shape: Any, read: Callable[[Any], Any] = lambda reply: reply) -> None:
+    def __init__(self, shape: Any, read: Callable[[Any], Any]) -> None:
         self._shape, self._read = shape, read
         self.arrow_type = _arrow_type(inspect.type_info(shape))
 

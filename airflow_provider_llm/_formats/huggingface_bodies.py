@@ -89,7 +89,7 @@ TASKS = {
     "automatic-speech-recognition": HubTask(_FILE, AnswerType, HubBody.AUDIO),
     "audio-classification": HubTask(_FILE, _LABELS, HubBody.AUDIO),
     "audio-to-audio": HubTask(_FILE, _TRACKS, HubBody.AUDIO, accept="audio/flac"),
-    "speech-segmentation": HubTask(_FILE, _records(list[answers.ImageSegment], answers.segments), HubBody.AUDIO),
+    "speech-segmentation": HubTask(_FILE, _records(list[answers.SpeechSegment], answers.segments), HubBody.AUDIO),
     "image-classification": HubTask(_FILE, _LABELS, HubBody.IMAGE),
     "image-segmentation": HubTask(_FILE, _MASKS, HubBody.IMAGE),
     "image-to-text": HubTask(_FILE, AnswerType, HubBody.IMAGE, cap=Cap.IF_CHANGED),
