@@ -1,8 +1,7 @@
 """Decides, a round at a time, which requests go to the model and which are predicted.
 
-Training examples are requests that are bought to train on. A first day buys typical training_examples, doubtful ones,
-more doubtful ones
-together with the sample, and the rest. With a classifier from an earlier run, it begins at the third of these.
+A first day buys typical training examples, then doubtful ones, then more doubtful ones together with the sample, and
+then the rest. With a classifier from an earlier run, it begins at the third of these.
 """
 
 from __future__ import annotations
@@ -25,7 +24,7 @@ from airflow_provider_llm._core.ledger.events import LabelAgreement, Prediction
 
 LEAST_SHARE = 0.2  # of the rows. Predicting fewer is not worth a wrong answer
 _LEAST_LABEL_ROWS = 10  # in the sample. Fewer say too little of a label
-_POOL = 20_000  # the requests that training_examples are chosen from
+_POOL = 20_000  # the requests that training examples are chosen from
 _TOO_SMALL = "the table has too few new requests to train and check a classifier"
 _NO_TRAINING_EXAMPLES = "the model gave too few usable answers to learn from"
 
@@ -43,7 +42,7 @@ class StudyStep(IntEnum):
     REST = 4
 
 
-# Of the requests that the check would refuse today, the share to buy as training_examples.
+# Of the requests that the check would refuse today, the share to buy as training examples.
 _TRAINING_EXAMPLE_SHARE = {StudyStep.DOUBTFUL: 0.2, StudyStep.SAMPLE: 0.5}
 
 
@@ -146,17 +145,15 @@ def _doubtful(study: Study, evidence: Evidence, stage: StudyStep) -> Study:
     if stage is StudyStep.SAMPLE and 1 - refused / len(undecided) < LEAST_SHARE / 2:
         return _all_to_the_model(study, "the classifier cannot tell the model's answers well enough")
     count = min(MOST_TRAINING_EXAMPLES, int(_TRAINING_EXAMPLE_SHARE[stage] * refused))
-    training_examples = pool[doubtful(vectors, risks * rows, count, study.seed)]
-    if stage is StudyStep.DOUBTFUL and len(training_examples):
-        return study.buying(training_examples, stage)
+    examples = pool[doubtful(vectors, risks * rows, count, study.seed)]
+    if stage is StudyStep.DOUBTFUL and len(examples):
+        return study.buying(examples, stage)
     # The sample would most likely buy these anyway, and one mistake on them would use up the tolerance.
-    training_examples = np.union1d(
-        training_examples, undecided[(study.rows[undecided] > 1) & (study.rows[undecided] * chance >= 1)]
-    )
-    undecided, sampled = np.setdiff1d(undecided, training_examples), np.zeros_like(study.sampled)
+    examples = np.union1d(examples, undecided[(study.rows[undecided] > 1) & (study.rows[undecided] * chance >= 1)])
+    undecided, sampled = np.setdiff1d(undecided, examples), np.zeros_like(study.sampled)
     chance = study.chance_for(undecided)
     sampled[undecided] = promise.draw(study.rows[undecided], chance, np.random.default_rng([study.seed, 1]))
-    study = study.buying(np.union1d(training_examples, np.flatnonzero(sampled)), StudyStep.SAMPLE)
+    study = study.buying(np.union1d(examples, np.flatnonzero(sampled)), StudyStep.SAMPLE)
     return replace(study, sampled=sampled, chance=chance)
 
 

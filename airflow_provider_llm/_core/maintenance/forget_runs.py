@@ -26,7 +26,7 @@ from airflow_provider_llm._core.maintenance.inventory import (
     settle,
 )
 from airflow_provider_llm._core.output.samples import all_samples, erase, read_all_editions
-from airflow_provider_llm._core.run.leases import last_heartbeat
+from airflow_provider_llm._core.run.live_worker import last_heartbeat
 from airflow_provider_llm._core.run.loop import compact
 from airflow_provider_llm._core.storage.locations import Location, delete_all, remove_empty_folders
 from airflow_provider_llm._core.storage.names import new_id

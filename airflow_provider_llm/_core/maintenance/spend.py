@@ -1,7 +1,7 @@
 """Adds up what the runs of a work_dir cost, from their ledgers and from the archive of purged ones.
 
-Each file is written once. A new one takes in the smaller ones, which are deleted afterwards. Readers count a piece
-of work once however many files hold it, so writers need no order and can be killed at any point.
+Each file of the archive is written once. A new one takes in the smaller ones, which are then deleted. Readers count a
+piece of work once however many files hold it, so writers need no order and can be killed at any point.
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@ import errno
 import hashlib
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +30,7 @@ from airflow_provider_llm._core.output.folder_lock import (
     lease_for,
 )
 from airflow_provider_llm._core.output.sheets import SHEET_EXTENSIONS, admit_sheet, cut_answers, write_sheet
-from airflow_provider_llm._core.output.sink import Sink, flattened
+from airflow_provider_llm._core.output.sink import Delivery, Sink, flattened
 from airflow_provider_llm._core.parsing.types import AnswerType, Invalid
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.clock import Clock
@@ -111,30 +111,23 @@ class Destination(Sink):
             pq.write_table(table, file)
         return file
 
-    def publish(
-        self,
-        parts: Sequence[Path],
-        scratch: Path,
-        receipt: Mapping[str, Any],
-        clock: Clock,
-        require_current: Callable[[], None],
-    ) -> None:
+    def publish(self, delivery: Delivery) -> None:
         """Replace the folder's table with `parts`, and any answer files in `scratch`, once the lock is ours.
 
-        `require_current` raises if the table is out of date. A writer of a newer one has to wait for this turn
-        to end, so asking during the turn is enough.
+        A writer of a newer table has to wait for the lock, so it is enough to call `require_current` under it.
         """
-        checksums = {part.name: checksum(part) for part in parts}
+        checksums = {part.name: checksum(part) for part in delivery.parts}
         uploads = {
-            file.relative_to(scratch).as_posix(): file for file in [*sorted(scratch.glob(f"{FILES_FOLDER}/*")), *parts]
+            file.relative_to(delivery.scratch).as_posix(): file
+            for file in [*sorted(delivery.scratch.glob(f"{FILES_FOLDER}/*")), *delivery.parts]
         }
         lease = lease_for(max((file.stat().st_size for file in uploads.values()), default=0))
 
         def amend(last: LockRecord) -> LockRecord:
             return replace(last, lease=lease, parts=tuple(sorted({*last.parts, *checksums})))
 
-        with self._lock.holding(clock, amend) as held:
-            found, earlier = held.found, self._earlier_files(held, require_current)
+        with self._lock.holding(delivery.clock, amend) as held:
+            found, earlier = held.found, self._earlier_files(held, delivery.require_current)
             mark = MANIFEST if MANIFEST in found else WRITING
             held.keep()
             (self.folder / mark).write(_manifest(sorted({*filter(_is_part_name, earlier), *checksums})))
@@ -145,9 +138,9 @@ class Destination(Sink):
             for name in sorted(earlier.difference(uploads)):
                 held.keep()
                 (self.folder / name).delete()
-            require_current()
+            delivery.require_current()
             held.confirm()
-            (self.folder / MANIFEST).write(_manifest(list(checksums), checksums, dict(receipt)))
+            (self.folder / MANIFEST).write(_manifest(list(checksums), checksums, dict(delivery.receipt)))
             held.keep()
             if WRITING in (mark, *found):
                 (self.folder / WRITING).delete()

@@ -21,7 +21,7 @@ from airflow_provider_llm._core.storage import names
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import TaskRun, folder_name
 from airflow_provider_llm._core.storage.sequence import NumberedFiles
-from airflow_provider_llm._core.storage.versions import newer_format
+from airflow_provider_llm._core.storage.versions import refuse_newer
 
 # Several times the runs of a DAG that Airflow allows at once by default.
 _RUNS_REMEMBERED = 64
@@ -67,10 +67,6 @@ def admitting(owners: tuple[Owner, ...], comer: Owner) -> tuple[Owner, ...]:
     same = (owner for owner in owners if (owner.run, owner.map_index) == (comer.run, comer.map_index))
     latest = max([comer, *same], key=lambda owner: owner.try_number)
     return (*(owner for owner in owners if owner.run != comer.run), latest)[-_RUNS_REMEMBERED:]
-
-
-class _LockVersion(msgspec.Struct):
-    format_version: int
 
 
 class LockRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -148,8 +144,7 @@ class FolderLock:
 
     def _decode(self, number: int, data: bytes) -> LockRecord:
         try:
-            if (version := msgspec.json.decode(data, type=_LockVersion).format_version) > 1:
-                raise newer_format(self.records.file(number), version)
+            refuse_newer(data, self.records.file(number), known=1)
             return msgspec.json.decode(data, type=LockRecord)
         except (msgspec.DecodeError, UnicodeDecodeError):
             log.warning(f"{self.records.file(number)} is damaged. It counts as the lock of a writer that was killed.")

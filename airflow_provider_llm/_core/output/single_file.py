@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import posixpath
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
@@ -16,7 +15,7 @@ from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.output.folder import FILES_FOLDER, require_outside_records, require_writable, usable
 from airflow_provider_llm._core.output.folder_lock import FolderLock, HasLeft, Owner
 from airflow_provider_llm._core.output.sheets import admit_sheet, cut_answers, write_sheet
-from airflow_provider_llm._core.output.sink import Sink, read_flattened, write_flattened
+from airflow_provider_llm._core.output.sink import Delivery, Sink, read_flattened, write_flattened
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.sources import source_files, would_read
@@ -56,23 +55,16 @@ class SingleFile(Sink):
     def build(self, number: int, table: pa.Table, column: str, scratch: Path) -> Path:
         return write_flattened(scratch / f"sheet-{number}", table, column)
 
-    def publish(
-        self,
-        parts: Sequence[Path],
-        scratch: Path,
-        receipt: Mapping[str, Any],
-        clock: Clock,
-        require_current: Callable[[], None],
-    ) -> None:
-        whole, draft = scratch / "sheet", self._draft()
-        write_sheet(whole, _chunks(parts), self.format)
-        require_current()
-        for answer in sorted(scratch.glob(f"{FILES_FOLDER}/*")):
+    def publish(self, delivery: Delivery) -> None:
+        whole, draft = delivery.scratch / "sheet", self._draft()
+        write_sheet(whole, _chunks(delivery.parts), self.format)
+        delivery.require_current()
+        for answer in sorted(delivery.scratch.glob(f"{FILES_FOLDER}/*")):
             self._beside(f"{FILES_FOLDER}/{answer.name}").upload(answer)
         try:
             # The upload can be slow, so it is over before the last look at whether this table is still wanted.
             draft.upload(whole)
-            require_current()
+            delivery.require_current()
             if draft.is_local:
                 os.replace(draft.path, self.file.path)
             else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -17,6 +17,14 @@ from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.tables import ArrowFile
 
 EachTable = Callable[[pa.Table], None]
+
+
+class Delivery(NamedTuple):
+    parts: Sequence[Path]  # the built chunks
+    scratch: Path
+    receipt: Mapping[str, Any]
+    clock: Clock
+    require_current: Callable[[], None]  # raises if the chunks are out of date
 
 
 class Sink(ABC):
@@ -54,15 +62,8 @@ class Sink(ABC):
         """Prepare one chunk of the table in scratch space."""
 
     @abstractmethod
-    def publish(
-        self,
-        parts: Sequence[Path],
-        scratch: Path,
-        receipt: Mapping[str, Any],
-        clock: Clock,
-        require_current: Callable[[], None],
-    ) -> Mapping[str, Any] | None:
-        """Put the built chunks in place, and update `figures`. `require_current` raises if they are out of date."""
+    def publish(self, delivery: Delivery) -> Mapping[str, Any] | None:
+        """Put the built chunks in place, and update `figures`."""
 
 
 def deliver(
@@ -88,7 +89,7 @@ def deliver(
     if destination:
         receipt |= destination.figures(receipt)
     if destination and not is_withheld(destination, receipt, max_failed_fraction):
-        receipt |= destination.publish(parts, scratch, receipt, clock, require_current) or {}
+        receipt |= destination.publish(Delivery(parts, scratch, receipt, clock, require_current)) or {}
     return receipt
 
 

@@ -1,4 +1,4 @@
-"""Takes a part through a batch service: stage, intent, create, find, collect, clean up."""
+"""Takes a part through a batch service: stage it, record the intent, create or find its job, collect and clean up."""
 
 from __future__ import annotations
 

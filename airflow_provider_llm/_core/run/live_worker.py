@@ -1,4 +1,4 @@
-"""Takes a part through an on-demand endpoint: intent, work, close."""
+"""Takes a part through an on-demand endpoint, under a lease that heartbeats renew."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ from airflow_provider_llm._core.ledger.state import PartState, PartStatus
 from airflow_provider_llm._core.parsing.reasons import Reasons
 from airflow_provider_llm._core.planning.plan import place_of
 from airflow_provider_llm._core.run.budget import bound_of
-from airflow_provider_llm._core.run.leases import Heartbeat, heartbeat_file, last_heartbeat
 from airflow_provider_llm._core.run.live_client import AllRejected, Answered, LiveEngine
 from airflow_provider_llm._core.run.workspace import Workspace, checkpoints_of
 from airflow_provider_llm._core.storage.locations import Location, delete_all
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 from airflow_provider_llm._core.storage.tables import MissingFile, TableWriter
+from airflow_provider_llm._core.storage.versions import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,28 @@ _FAILED_SAVES = 4
 _SAVE_WHEN_STOPPING_SECONDS = 0.2
 _LONGEST_GOODBYE_SECONDS = 60.0
 _FIRST_CALLS = 20
+
+
+class Heartbeat(msgspec.Struct):
+    at: float  # zero once the worker has left
+    done: int
+    # The intent to pay: the worker starts no more of the part's requests than this, counting those that are saved.
+    allowed: int = 0
+    format_version: int = FORMAT_VERSION
+
+
+def heartbeat_file(run_folder: Location, part: PartState, writer: str, intent: int) -> Location:
+    return run_folder / "parts" / f"{part.part.id}.{writer}.{intent}.alive"
+
+
+def last_heartbeat(run_folder: Location, part: PartState) -> Heartbeat | None:
+    """None if the worker left in good order."""
+    if not part.intent or (data := heartbeat_file(run_folder, part, part.intent.writer, part.intents).read()) is None:
+        return None
+    try:
+        return msgspec.json.decode(data, type=Heartbeat)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return Heartbeat(part.intent.at, 0, allowed=part.part.requests)
 
 
 class LiveParts:

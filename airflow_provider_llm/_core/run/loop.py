@@ -88,10 +88,8 @@ class Run:
             last = state.current if state.passes else None
             started_at = space.clock.started_at
             if decisions.is_overtaken(last, by, started_at) or space.ledger.purged_a_later_try(by, started_at):
-                if last and (last.planned.plan.fingerprint, last.planned.settings) == (
-                    files.plan.fingerprint,
-                    settings,
-                ):
+                same_rows = last and last.planned.plan.fingerprint == files.plan.fingerprint
+                if last and same_rows and last.planned.settings == settings:
                     self.pass_id = last.id  # the same work, so it may help without taking the run back
                     return
                 raise Interrupted("A newer try has taken over this run while this one was reading its input.")

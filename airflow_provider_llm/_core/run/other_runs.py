@@ -22,7 +22,7 @@ from airflow_provider_llm._core.ledger.state import Pass
 from airflow_provider_llm._core.migrations.work_dir import mark
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.batch_jobs import UnreadableResults
-from airflow_provider_llm._core.run.leases import last_heartbeat
+from airflow_provider_llm._core.run.live_worker import last_heartbeat
 from airflow_provider_llm._core.run.parts import PartSteps
 from airflow_provider_llm._core.run.reservations import awaited_reservations, clear_orphaned_files, commit, saved_by
 from airflow_provider_llm._core.run.waiting import Wait

@@ -20,8 +20,7 @@ class _Versioned(msgspec.Struct):
 def parse_record(model: type[Model], data: bytes, file: Location) -> Model | None:
     """None if it is damaged. A field, kind or word that we do not know is a newer release's."""
     try:
-        if (version := msgspec.json.decode(data, type=_Versioned).format_version) > FORMAT_VERSION:
-            raise newer_format(file, version)
+        refuse_newer(data, file)
         return model.model_validate_json(data)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
@@ -29,6 +28,11 @@ def parse_record(model: type[Model], data: bytes, file: Location) -> Model | Non
         if all(problem["type"] in _UNKNOWN_TO_US for problem in error.errors()):
             raise RecordError(f"{file} was written by a newer airflow-provider-llm. Upgrade this worker.") from None
         return None
+
+
+def refuse_newer(data: bytes, file: Location, known: int = FORMAT_VERSION) -> None:
+    if (version := msgspec.json.decode(data, type=_Versioned).format_version) > known:
+        raise newer_format(file, version)
 
 
 def newer_format(file: Location, version: object) -> RecordError:

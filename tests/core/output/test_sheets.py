@@ -16,6 +16,7 @@ from airflow_provider_llm._cli.main import main
 from airflow_provider_llm._core.contract.errors import Interrupted
 from airflow_provider_llm._core.output.sheets import write_sheet
 from airflow_provider_llm._core.output.single_file import SingleFile
+from airflow_provider_llm._core.output.sink import Delivery
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm.testing import OpenAIStandIn
@@ -215,7 +216,7 @@ def test_a_try_that_is_superseded_during_its_upload_leaves_the_file_alone(tmp_pa
 
     def publish(answer, require_current):
         parts = [sink.build(n, pa.table({"answer": [answer]}), "answer", tmp_path) for n in range(2)]
-        sink.publish(parts, tmp_path, {}, Clock(), require_current)
+        sink.publish(Delivery(parts, tmp_path, {}, Clock(), require_current))
 
     def superseded_once_uploaded():
         if len(folder.files()) > 1:

@@ -17,7 +17,7 @@ from airflow_provider_llm._core.contract.results import PREDICTED
 from airflow_provider_llm._core.contract.sql import Database, SQLTable
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.output.folder_lock import HasLeft, Owner
-from airflow_provider_llm._core.output.sink import Sink, flattened, read_flattened, write_flattened
+from airflow_provider_llm._core.output.sink import Delivery, Sink, flattened, read_flattened, write_flattened
 from airflow_provider_llm._core.output.sql import state as states
 from airflow_provider_llm._core.output.sql.changes import Action, writer_name
 from airflow_provider_llm._core.output.sql.columns import Column, Kind, kind_of
@@ -159,20 +159,13 @@ class TableSink(Sink):
         counts = dict.fromkeys(("added", "rewritten", "deleted", "left"), 0) | {"unchanged": self._reading.unchanged}
         return counts | {"remembered_failures": self._remembered, "earlier_rows": self._reading.earlier_rows}
 
-    def publish(
-        self,
-        parts: Sequence[Path],
-        scratch: Path,
-        receipt: Mapping[str, Any],
-        clock: Clock,
-        require_current: Callable[[], None],
-    ) -> Mapping[str, Any]:
-        figures, reading = self.figures(receipt), self._reading
-        schema = self._schema(read_flattened(parts[0]).schema, receipt["rows"])
+    def publish(self, delivery: Delivery) -> Mapping[str, Any]:
+        figures, reading = self.figures(delivery.receipt), self._reading
+        schema = self._schema(read_flattened(delivery.parts[0]).schema, delivery.receipt["rows"])
 
         def extend(session: Session) -> Statements:
             assert schema is not None
-            clock.check()
+            delivery.clock.check()
             if not self._files:
                 _require_no_answers_of_the_users(session, statements(self.connector, session, schema, self._answer))
             sql = self._extend(session, schema)
@@ -180,22 +173,22 @@ class TableSink(Sink):
             return sql
 
         def write(session: Session) -> Merge:
-            clock.check()
-            merge = Merge(session, sql, reading, scratch)
+            delivery.clock.check()
+            merge = Merge(session, sql, reading, delivery.scratch)
             for number in range(reading.other_chunks if self._files else 0):
                 merge.add_others(self._files.read("others", number))  # type: ignore[union-attr]
-            for part in parts if receipt["rows"] else ():
+            for part in delivery.parts if delivery.receipt["rows"] else ():
                 marks = StoredTable(Location.local(part.with_suffix(".parquet")), "").read()
                 if was_absent:  # it was dropped since the source was read, which is no word on any one row
                     marks = marks.set_column(
                         MARKS.names.index("had"), "had", pc.and_(marks["had"], reading.reads != "no")
                     )
                 merge.add_rows(self._completed(read_flattened(part)), marks)
-            merge.write(require_current)
+            merge.write(delivery.require_current)
             return merge
 
         if schema is not None:
-            require_current()
+            delivery.require_current()
             was_absent = not self.columns()
             sql = self.connector.run(extend, writes=True)
             merge = self.connector.run(write, writes=True)

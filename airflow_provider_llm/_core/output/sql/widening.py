@@ -126,10 +126,8 @@ def _holds(column: Column, part: pa.ChunkedArray, dialect: Dialect) -> bool:
     kept, kind = fitted(given, column, dialect), kind_of(given.type)
     if kept.null_count > given.null_count:
         return False
-    may_change = (kind is Kind.TEXT and column.kind not in (Kind.TEXT, Kind.JSON)) or (kind, column.kind) == (
-        Kind.FLOAT,
-        Kind.DECIMAL,
-    )
+    is_parsed = kind is Kind.TEXT and column.kind not in (Kind.TEXT, Kind.JSON)
+    may_change = is_parsed or (kind is Kind.FLOAT and column.kind is Kind.DECIMAL)
     return not may_change or pc.all(pc.equal(kept.cast(given.type), given), min_count=0).as_py()
 
 

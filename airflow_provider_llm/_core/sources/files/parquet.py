@@ -1,7 +1,7 @@
 """Parquet files, a few pages at a time however large their row groups are.
 
-Arrow holds only one of the two, and by default wraps a far date round without a word. So a column is read in
-nanoseconds where its dates allow, else in microseconds, and as text if it needs both.
+An INT96 timestamp can have both nanoseconds and a far date. Arrow holds only one of the two, and by default wraps a far
+date round. So a column is read in nanoseconds where its dates allow, else in microseconds, or as text if it needs both.
 """
 
 from __future__ import annotations
