@@ -167,9 +167,12 @@ def test_an_evaluation_shows_its_report_and_the_dag_its_drift(site, tickets, pag
 
 def test_every_route_needs_a_login_and_data_needs_the_dag(site):
     from airflow_provider_llm._ui.app import app
+    from airflow_provider_llm._ui.overview import router
 
-    assert len(app.routes) == 6
-    for route in app.routes:
+    # Newer versions of FastAPI list an included router in place of its routes.
+    routes = {route.path: route for route in (*app.routes, *router.routes) if hasattr(route, "path")}
+    assert len(app.routes) == len(routes) == 6
+    for route in routes.values():
         path, other_dag = (
             route.path.format(name="tab.js", dag_id=dag_id) + "?run_id=none&task_id=triage"
             for dag_id in ("support_tickets", "tab_mapped")

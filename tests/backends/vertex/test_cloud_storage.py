@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow.parquet as pq
 import pytest
+from airflow.providers.common.compat.sdk import AirflowFailException
 
 from airflow_provider_llm import run_table
 from airflow_provider_llm._airflow.access import AirflowAccess
@@ -38,6 +39,18 @@ def root(request, bench):
     server.stop()
 
 
+@pytest.mark.parametrize("root", [pytest.param("emulator", marks=SWEEP)], indirect=True)
+def test_a_store_that_lets_a_second_create_through_serves_only_as_a_source(bench, root):
+    (AirflowAccess(bench.conn_id).location(root) / "in/a.jsonl").write("\n".join(map(json.dumps, ROWS)).encode())
+    for place in ("work_dir", "destination"):
+        with pytest.raises(AirflowFailException, match="cannot create a file only if it is absent"):
+            bench.run(f"{root}/in/*.jsonl", mode="batch", **{place: f"{root}/{place}"})
+    assert not bench.service.bill.total
+    assert bench.run(f"{root}/in/*.jsonl", mode="batch")["sent"] == 12
+    bench.assert_each_row_has_its_answer(ROWS)
+
+
+@pytest.mark.parametrize("root", ["stand-in"], indirect=True)
 def test_a_table_goes_from_a_bucket_to_a_bucket_and_is_bought_once(bench, root):
     bucket = AirflowAccess(bench.conn_id).location(root)
     (bucket / "in/a.jsonl").write("\n".join(map(json.dumps, ROWS)).encode())

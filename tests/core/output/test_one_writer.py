@@ -16,7 +16,7 @@ from airflow_provider_llm._core.output.folder import Destination
 from airflow_provider_llm._core.sources import SourceOptions, open_source
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import TaskRun
-from airflow_provider_llm.operators.task_group import _Plan
+from airflow_provider_llm.operators.task_group import _PlanOperator
 from tests.harness import TaskInstance, run_task, tickets
 
 LEASE = "airflow_provider_llm._core.output.folder_lock.LEASE_SECONDS"
@@ -226,7 +226,7 @@ def test_mapped_results_tasks_cannot_share_a_folder(disk):
 def test_mapped_groups_cannot_share_a_folder(disk):
     def plan(index):
         arguments = disk.bench.arguments(tickets(1, start=index), destination=disk.place, mode="live")
-        return run_task(lambda: _Plan(**arguments), TaskInstance("triage.plan", map_index=index))
+        return run_task(lambda: _PlanOperator(**arguments), TaskInstance("triage.plan", map_index=index))
 
     plan(0)
     with pytest.raises(AirflowFailException, match="instance 0"):

@@ -29,8 +29,8 @@ run_task(lambda: task)
 """
 DIE_WHILE_SAVING = """
 import os, pathlib, shutil
-from airflow_provider_llm._core.run import live_parts
-live_parts.SAVE_SECONDS, copy = 0.1, shutil.copyfile
+from airflow_provider_llm._core.run import live_worker
+live_worker.SAVE_SECONDS, copy = 0.1, shutil.copyfile
 def tear(source, draft):
     copy(source, draft)
     if os.path.exists({signal_file!r}):
