@@ -47,8 +47,8 @@ def in_use(state: State, now: float) -> bool:
 
 
 def purge(work_dir: Location, older_than: float, now: Callable[[], float], *, dry_run: bool = False) -> PurgeReport:
+    clock = store_clock(work_dir, now, dry_run)  # first, so that a slow migration makes nothing old enough to go
     migrate(work_dir)
-    clock = store_clock(work_dir, now, dry_run)
     return _Purge(work_dir, clock.started_at - older_than, clock.now, dry_run).run()
 
 
