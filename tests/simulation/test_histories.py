@@ -78,6 +78,12 @@ def test_a_purge_whose_clock_is_ahead_keeps_what_is_young():
     assert bought(world) == TEXTS
 
 
+def test_a_purge_that_is_slow_to_open_the_work_dir_keeps_what_was_bought_since_it_began():
+    slow = ("purge", "read work/format.json", "stalls before", 90)
+    world, _ = play([run(0, 5)], slow, deeds=[(1, purge), (150, clear)])
+    assert bought(world) == TEXTS
+
+
 @pytest.mark.parametrize("cleared_at", [50, 120], ids=["beside a new ledger", "in an empty folder"])
 def test_a_worker_that_slept_through_a_purge_adds_nothing_to_the_ledger(cleared_at):
     """Seed 50135 of release b5572c2."""
