@@ -28,15 +28,15 @@ signal.signal(signal.SIGTERM, lambda *_: task.on_kill())  # as Airflow's task ru
 run_task(lambda: task)
 """
 DIE_WHILE_SAVING = """
-import os, pathlib, shutil
+import os, pathlib
 from airflow_provider_llm._core.run import live_worker
-live_worker.SAVE_SECONDS, copy = 0.1, shutil.copyfile
-def tear(source, draft):
-    copy(source, draft)
-    if os.path.exists({signal_file!r}):
-        os.truncate(draft, os.path.getsize(draft) // 2)
+live_worker.SAVE_SECONDS, write = 0.1, pathlib.Path.write_bytes
+def tear(draft, data):
+    write(draft, data)
+    if ".checkpoint." in draft.name and os.path.exists({signal_file!r}):
+        os.truncate(draft, len(data) // 2)
         signal.raise_signal(signal.SIGKILL)
-shutil.copyfile = tear
+pathlib.Path.write_bytes = tear
 """
 
 
@@ -109,12 +109,12 @@ def test_a_worker_dies_part_way_through_a_save(bench):
             saved.update(text.removeprefix("echo: ") for text in pq.read_table(checkpoint)["text"].to_pylist())
 
     prelude = DIE_WHILE_SAVING.format(signal_file=str(signal_file))
-    code, _ = stop_then_retry(bench, tickets(1_000), 700, die_at_the_next_save, prelude)
+    code, _ = stop_then_retry(bench, tickets(2_000), 700, die_at_the_next_save, prelude)
     [torn] = [data for name, data in bench.left_behind.items() if ".checkpoint.parquet." in name]
     with pytest.raises(pa.ArrowInvalid):
         pq.read_metadata(pa.BufferReader(torn))
     assert code == -signal.SIGKILL
-    assert bench.column("id") == list(range(1_000))
+    assert bench.column("id") == list(range(2_000))
     assert len(saved) > 350
     assert sent_again(bench)
     assert not sent_again(bench) & saved
