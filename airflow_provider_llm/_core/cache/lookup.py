@@ -25,7 +25,7 @@ from airflow_provider_llm._core.storage.tables import KEY, StoredTable, TableWri
 
 KEYS = pa.schema([("key", KEY)])
 _ROWS_SORTED_TOGETHER = 200_000
-_MOST_TAGS = 100_000  # with more, nearly every block would be read anyway
+MOST_TAGS = 100_000  # with more, nearly every block would be read anyway
 
 NARROW = ("key", "status", "error_code", "final", "answered_at", "max_tokens", "wire", "buyer", "agreement")
 # A stored outcome that may serve a request. Of several, the one of highest rank is tried first.
@@ -86,7 +86,7 @@ class PendingWriter:
 
 def tags_of(files: PlanFiles) -> pa.Array | None:
     """What a cache needs to pass over the blocks that a small plan has no use for."""
-    if files.plan.rows > _MOST_TAGS:
+    if files.plan.rows > MOST_TAGS:
         return None
     return pa.concat_arrays([key_tags(table["key"]) for table in files.keyed(["key"])])
 

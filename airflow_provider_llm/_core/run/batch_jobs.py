@@ -45,6 +45,7 @@ from airflow_provider_llm._core.parsing.reasons import blank, blanking, without_
 from airflow_provider_llm._core.run.batch_results import MISSING, Tally, read_job, report
 from airflow_provider_llm._core.run.budget import bound_of
 from airflow_provider_llm._core.run.clock import backoff, patiently
+from airflow_provider_llm._core.run.decisions import LONGEST_WAIT
 from airflow_provider_llm._core.run.partition import PartCutter
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.scratch import scratch_folder
@@ -55,7 +56,6 @@ _MAX_FAULTS = 8
 _READS_OF_ABSENT_RESULTS = 3
 _STAGED_SECONDS = 24 * 3_600  # then a file is uploaded again, since services let them expire
 _SLOWEST_INTENT_SECONDS = 5.0
-_LONGEST_WAIT = 15  # poll intervals
 
 
 class UnreadableResults(FinalError):
@@ -341,7 +341,7 @@ class BatchParts:
 
     def _after(self, part: PartState, failures: int) -> float:
         interval = part.owner.policy.poll_interval
-        return self._space.clock.now() + backoff(interval, failures, longest=_LONGEST_WAIT * interval)
+        return self._space.clock.now() + backoff(interval, failures, longest=LONGEST_WAIT * interval)
 
 
 def _verdict(part: PartState, job: Job, tally: Tally, cause: LLMError | None) -> tuple[StopCause | None, str]:

@@ -16,7 +16,7 @@ NOT_FOR_A_RETRY: tuple[StopCause, ...] = ("cancelled_outside", "refused", "canar
 # A holder that is due to act, and silent for this long, loses its unsent requests to a run that waits for them.
 PATIENCE_SECONDS = 12.0
 _SLOW_UPLOAD_BYTES_A_SECOND = 1e6
-_LONGEST_WAIT = 15  # poll intervals
+LONGEST_WAIT = 15  # poll intervals
 
 
 class Start(Enum):
@@ -173,9 +173,9 @@ def wait_for_holder(holder: Pass, expired: float, now: float) -> Wait:
 def wait_for_others(state: State, waits: list[Wait], now: float) -> Wait:
     """A trigger sees only jobs end, so the task also looks for itself: soon at first, and then less often."""
     interval, waited = state.current.policy.poll_interval, now - state.updated_at
-    look_again = now + min(max(waited / 4, min(interval, 1.0)), _LONGEST_WAIT * interval)
+    look_again = now + min(max(waited / 4, min(interval, 1.0)), LONGEST_WAIT * interval)
     if all(wait.watched for wait in waits):
-        look_again = now + max(_LONGEST_WAIT * interval, waited / 4)
+        look_again = now + max(LONGEST_WAIT * interval, waited / 4)
     until = max(min(look_again, *(wait.until for wait in waits)), now + min(interval, 1.0))
     watched = tuple(jobs for wait in waits for jobs in wait.watched)
     return Wait(watched=watched, until=min(until, state.current.deadline), poll_interval=interval)

@@ -17,6 +17,7 @@ from airflow_provider_llm._core.cache.earlier import ORIGINS, Window, keys_elsew
 from airflow_provider_llm._core.cache.files import SEGMENT, Segment
 from airflow_provider_llm._core.cache.lookup import (
     KEYS,
+    MOST_TAGS,
     Lookup,
     Pending,
     PendingWriter,
@@ -39,7 +40,6 @@ from airflow_provider_llm._core.storage.tables import MissingFile, StoredTable, 
 log = logging.getLogger(__name__)
 
 _DIGEST = re.compile(r"[0-9a-f]{32}")
-_MOST_KEYS_HELD = 100_000  # with more, an index would spare hardly any block
 
 
 def window_of(state: State) -> Window | None:
@@ -93,7 +93,7 @@ def _look_up(
     while caches:
         asked = keys_elsewhere(files, wanted.blocks(["row", "key"]), [cache.folder.name for cache in caches])
         tags = None
-        if wanted.count * len(caches) <= _MOST_KEYS_HELD:
+        if wanted.count * len(caches) <= MOST_TAGS:
             held = list(asked)
             asked, tags = iter(held), pa.concat_arrays([key_tags(table["key"]) for table in held])
         segments = [segment for cache in caches for segment in segments_of(cache, cache.catalog.read(), tags)]
