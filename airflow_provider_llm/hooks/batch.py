@@ -65,7 +65,7 @@ class LLMBatchHook(BaseHook):
         """
         from airflow_provider_llm._airflow.access import AirflowAccess
         from airflow_provider_llm._core.contract.errors import InputError
-        from airflow_provider_llm._core.contract.spec import labels_of
+        from airflow_provider_llm._core.contract.output_types import labels_of
         from airflow_provider_llm._core.direct import single
         from airflow_provider_llm._core.parsing.types import answer_type_for
         from airflow_provider_llm._core.planning.prompts import text_with_labels

@@ -112,8 +112,8 @@ class SegmentWriter:
         status, error = result.status, result.error
         data = stored_data(result)
         judge = self._answer_type
-        if status == "ok" and judge and (error := judge.problem(result.text if judge.payload == "text" else data)):
-            status = "invalid"
+        if status == "ok" and judge and (problem := judge.problem(result.text if judge.payload == "text" else data)):
+            status, error = "invalid", str(problem)
         if status == "error":
             retry = result.retryable and result.error_code not in (SERVER_CONTEXT, UNKNOWN_FINISH)
             final = not retry and is_remembered(result.error_code, error)

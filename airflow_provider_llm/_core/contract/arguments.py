@@ -11,7 +11,7 @@ from airflow_provider_llm._core.contract.sql import SQLTable
 
 Path = str | os.PathLike[str]
 Prompt = str | Callable[[Any], Any]
-Mode = Literal["auto", "batch", "live"]
+Mode = Literal["auto", "batch", "live", "flex"]
 OutputFormat = Literal["parquet", "jsonl", "csv", "csv_exact", "xlsx"]
 
 
@@ -28,7 +28,11 @@ class JobArguments(Declared):
         'What to ask about each row: a Jinja template such as "Summarise: {{ row.text }}", or a function of the row.',
     ] = None
     system: Annotated[Prompt | None, "The system text, as a template or a function of the row."] = None
-    output_type: Annotated[Any, "The type of an answer: str, a Literal of labels, or a Pydantic model."] = str
+    output_type: Annotated[
+        Any,
+        "The type of an answer: str, a Literal of labels, a Pydantic model, or any other type that Pydantic can "
+        'validate. Validators find the row in info.context["row"].',
+    ] = str
     model: Annotated[
         Templated[str],
         'The service and its model, as "service:model". "local:" is a tiny model that runs in this process.',
@@ -79,8 +83,8 @@ class JobArguments(Declared):
     ] = None
     mode: Annotated[
         Setting[Mode],
-        'How requests are sent: "batch" in batch jobs, "live" as on-demand calls, or "auto" in batch jobs if the '
-        "service has them and there are enough rows for one.",
+        'How requests are sent: "batch" in batch jobs, "live" as on-demand calls, "flex" as on-demand calls at the '
+        'discounted tier, or "auto" in batch jobs if the service has them and there are enough rows for one.',
     ] = "auto"
     max_failed_fraction: Annotated[
         Setting[float],

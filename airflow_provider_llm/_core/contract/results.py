@@ -70,6 +70,7 @@ class Result(msgspec.Struct, kw_only=True, gc=False):
     cache_read_tokens: int | None = None  # part of input_tokens
     cache_write_tokens: int | None = None  # part of input_tokens
     cache_write_1h_tokens: int | None = None  # the part of cache_write_tokens that is kept for an hour
+    flex: bool = False  # the reply names the discounted tier
     error: str | None = None
     error_code: str | None = None
     http_status: int | None = None

@@ -105,6 +105,7 @@ class Generation(Strict):
     request_params: dict[str, JsonValue] = {}
     output_schema: dict[str, Any] | None = None
     prepared: bool = False  # the requests come from a file in the service's own format
+    flex: bool = False  # on-demand calls ask for the discounted tier. No part of a key
 
     @property
     def takes_earlier_answers(self) -> bool:
@@ -164,6 +165,10 @@ class Policy(Strict):
     canary_rows: Annotated[int, Field(ge=0, le=10_000)] = _DEFAULT.canary_rows
     min_agreement: Annotated[float, Field(ge=0.5, le=1)] | None = None
     embedding_column: Annotated[str, Field(min_length=1)] | None = None
+
+    @property
+    def makes_jobs(self) -> bool:
+        return self.mode in ("auto", "batch")
 
     @property
     def predicts(self) -> bool:

@@ -7,13 +7,14 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Self
 
 import jinja2
-from pydantic import BaseModel, Field, PlainValidator
+from pydantic import Field, PlainValidator
 
 from airflow_provider_llm._core.contract.arguments import JobArguments, OutputFormat, Prompt, WholeJobArguments
 from airflow_provider_llm._core.contract.errors import InputError
+from airflow_provider_llm._core.contract.output_types import labels_of, require_closed
 from airflow_provider_llm._core.contract.settings import (
     Generation,
     Model,
@@ -90,27 +91,6 @@ def _mistake(name: str, placeholder: str, column: str) -> InputError:
     )
 
 
-def field_values(schema: Mapping[str, Any] | None) -> dict[str, tuple[Any, ...] | None]:
-    """For each field of a JSON schema, the values of its enum or boolean. None for a field of any other type."""
-    if schema is None:
-        return {}
-    definitions = schema.get("$defs", {})
-
-    def resolved(node: Mapping[str, Any]) -> Mapping[str, Any]:
-        return definitions.get(node["$ref"].rpartition("/")[2], {}) if "$ref" in node else node
-
-    def values(node: Mapping[str, Any]) -> tuple[Any, ...] | None:
-        node = resolved(node)
-        if "enum" in node or "const" in node:
-            return tuple(node.get("enum") or [node["const"]])
-        if choices := node.get("anyOf") or node.get("oneOf"):
-            each = [values(choice) for choice in choices]
-            return None if None in each else tuple(value for some in each for value in some or ())
-        return {"boolean": (False, True), "null": (None,)}.get(str(node.get("type")))
-
-    return {name: values(field) for name, field in resolved(schema).get("properties", {}).items()}
-
-
 def _flag_or_column(value: object) -> bool | str:
     if isinstance(value, str) and value.strip():
         return {"True": True, "true": True, "False": False, "false": False}.get(value, value)
@@ -147,11 +127,11 @@ class TableSpec:
     def of(cls, arguments: Mapping[str, Any]) -> Self:
         """`arguments` are final values, with their defaults filled in."""
         check_arguments(arguments)
-        prepared = {"prepared": "input_file" in arguments}
+        implied = {"prepared": "input_file" in arguments, "flex": arguments.get("mode") == "flex"}
         return cls(
             settings=Settings(
                 target=Target.parse(arguments["model"], arguments.get("conn_id"), arguments.get("options")),
-                generation=fields_of(Generation, {**arguments, **prepared}),
+                generation=fields_of(Generation, {**arguments, **implied}),
                 policy=fields_of(Policy, arguments),
             ),
             table=fields_of(TableOptions, arguments),
@@ -238,31 +218,11 @@ def is_receipt(value: object) -> bool:
     return isinstance(value, Mapping) and bool(value.get("destination")) and "format_version" in value
 
 
-def labels_of(output_type: object) -> tuple[Any, ...]:
-    """The labels of a Literal, and none for the other types that an answer can have."""
-    if output_type is str or (isinstance(output_type, type) and issubclass(output_type, BaseModel)):
-        return ()
-    if get_origin(output_type) is not Literal:
-        raise InputError("output_type must be str, a Literal of labels or a Pydantic model class.")
-    labels = get_args(output_type)
-    if len(labels) < 2 or set(map(type, labels)) not in ({str}, {int}, {bool}):
-        raise InputError("A Literal as output_type needs at least two labels: all texts, all integers or all booleans.")
-    return labels
-
-
 def _check_predicting(arguments: Mapping[str, Any]) -> None:
     if arguments.get("file_columns") or "input_file" in arguments:
         what = "an input_file" if "input_file" in arguments else "attachments (file_columns)"
         raise InputError(f"min_agreement cannot be used with {what}: the classifier reads only the text of prompts.")
-    if labels_of(output_type := arguments.get("output_type", str)):
-        return
-    fields = {} if output_type is str else field_values(output_type.model_json_schema())
-    if not fields or None in fields.values():
-        free = ", ".join(repr(name) for name, values in fields.items() if values is None)
-        raise InputError(
-            "min_agreement needs an output_type whose fields are all closed (enums, Literals and booleans), since a "
-            f"classifier cannot write free text or numbers. Not closed: {free or 'the answer'}."
-        )
+    require_closed(arguments.get("output_type", str))
 
 
 def _check_reuse_any(generation: Generation) -> None:

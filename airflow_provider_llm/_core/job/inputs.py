@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from airflow_provider_llm._core.contract.backend import Access
 from airflow_provider_llm._core.contract.errors import InputError, needs_extra
+from airflow_provider_llm._core.contract.output_types import labels_of
 from airflow_provider_llm._core.contract.settings import Settings, SourceOptions
-from airflow_provider_llm._core.contract.spec import OutputFormat, TableSpec, is_place, is_receipt, labels_of
+from airflow_provider_llm._core.contract.spec import OutputFormat, TableSpec, is_place, is_receipt
 from airflow_provider_llm._core.contract.sql import Database, Query, SQLTable, table_spelled
 from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.output.folder import Destination

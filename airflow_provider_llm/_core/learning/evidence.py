@@ -16,8 +16,8 @@ from airflow_provider_llm._core.cache.examples import EXAMPLES, change_examples,
 from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.contract.errors import RecordError
+from airflow_provider_llm._core.contract.output_types import field_values
 from airflow_provider_llm._core.contract.settings import Strict
-from airflow_provider_llm._core.contract.spec import field_values
 from airflow_provider_llm._core.learning.classifier import MOST_EXAMPLES, Examples
 from airflow_provider_llm._core.learning.features import Features
 from airflow_provider_llm._core.learning.study import Study, StudyStep

@@ -16,8 +16,8 @@ from pydantic_core import to_json, to_jsonable_python
 
 from airflow_provider_llm._core.contract.backend import Backend
 from airflow_provider_llm._core.contract.errors import InputError
+from airflow_provider_llm._core.contract.output_types import field_values, labels_of
 from airflow_provider_llm._core.contract.requests import digest, find_setting
-from airflow_provider_llm._core.contract.spec import field_values, labels_of
 from airflow_provider_llm._core.parsing.labels import Labels
 from airflow_provider_llm._core.parsing.text import (
     ONLY_REASONING,
@@ -52,6 +52,10 @@ _TIMES = {
 class Invalid(Exception):
     """The model finished, but its answer cannot be used. The message holds none of the answer."""
 
+    def __init__(self, message: str, detail: str | None = None) -> None:
+        super().__init__(message)
+        self.detail = detail or message  # with a validator's own words, which may quote the row and so are never logged
+
 
 class AnswerType:
     """Plain text."""
@@ -61,6 +65,7 @@ class AnswerType:
     payload = "text"  # the stored column that the methods are given
     chunk_rows = 10_000  # how many answers fit in memory together
     has_files = False
+    reads_rows = False  # whether a validator may look at the row, so that the methods must be given it
     field_schema: dict[str, Any] = {}  # of the column, by the fields' own names
     closed_fields: Mapping[str, tuple[Any, ...]] = {}  # the values of each enum and boolean
     # Turns a file in an answer into what its cell holds. A table puts its path there.
@@ -79,14 +84,14 @@ class AnswerType:
             raise Invalid("The model gave no answer.")
         return text
 
-    def problem(self, text: Any) -> str | None:
+    def problem(self, text: Any, row: Mapping[str, Any] | None = None) -> Invalid | None:
         try:
             self.parse(text)
         except Invalid as error:
-            return str(error)
+            return error
         return None
 
-    def cell(self, text: Any) -> Any:
+    def cell(self, text: Any, row: Mapping[str, Any] | None = None) -> Any:
         """The value for the answer column."""
         return self.parse(text)
 
@@ -137,7 +142,7 @@ class TypedAnswer(AnswerType):
             raise Invalid("The answer holds several different JSON values.")
         return valid[0]
 
-    def cell(self, text: str | None) -> Any:
+    def cell(self, text: str | None, row: Mapping[str, Any] | None = None) -> Any:
         answer = self.parse(text)
         try:
             # A warning would quote the answer.
@@ -225,7 +230,7 @@ class ChoiceAnswer(TypedAnswer):
         self.field_schema = self.field_schema["properties"]["label"]
         self.closed_fields = {"answer": self.closed_fields["label"]}
 
-    def cell(self, text: str | None) -> Any:
+    def cell(self, text: str | None, row: Mapping[str, Any] | None = None) -> Any:
         return super().cell(text)["label"]
 
 

@@ -71,7 +71,7 @@ class Run:
             plan=plan,
             settings=settings,
             tariff=PriceList.of(backend.list_price(), backend.batch_share, settings.policy.prices),
-            wire=f"{backend.wire}/{'live' if settings.policy.mode == 'live' else 'batch'}"
+            wire=f"{backend.wire}/{'batch' if settings.policy.makes_jobs else 'live'}"
             if isinstance(backend, BatchBackend)
             else backend.wire,
             deadline=space.clock.now() + settings.policy.deadline.total_seconds(),

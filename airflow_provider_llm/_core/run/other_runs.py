@@ -105,7 +105,7 @@ class Neighbours:
                         space.part_index(part.part).filter(pc.field("key").isin(self._awaited_keys(name)))
                     ):
                         log.log(
-                            logging.WARNING if current.policy.mode == "live" or self._space.repeats else logging.INFO,
+                            logging.WARNING if not current.policy.makes_jobs or self._space.repeats else logging.INFO,
                             f"Waiting for the batch job {part.job_id} of another run, which is buying "
                             f"{counted(shared, 'request')} that this one needs too. With reuse=False, they are "
                             "bought again now.",

@@ -269,7 +269,7 @@ def _settled(space: Workspace, current: Pass) -> Iterator[pa.Table]:
 
 def job_limits(space: Workspace, planned: Planned) -> Limits | None:
     backend = space.backends.get(planned.settings.target, planned.settings.generation)
-    return backend.limits if isinstance(backend, BatchBackend) and planned.settings.policy.mode != "live" else None
+    return backend.limits if isinstance(backend, BatchBackend) and planned.settings.policy.makes_jobs else None
 
 
 @dataclass(frozen=True)
