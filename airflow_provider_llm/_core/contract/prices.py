@@ -49,6 +49,8 @@ _CACHING = {
     "azure": Caching(writes_unasked=True),
 }
 
+_NO_CACHING = Caching()
+
 
 class Price(Strict):
     rates: tuple[Rate, ...]
@@ -109,10 +111,22 @@ class PriceList(Strict):
     def price(self, *, live: bool) -> Price | None:
         return self.live if live else self.batch
 
+    def expected(self, *, live: bool, flex: bool) -> Price | None:
+        """For estimates. A bound takes `price`, since a service may answer a flex call at its standard tier."""
+        return self.price(live=live and not flex)
+
+    def bill(self, result: Result, service: str, *, live: bool) -> tuple[float | None, float | None]:
+        """What a result cost, and what the prompt cache saved of that. A flex reply has the batch price."""
+        live = live and not result.flex
+        if (price := self.live if live else self.batch) is None:
+            return None, None
+        cached = result.cache_read_tokens or result.cache_write_tokens
+        return price.bill(result, self.caching(service, live=live) if cached else _NO_CACHING)
+
     def caching(self, service: str, *, live: bool) -> Caching:
         """In multiples of the input price of `price(live=live)`."""
         listed = self.live.cache.model_dump(exclude_none=True) if self.live else {}
-        terms = _CACHING.get(service, Caching())._replace(**listed)
+        terms = _CACHING.get(service, _NO_CACHING)._replace(**listed)
         if live or terms.stacks or not (self.live and self.batch and self.batch.rates[0].input):
             return terms
         # A read costs what it does on demand, unless the batch price is lower still.
