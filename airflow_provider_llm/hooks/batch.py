@@ -56,7 +56,7 @@ class LLMBatchHook(BaseHook):
         :param prompts: Texts, conversations or request bodies, as a dict by id or as a list.
         :param input_file: In place of prompts, a JSONL file of requests in the service's own format.
         :param system: The system text of every request.
-        :param output_type: The type of an answer: str, a Literal of labels, or a Pydantic model.
+        :param output_type: The type of an answer: str, or any other type that Pydantic can validate.
         :param task: What the model does, such as "chat" or "embedding".
         :param max_tokens: The most tokens in one answer, reasoning included.
         :param request_params: Other generation settings, such as temperature.

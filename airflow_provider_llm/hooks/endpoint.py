@@ -34,6 +34,7 @@ class LLMEndpointHook(BaseHook):
         task: str = "chat",
         system: str | None = None,
         output_type: Any = str,
+        row: Mapping[str, Any] | None = None,
         max_tokens: int | str = JobArguments.max_tokens,
         request_params: Mapping[str, Any] | None = None,
     ) -> Response:
@@ -44,7 +45,8 @@ class LLMEndpointHook(BaseHook):
         :param inputs: Text, messages, the bytes of a file, or a dict of the task's inputs.
         :param task: What the model does, such as "chat" or "embedding".
         :param system: The system text.
-        :param output_type: The type of the answer: str, a Literal of labels, or a Pydantic model.
+        :param output_type: The type of the answer: str, or any other type that Pydantic can validate.
+        :param row: What the validators of output_type find in ``info.context["row"]``. It is not sent.
         :param max_tokens: The most tokens in the answer, reasoning included.
         :param request_params: Other generation settings, such as temperature.
         """
@@ -61,4 +63,4 @@ class LLMEndpointHook(BaseHook):
         generation = checked(Generation, asked | {"output_schema": answer_type.schema})
         target = Target.parse(self.model, self.conn_id, self.options)
         backend = backends(AirflowAccess(self.conn_id)).get(target, generation)
-        return single.call(backend, text_with_labels(system, labels_of(output_type)), inputs, answer_type)
+        return single.call(backend, text_with_labels(system, labels_of(output_type)), inputs, answer_type, row)

@@ -55,7 +55,9 @@ class Response:
     cookies: dict[str, str] = field(repr=False)
 
 
-def call(backend: Backend, system: str | None, inputs: Any, requested: AnswerType) -> Response:
+def call(
+    backend: Backend, system: str | None, inputs: Any, requested: AnswerType, row: Mapping[str, Any] | None = None
+) -> Response:
     backend.identity()  # checks the connection and the model, as planning a table would
     try:
         request = Request(request_id("", 0), *normalise(system, inputs))
@@ -73,7 +75,7 @@ def call(backend: Backend, system: str | None, inputs: Any, requested: AnswerTyp
     [result] = results
     if result.status == "error":
         raise LLMError(without_row_text(result.error or "", [system, request.content]))
-    answer = _answer(result, task_answer_type(backend) or requested) if result.status == "ok" else None
+    answer = _answer(result, task_answer_type(backend) or requested, row) if result.status == "ok" else None
     reply = backend.last_reply or HttpFacts(None, {}, ())
     cookies = {cookie.name: cookie.value for cookie in reply.cookies}
     return Response(
@@ -81,15 +83,15 @@ def call(backend: Backend, system: str | None, inputs: Any, requested: AnswerTyp
     )
 
 
-def _answer(result: Result, answer_type: AnswerType) -> Any:
+def _answer(result: Result, answer_type: AnswerType, row: Mapping[str, Any] | None) -> Any:
     payload = result.text if answer_type.payload == "text" else stored_data(result)
     try:
         answer_type.learn(payload or b"")
-        cell = answer_type.cell(payload)
+        cell = answer_type.cell(payload, row) if answer_type.reads_rows else answer_type.cell(payload)
         return cell if answer_type.has_files else answer_type.column([cell])[0].as_py(maps_as_pydicts="lossy")
     except (Invalid, OverflowError, pa.ArrowException) as problem:
         result.status = "invalid"
-        result.error = str(problem) if isinstance(problem, Invalid) else "The answer does not fit its type."
+        result.error = problem.detail if isinstance(problem, Invalid) else "The answer does not fit its type."
         return None
 
 

@@ -18,7 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 from airflow_provider_llm._core.parsing.labels import Schema, branches, of_key, of_place
 from airflow_provider_llm._core.parsing.types import answer_type_for
 
-WHOLE = "answer"  # the one field of a text or Literal answer
+WHOLE = "answer"  # the one field of an answer that has no fields
 
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y"), True) | dict.fromkeys(("false", "f", "no", "n"), False)
 _NOTHING = ("none", "null", "n/a", "na", "-")
@@ -87,11 +87,14 @@ def fields_of(output_type: Any) -> dict[str, Field]:
     root = answer_type.field_schema
     if pa.types.is_struct(kind):
         own = next(one for one in branches([root], root) if "properties" in one)
-        fields = {f.name: Field(f.name, f.type, choices.get(f.name), (of_key(own, f.name), root)) for f in kind}
-        # A Decimal's column holds text.
-        decimals = [name for name, f in output_type.model_fields.items() if f.annotation in (Decimal, Decimal | None)]
-        return fields | {n: Field(n, pa.float64(), None, ({"type": "number"}, root)) for n in decimals if n in fields}
-    return {WHOLE: Field(None, kind, choices.get(WHOLE), (root, root))}
+        return {f.name: _field(f.name, f.type, choices.get(f.name), of_key(own, f.name), root) for f in kind}
+    return {WHOLE: _field(None, kind, choices.get(WHOLE), root, root)}
+
+
+def _field(name: str | None, kind: pa.DataType, choices: tuple[Any, ...] | None, own: Any, root: Schema) -> Field:
+    # The column of a Decimal that does not state its digits holds text.
+    formats = {branch.get("format") for branch in branches([own], root) if branch.get("type") != "null"}
+    return Field(name, pa.float64() if formats == {"decimal"} else kind, choices, (own, root))
 
 
 def find_field(fields: Mapping[str, Field], name: str, wanted: int) -> Field | None:
@@ -103,7 +106,7 @@ def find_field(fields: Mapping[str, Field], name: str, wanted: int) -> Field | N
 
 
 def short(value: Any, chars: int | None = 400) -> str:
-    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    text = str(value) if isinstance(value, str | Decimal) else msgspec.json.encode(value).decode()
     return text if chars is None or len(text) <= chars else text[:chars] + "…"
 
 
@@ -180,8 +183,8 @@ def _is_of_type(label: Any, schema: Schema, root: Schema) -> bool:
         if not isinstance(value, dict) or (value and not any(of_key(schema, key) for key in value)):
             return False
         return all(_is_readable(item, [of_key(schema, key)], root) for key, item in value.items())
-    if kind in ("integer", "number"):
-        return (number := _number(label)) is not None and (kind == "number" or number == number.to_integral_value())
+    if kind in ("integer", "number") or form == "decimal":
+        return (number := _number(label)) is not None and (kind != "integer" or number == number.to_integral_value())
     if form in ("date", "date-time"):
         return isinstance(_key(label, pa.date32()), datetime)
     if form in _FORMATS:

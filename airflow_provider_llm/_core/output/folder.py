@@ -6,7 +6,7 @@ import errno
 import hashlib
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -259,5 +259,5 @@ class FileAnswer(AnswerType):
             raise Invalid("The model gave an empty file.")
         return data
 
-    def cell(self, data: Any) -> Any:
+    def cell(self, data: Any, row: Mapping[str, Any] | None = None) -> Any:
         return self.keep_file(self.parse(data))

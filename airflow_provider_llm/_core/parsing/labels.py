@@ -39,6 +39,9 @@ class Labels:
                 return json.dumps({field: label} if field else label)
         return None
 
+    def takes_any_text(self, field: str) -> bool:
+        return any(map(_takes_any_text, branches([self._schema["properties"][field]], self._schema)))
+
     def _mended(self, value: Any, schemas: Iterable[Any]) -> Any:
         members = list(branches(schemas, self._schema))
         if isinstance(value, dict):

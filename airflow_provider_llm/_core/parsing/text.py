@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 from difflib import get_close_matches
 from itertools import islice
 from typing import Any
@@ -50,6 +51,7 @@ _OPENING = r"""\{\s*(?:["'}]|\w+\s*:)|\[\s*(?:[-\d"{\[\]]|true|false|null)"""
 _SCALAR = rf"(?:{_STRING}|[-+.\deE]+|true|false|null)\s*(?:```|~~~)"
 _START = re.compile(rf"(?P<fence>(?:```|~~~)(?i:json[c5]?)?\s*)(?={_OPENING}|{_SCALAR})|(?={_OPENING})")
 _STRING_OR_BRACKET = re.compile(rf"{_STRING}|[{{}}\[\]]")
+_STRING_OR_NUMBER = re.compile(rf"{_STRING}|-?\d+(?P<fraction>(?:\.\d+)?(?:[eE][-+]?\d+)?)")
 _MOST_BROKEN = 100  # bounds the work on a reply that repeats itself
 
 
@@ -133,6 +135,16 @@ def json_candidates(text: str) -> list[str]:
         )
     # Prose mentions {} and [], which would pass for many types.
     return fenced or [value for value in loose if value[1:-1].strip()] or loose
+
+
+def with_long_numbers_quoted(text: str) -> str:
+    """Pydantic reads a JSON number as a float first. One that would lose digits that way becomes a text."""
+
+    def exact(found: re.Match[str]) -> str:
+        token = found[0]
+        return token if not found["fraction"] or Decimal(repr(float(token))) == Decimal(token) else f'"{token}"'
+
+    return _STRING_OR_NUMBER.sub(exact, text)
 
 
 def _escaped(value: str) -> str:

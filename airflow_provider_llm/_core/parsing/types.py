@@ -4,57 +4,54 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from datetime import date, datetime
+from contextlib import suppress
+from functools import cached_property
 from itertools import accumulate, chain
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import pyarrow as pa
-from pydantic import BaseModel, PydanticUserError, RootModel, ValidationError, create_model
+from pydantic import BaseModel, Field, PydanticUserError, RootModel, TypeAdapter, ValidationError, create_model
 from pydantic_core import to_json, to_jsonable_python
 
 from airflow_provider_llm._core.contract.backend import Backend
 from airflow_provider_llm._core.contract.errors import InputError
-from airflow_provider_llm._core.contract.output_types import field_values, labels_of
+from airflow_provider_llm._core.contract.output_types import (
+    as_object,
+    base_of,
+    field_values,
+    has_fields,
+    labels_of,
+    schema_of,
+)
 from airflow_provider_llm._core.contract.requests import digest, find_setting
-from airflow_provider_llm._core.parsing.labels import Labels
+from airflow_provider_llm._core.parsing.columns import MISFIT as MISFIT
+from airflow_provider_llm._core.parsing.columns import ColumnSchema, column_of, converted, fits
+from airflow_provider_llm._core.parsing.labels import Labels, branches
 from airflow_provider_llm._core.parsing.text import (
     ONLY_REASONING,
     has_defaults,
     json_candidates,
+    with_long_numbers_quoted,
     without_reasoning,
     without_strays,
 )
+from airflow_provider_llm._core.parsing.validators import (
+    USER_FAULT,
+    context_of,
+    invalid_for,
+    nodes_of,
+    takes_context,
+    unreadable,
+)
+from airflow_provider_llm._core.parsing.validators import Invalid as Invalid
 
-_USER_FAULT = (Exception, SystemExit)  # whatever the code of an output_type may raise
-
+_LONG_NUMBER = re.compile(r"\d{19}|\d[eE]\+?\d\d")  # as any that is beyond 64 bits must be
 _WIDTH = 4
 # Older ones cannot take a fixed-size list through Parquet when a row is null, as a failed row is.
 _FIXED_SIZE = int(pa.__version__.partition(".")[0]) >= 26
-
-
-class _AnswerColumn(NamedTuple):
-    type: pa.DataType
-    convert: Callable[[Any], Any] | None = None  # from a JSON value, where Arrow cannot take it as it is
-    fields: dict[str, _AnswerColumn] | None = None  # of a struct
-
-
-MISFIT = (OverflowError, TypeError, ValueError, AttributeError, pa.ArrowException)  # from a value of another type
-_JSON_TEXT = _AnswerColumn(pa.string(), lambda value: json.dumps(value, ensure_ascii=False))
-_SCALARS = {"string": pa.string(), "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
-_TIMES = {
-    "date": _AnswerColumn(pa.date32(), date.fromisoformat),
-    "date-time": _AnswerColumn(pa.timestamp("us", "UTC"), datetime.fromisoformat),
-}
-
-
-class Invalid(Exception):
-    """The model finished, but its answer cannot be used. The message holds none of the answer."""
-
-    def __init__(self, message: str, detail: str | None = None) -> None:
-        super().__init__(message)
-        self.detail = detail or message  # with a validator's own words, which may quote the row and so are never logged
 
 
 class AnswerType:
@@ -96,142 +93,237 @@ class AnswerType:
         return self.parse(text)
 
 
-class TypedAnswer(AnswerType):
-    _label_field: str | None = None  # where a label that comes alone belongs
+class CheckedText(AnswerType):
+    """Plain text with validators or constraints."""
 
-    def __init__(self, model: type[BaseModel]) -> None:
+    def __init__(self, output_type: Any) -> None:
+        self._adapter: TypeAdapter[Any] = TypeAdapter(output_type)
+        self.reads_rows = takes_context(self._adapter.core_schema)
+
+    def problem(self, text: Any, row: Mapping[str, Any] | None = None) -> Invalid | None:
         try:
-            self.schema = model.model_json_schema()
-            written = model.model_json_schema(mode="serialization", by_alias=False)
-            self._column = _column(written, written.get("$defs", {}))
+            self.cell(text, row)
+        except Invalid as error:
+            return error
+        return None
+
+    def cell(self, text: Any, row: Mapping[str, Any] | None = None) -> Any:
+        try:
+            value = self._adapter.validate_python(self.parse(text), context=context_of(row))
+        except USER_FAULT as error:
+            raise invalid_for(error) from None
+        if not isinstance(value, str):
+            raise Invalid(f"A validator of output_type returned {type(value).__name__}, and must return the text.")
+        return value
+
+
+class TypedAnswer(AnswerType):
+    """An object with fields."""
+
+    schema: dict[str, Any]
+    _wrapper: str | None = None  # the key that a value travels under, if it is no object
+
+    def __init__(self, output_type: Any) -> None:
+        self.schema = schema_of(output_type) or {}
+        self._type = as_object(output_type)
+        self._adapter: TypeAdapter[Any] = TypeAdapter(self._type)
+        try:
+            written = self._adapter.json_schema(mode="serialization", by_alias=False, schema_generator=ColumnSchema)
         except PydanticUserError as error:
             raise InputError(f"output_type has no JSON schema: {error.message}") from None
+        self._column = column_of(written)
         self.arrow_type, self.field_schema = self._column.type, written
         self.closed_fields = {name: values for name, values in field_values(written).items() if values}
-        self._model = model
-        self._validate = self._validate_whole if has_defaults(self.schema) else model.model_validate_json
-        self._keys = {name: field.validation_alias or name for name, field in model.model_fields.items()}
-        self._has_serializers = "serialization" in _object_keys(model.__pydantic_core_schema__)
+        core = self._adapter.core_schema
+        self.reads_rows = takes_context(core)
+        self._has_defaults = has_defaults(self.schema)
+        self._has_decimals = any(node.get("type") == "decimal" for node in nodes_of(core))
+        self._has_serializers = "serialization" in _object_keys(core)
         self._labels = Labels(self.schema)
         self._field_names = _object_keys(self.schema)
 
-    def parse(self, text: str | None) -> BaseModel:
+    def parse(self, text: str | None, row: Mapping[str, Any] | None = None) -> Any:
+        context = context_of(row)
         if text and text[0] == "{" and text[-1] == "}":
             try:
-                return self._validate(text)
-            except _USER_FAULT:  # the longer way below says why
+                return self._validate(self._exact(text), context)
+            except USER_FAULT:  # the longer way below says why
                 pass
-        reason = "The answer holds no JSON that can be read."
         answer = super().parse(text)
-        valid: list[BaseModel] = []
-        bare = self._labels.bare(answer, self._label_field)
-        for candidate in [bare] if bare else json_candidates(answer):
+        problem: Invalid | None = None
+        valid: list[Any] = []
+        bare = self._labels.bare(answer, self._wrapper)
+        for candidate in [bare] if bare else self._candidates(answer):
             try:
-                found = self._validate_respelling(candidate)
+                found = self._read(self._exact(candidate), context)
                 if not valid or found != valid[0]:
                     valid.append(found)
-            except ValidationError as error:
-                reason = self._explain(error) or reason
-            except Invalid as error:
-                reason = str(error)
-            except _USER_FAULT as error:
-                reason = f"A validator of output_type raised {type(error).__name__}."
+            except USER_FAULT as error:
+                latest = invalid_for(error, self._field_names, self._wrapper)
+                problem = problem if problem and str(latest) == str(unreadable()) else latest
         if not valid:
-            raise Invalid(reason)
+            raise problem or unreadable("Reply with JSON alone.")
         if len(valid) > 1:
             raise Invalid("The answer holds several different JSON values.")
         return valid[0]
 
+    def problem(self, text: Any, row: Mapping[str, Any] | None = None) -> Invalid | None:
+        try:
+            answer = self.parse(text, row)
+            if self._has_decimals or _LONG_NUMBER.search(text):
+                # Another answer would not mend a serializer.
+                with suppress(_SerializerFault):
+                    self._held(self._dumped(answer), check=True)
+        except Invalid as error:
+            return error
+        return None
+
     def cell(self, text: str | None, row: Mapping[str, Any] | None = None) -> Any:
-        answer = self.parse(text)
-        try:
-            # A warning would quote the answer.
-            dumped = answer.model_dump(mode="json", by_alias=False, warnings=False)
-            if self._has_serializers:
-                dumped = self._fitted(dumped, answer)
-        except _USER_FAULT as error:
-            cause = type(error.__cause__ or error).__name__
-            raise Invalid(f"A computed field or serializer of output_type raised {cause}.") from None
-        try:
-            return _apply(self._column, dumped)
-        except MISFIT:
-            raise Invalid("A value in the answer does not fit its column.") from None
+        return self._held(self._dumped(self.parse(text, row)))
 
     def spelling(self, text: str | None) -> str | None:
-        """The one JSON text that stands for this answer and all equal ones. None if it is not usable."""
+        """The one JSON text that stands for this answer and all equal ones. None if it is not usable in any row."""
+        if self.reads_rows or not (isinstance(self._type, type) and issubclass(self._type, BaseModel)):
+            return self._labels_only.spelling(text)
         try:
             answer = self.parse(text)
         except Invalid:
             return None
-        values = {key if isinstance(key, str) else name: getattr(answer, name) for name, key in self._keys.items()}
+        keys = {name: field.validation_alias for name, field in self._type.model_fields.items()}
+        values = {key if isinstance(key, str) else name: getattr(answer, name) for name, key in keys.items()}
         return to_json(values, serialize_unknown=True).decode()
 
-    def _fitted(self, dumped: Any, answer: BaseModel) -> Any:
+    @cached_property
+    def _labels_only(self) -> TypedAnswer:
+        """The same closed fields, without the validators."""
+        closed: dict[str, Any] = {key: Literal[values] for key, values in field_values(self.schema).items()}
+        if self._wrapper:
+            return WrappedAnswer(closed[self._wrapper], self._wrapper)
+        defaults = {key: field.get("default", ...) for key, field in self.schema.get("properties", {}).items()}
+        fields: dict[str, Any] = {
+            f"field_{n}": (kind, Field(defaults.get(key, ...), alias=key))
+            for n, (key, kind) in enumerate(closed.items())
+        }
+        return TypedAnswer(create_model("Labels", **fields))
+
+    def _candidates(self, answer: str) -> list[str]:
+        return json_candidates(answer)
+
+    def _exact(self, text: str) -> str:
+        return with_long_numbers_quoted(text) if self._has_decimals else text
+
+    def _dumped(self, answer: Any) -> Any:
+        try:
+            # A warning would quote the answer.
+            dumped = self._adapter.dump_python(answer, mode="json", by_alias=False, warnings=False)
+            return self._fitted(dumped, answer) if self._has_serializers else dumped
+        except USER_FAULT as error:
+            cause = type(error.__cause__ or error).__name__
+            raise _SerializerFault(f"A computed field or serializer of output_type raised {cause}.") from None
+
+    def _held(self, dumped: Any, check: bool = False) -> Any:
+        try:
+            value = converted(self._column, dumped)
+            if check:
+                pa.scalar(value, self._column.type)
+        except MISFIT:
+            message = "A value in the answer does not fit its column, such as a number over 64 bits."
+            raise Invalid(message, f"{message} The column is {self.arrow_type}.") from None
+        return value
+
+    def _fitted(self, dumped: Any, answer: Any) -> Any:
         """A serializer that declares no return type leaves its column as it was, and may not fit it."""
-        if _fits(self._column, dumped):
+        if fits(self._column, dumped):
             return dumped
         own = to_jsonable_python(_unserialized(answer))
         if not (self._column.fields and isinstance(dumped, dict)):
             return own
         fields = self._column.fields.items()
-        return {name: (dumped if _fits(field, dumped.get(name)) else own).get(name) for name, field in fields}
+        return {name: (dumped if fits(field, dumped.get(name)) else own).get(name) for name, field in fields}
 
-    def _validate_whole(self, text: str) -> BaseModel:
-        answer, value = self._model.model_validate_json(text), json.loads(text)
-        if (rest := without_strays(value, [self.schema], self.schema or {})) == value:
+    def _validate(self, text: str, context: dict[str, Any]) -> Any:
+        answer = self._adapter.validate_json(text, context=context)
+        if not self._has_defaults:
+            return answer
+        value = json.loads(text)
+        if (rest := without_strays(value, [self.schema], self.schema)) == value:
             return answer
         try:
-            other = self._model.model_validate_json(json.dumps(rest))
+            other = self._adapter.validate_json(json.dumps(rest), context=context)
         except ValidationError:
             return answer
         # An alias or a validator may have read those keys after all.
-        given, left = (one.model_dump(exclude_unset=True, warnings=False) for one in (answer, other))
+        given, left = (self._adapter.dump_python(one, exclude_unset=True, warnings=False) for one in (answer, other))
         if given == left:
-            raise Invalid("The answer leaves out fields of output_type, and has other keys in their place.")
+            message = "The answer leaves out fields of output_type, and has other keys in their place."
+            raise Invalid(message, f"{message} Use the schema's own keys.")
         return answer
 
-    def _validate_respelling(self, candidate: str) -> BaseModel:
+    def _read(self, candidate: str, context: dict[str, Any]) -> Any:
         try:
-            return self._validate(candidate)
+            return self._validate(candidate, context)
         except ValidationError:
             if not (respelt := self._labels.respelt(candidate)):
                 raise
-        return self._validate(respelt)
+        return self._validate(respelt, context)
 
-    def _explain(self, error: ValidationError) -> str | None:
-        problems = []
-        for problem in error.errors(include_input=False)[:5]:
-            if problem["type"] == "json_invalid":
-                return None
-            # Other keys, a validator's words and a union's tag are the model's text, or may quote it.
-            place = ".".join(str(s) if isinstance(s, int) or s in self._field_names else "*" for s in problem["loc"])
-            kind = problem["type"]
-            quotes = kind in ("value_error", "assertion_error", "union_tag_invalid") or "url" not in problem
-            problems.append(f"{place or 'answer'}: {'rejected by a validator' if quotes else problem['msg']}")
-        return "The answer fails output_type. " + "; ".join(problems)
+
+class _SerializerFault(Invalid):
+    """The answer is good, and the type's own code cannot write it."""
 
 
 def _object_keys(schema: Any) -> set[Any]:
     """Every key that holds an object, at any depth."""
-    if isinstance(schema, dict):
-        return {key for key, value in schema.items() if isinstance(value, dict)} | _object_keys(list(schema.values()))
-    return set().union(*map(_object_keys, schema)) if isinstance(schema, list | tuple) else set()
+    return {key for node in nodes_of(schema) for key, value in node.items() if isinstance(value, dict)}
 
 
-class ChoiceAnswer(TypedAnswer):
-    """One of a few labels, as a plain column. It travels in an object, since services demand one."""
+class WrappedAnswer(TypedAnswer):
+    """A value with no fields, as a plain column. It travels in an object, since services demand one."""
 
-    _label_field = "label"
+    _wrapper: str
 
-    def __init__(self, choices: Sequence[object]) -> None:
-        label: Any = Literal[tuple(choices)]
-        super().__init__(create_model("Choice", label=(label, ...)))
+    def __init__(self, output_type: Any, key: str | None = None) -> None:
+        field: dict[Any, Any] = {key: (output_type, ...)}
+        super().__init__(create_model("Answer", **field) if key else output_type)
+        [(self._wrapper, asked)] = self.schema["properties"].items()
+        self._kinds = {branch.get("type", "any") for branch in branches([asked], self.schema) if "enum" not in branch}
+        [self._name] = self.field_schema["properties"]
+        definitions = {"$defs": self.field_schema["$defs"]} if "$defs" in self.field_schema else {}
         self.arrow_type = self.arrow_type.field(0).type
-        self.field_schema = self.field_schema["properties"]["label"]
-        self.closed_fields = {"answer": self.closed_fields["label"]}
+        self.field_schema = self.field_schema["properties"][self._name] | definitions
+        self.closed_fields = {"answer": self.closed_fields[self._name]} if self.closed_fields else {}
 
     def cell(self, text: str | None, row: Mapping[str, Any] | None = None) -> Any:
-        return super().cell(text)["label"]
+        return super().cell(text, row)[self._name]
+
+    def _candidates(self, answer: str) -> list[str]:
+        """A date, or Python's True, may come without quotes. Where any text would pass, prose is no answer."""
+        takes_prose = self._labels.takes_any_text(self._wrapper)
+        return json_candidates(answer) or ([] if takes_prose else [json.dumps(answer.strip())])
+
+    def _read(self, candidate: str, context: dict[str, Any]) -> Any:
+        """The value may come bare, or under another key."""
+        try:
+            value = json.loads(candidate)
+        except ValueError:
+            return super()._read(candidate, context)
+        readings = [value]
+        if isinstance(value, dict):
+            may_be_bare = bool(self._kinds & {"object", "any"})
+            if self._wrapper in value and not (may_be_bare and len(value) > 1):
+                return super()._read(candidate, context)
+            if len(value) == 1:
+                readings = [value, *value.values()] if may_be_bare else [*value.values()]
+            elif not may_be_bare:
+                return super()._read(candidate, context)
+        first, *others = (json.dumps({self._wrapper: reading}) for reading in readings)
+        try:
+            return super()._read(first, context)
+        except ValidationError:
+            for other in others:
+                with suppress(ValidationError):
+                    return super()._read(other, context)
+            raise
 
 
 def _unserialized(value: Any) -> Any:
@@ -246,9 +338,10 @@ def _unserialized(value: Any) -> Any:
 
 
 def answer_type_for(output_type: Any) -> AnswerType:
-    if labels := labels_of(output_type):
-        return ChoiceAnswer(labels)
-    return AnswerType() if output_type is str else TypedAnswer(output_type)
+    labels_of(output_type)  # refuses what is no type of an answer
+    if base_of(output_type) is str:
+        return AnswerType() if output_type is str else CheckedText(output_type)
+    return TypedAnswer(output_type) if has_fields(output_type) else WrappedAnswer(output_type)
 
 
 def packed(vector: Sequence[float]) -> bytes:
@@ -314,70 +407,3 @@ def question_of(schema: Mapping[str, Any]) -> str:
     # The references grow as the classes are read.
     classes = chain([schema], map(definitions.__getitem__, references))
     return digest([numbered({k: v for k, v in one.items() if k not in ("title", "$defs")}) for one in classes])
-
-
-def _apply(column: _AnswerColumn, value: Any) -> Any:
-    return value if value is None or column.convert is None else column.convert(value)
-
-
-def _fits(column: _AnswerColumn, value: Any) -> bool:
-    """Whether the column would give the value back."""
-    try:
-        value = _apply(column, value)
-        return _same_shape(value, pa.scalar(value, column.type).as_py())
-    except MISFIT:
-        return False
-
-
-def _same_shape(given: Any, held: Any) -> bool:
-    """Arrow takes a text for a list of its letters, and any dict for a struct."""
-    if isinstance(held, dict):
-        return (
-            isinstance(given, dict)
-            and (not given or not held.keys().isdisjoint(given))
-            and all(_same_shape(given.get(name), value) for name, value in held.items())
-        )
-    if isinstance(held, list | tuple):
-        return isinstance(given, list | tuple) and all(map(_same_shape, given, held))
-    return True
-
-
-def _column(schema: Any, definitions: Mapping[str, Any], inside: tuple[str, ...] = ()) -> _AnswerColumn:
-    """What has no fixed shape (a union of types, `Any`, recursion) becomes JSON text."""
-    if not isinstance(schema, Mapping):
-        return _JSON_TEXT
-    if "$ref" in schema:
-        name = schema["$ref"].rpartition("/")[2]
-        return _JSON_TEXT if name in inside else _column(definitions[name], definitions, (*inside, name))
-
-    def child(part: Any) -> _AnswerColumn:
-        return _column(part, definitions, inside)
-
-    if "anyOf" in schema:
-        choices = [child(choice) for choice in schema["anyOf"] if choice.get("type") != "null"]
-        if choices and all(choice == choices[0] for choice in choices):
-            return choices[0]
-        return _AnswerColumn(pa.float64()) if {c.type for c in choices} == {pa.int64(), pa.float64()} else _JSON_TEXT
-    kind = schema.get("type")
-    if kind == "array" and "items" in schema and "prefixItems" not in schema:
-        item = child(schema["items"])
-        return _AnswerColumn(pa.list_(item.type), item.convert and (lambda items: [_apply(item, i) for i in items]))
-    if kind == "object" and schema.get("properties") and not schema.get("additionalProperties"):
-        return _struct({name: child(part) for name, part in schema["properties"].items()})
-    if kind == "object" and not schema.get("properties") and isinstance(schema.get("additionalProperties"), Mapping):
-        value = child(schema["additionalProperties"])
-        return _AnswerColumn(
-            pa.map_(pa.string(), value.type), lambda items: [(k, _apply(value, v)) for k, v in items.items()]
-        )
-    if kind == "string" and schema.get("format") in _TIMES:
-        return _TIMES[schema["format"]]
-    return _AnswerColumn(_SCALARS[kind]) if isinstance(kind, str) and kind in _SCALARS else _JSON_TEXT
-
-
-def _struct(fields: dict[str, _AnswerColumn]) -> _AnswerColumn:
-    arrow_type = pa.struct([(name, field.type) for name, field in fields.items()])
-    if not any(field.convert for field in fields.values()):
-        return _AnswerColumn(arrow_type, None, fields)
-    return _AnswerColumn(
-        arrow_type, lambda value: {name: _apply(f, value.get(name)) for name, f in fields.items()}, fields
-    )

@@ -14,13 +14,13 @@ from functools import cache, cached_property
 from itertools import takewhile
 from re import Pattern
 from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_origin
 from uuid import UUID
 
 from jinja2 import Undefined, meta, nodes
 from jinja2.defaults import DEFAULT_FILTERS, DEFAULT_NAMESPACE
 from jinja2.sandbox import safe_range
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from airflow_provider_llm._core.planning.printing import FILTERS
 from airflow_provider_llm._core.planning.prompts import Inputs, Prompter, Template
@@ -51,9 +51,12 @@ def prompt_digest(prompter: Prompter) -> str | None:
 
 
 def validators_digest(output_type: Any) -> str:
-    """Changes with a model's fields and code, at any depth, and with the data that the code names."""
-    model = output_type if hasattr(output_type, "__pydantic_core_schema__") else None
-    return _Digester(lenient=True, package=getattr(model, "__module__", "").partition(".")[0])([model])
+    """Changes with a type's fields and code, at any depth, and with the data that the code names."""
+    model = None if output_type is str or get_origin(output_type) is Literal else output_type
+    package = getattr(model, "__module__", "").partition(".")[0]
+    if model is not None and not (isinstance(model, type) and issubclass(model, BaseModel)):
+        model = _without_ids(TypeAdapter(model).core_schema)
+    return _Digester(lenient=True, package=package)([model])
 
 
 def _ingredients(part: object) -> object:
