@@ -49,7 +49,7 @@ def test_json_is_found_in_prose(text):
     ],
 )
 def test_other_answers_are_invalid_and_not_quoted(text):
-    problem = answer_type_for(Total).problem(text)
+    problem = str(answer_type_for(Total).problem(text) or "")
     assert problem
     assert "private" not in problem
     assert "4111" not in problem

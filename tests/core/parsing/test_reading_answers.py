@@ -60,7 +60,7 @@ def test_an_answer_after_reasoning_may_begin_in_lower_case():
 
 @pytest.mark.parametrize("reply", ["<think>a", "a.\n</think>\n", "[THINK]a", "<|channel|>analysis<|message|>a<|end|>"])
 def test_reasoning_alone_is_no_answer(reply):
-    assert TEXT.problem(reply) == "The model gave reasoning but no answer."
+    assert str(TEXT.problem(reply)) == "The model gave reasoning but no answer."
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ class Open(Contact):
 )
 @pytest.mark.parametrize("frame", ["{}", "Here it is:\n```json\n{}\n```"])
 def test_values_under_other_keys_are_no_answer(model, reply, frame):
-    assert "other keys in their place" in TypedAnswer(model).problem(frame.format(json.dumps(reply)))
+    assert "other keys in their place" in str(TypedAnswer(model).problem(frame.format(json.dumps(reply))))
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_a_mark_of_reasoning_between_raw_line_breaks_is_text():
 
 @pytest.mark.parametrize("reply", ['{"name": "Ann\nLee', '{"name": "a\n}", "boss": {"name": "Bo"}, "emails": ["a'])
 def test_a_cut_off_answer_with_a_line_break_is_not_completed(reply):
-    assert TypedAnswer(Contact).problem(reply) == "The answer holds no JSON that can be read."
+    assert str(TypedAnswer(Contact).problem(reply)) == "The answer holds no JSON that can be read."
 
 
 def test_a_line_break_is_billed_once(memory):
