@@ -91,7 +91,13 @@ class Gemini(GoogleApi):
     def ask(self, requests: Sequence[Request]) -> list[Result]:
         method = "embedContent" if self._embedding else "generateContent"
         body = self._body(requests[0], self._settings)
-        return [gemini.parse(self._call("post", f"{self._model}:{method}", body, self.options.timeout))]
+        if self.generation.flex:
+            body.pop("service_tier", None)  # the same field, by its other name
+            body["serviceTier"] = "flex"
+        reply = self._request("post", f"{self._model}:{method}", body, self.options.timeout)
+        result = gemini.parse(msgspec.json.decode(reply.body or "{}"))
+        result.flex |= reply.headers.get("x-gemini-service-tier", "").lower() == "flex"
+        return [result]
 
     def stage(self, submission: Submission, lines: Path) -> str:
         with self.translated():
@@ -159,11 +165,13 @@ class Gemini(GoogleApi):
             return settings | {"content": {"parts": [{"text": request.text}]}}
         return super()._body(request, settings)
 
-    def _call(self, method: str, path: str, body: Any = None, seconds: float = CREATE_SECONDS) -> dict[str, Any]:
+    def _call(self, method: str, path: str, body: Any = None) -> dict[str, Any]:
+        return msgspec.json.decode(self._request(method, path, body, CREATE_SECONDS).body or "{}")
+
+    def _request(self, method: str, path: str, body: Any, seconds: float) -> Any:
         # The SDK's typed methods drop a job's counters and error, and refuse settings that they do not know.
         with self.translated(on_demand=path.endswith(("generateContent", "embedContent"))):
-            reply = self.client._api_client.request(method, path, body or {}, {"timeout": int(seconds * 1_000)})
-        return msgspec.json.decode(reply.body or "{}")
+            return self.client._api_client.request(method, path, body or {}, {"timeout": int(seconds * 1_000)})
 
     def _delete_results(self, job_id: str | None) -> None:
         with unless_gone():

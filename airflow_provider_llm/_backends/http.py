@@ -28,6 +28,7 @@ from airflow_provider_llm._core.contract.errors import (
     TransientError,
     Unreachable,
 )
+from airflow_provider_llm._core.contract.results import about_the_row
 from airflow_provider_llm._formats.gemini import PROVISIONING
 from airflow_provider_llm._formats.replies import MALFORMED
 
@@ -46,6 +47,10 @@ _NOT_SERVING = re.compile(r"The (endpoint|space) is (paused|in error)|No models 
 _CUT_OFF = re.compile(r"reset reason: (connection termination|remote reset|protocol error)")
 # A service that refuses a key may quote it, or its first and last characters.
 _PART_OF_A_KEY = re.compile(r"\S*\*{3,}\S*|\b(sk-|hf_|AIza)[\w-]+")
+# Never the bare word, since a refusal may quote the row.
+_ABOUT_THE_TIER = re.compile(
+    r"service[ _]?tier|\bflex\W? (api|processing|paygo|tier|inference|is not (available|supported))", re.IGNORECASE
+)
 
 _TOKEN_QUOTA = re.compile(r"token_limit_exceeded|enqueued.tokens?|too many tokens|token quota", re.IGNORECASE)
 _STATED_LIMIT = re.compile(r"limit:? (?:of |is )?(\d[\d,]*(?:\.\d+)?) ?([KMB]?)\b", re.IGNORECASE)
@@ -214,6 +219,18 @@ def row_level() -> Iterator[None]:
         raise
     except MALFORMED:
         raise TransientError("The reply cannot be read.") from None
+
+
+@contextmanager
+def tier_refusals(flex: bool) -> Iterator[None]:
+    """Inside `row_level`: a model that lacks the flex tier lacks it for every row."""
+    try:
+        yield
+    except Rejected as error:
+        if flex and _ABOUT_THE_TIER.search(str(error)) and not about_the_row(error.code, str(error)):
+            advice = 'Choose a model that has the flex tier, or use mode="auto".'
+            raise AccessError(f'The service refuses mode="flex" for this model. {advice} It said: {error}') from None
+        raise
 
 
 def passing_fault(status: int, message: str) -> TransientError | None:

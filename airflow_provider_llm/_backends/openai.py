@@ -39,6 +39,7 @@ _STATUSES = ("validating", "in_progress", "finalizing", "cancelling", "completed
 
 class OpenAI(VendorApi):
     tasks = ("chat", "embedding")
+    flex_tasks = ("chat",)
     default_limits = {"max_records": 50_000, "max_bytes": 200_000_000}  # OpenAI's batch guide, December 2026
     price_provider = "openai"
     console = "https://platform.openai.com/batches/{job_id}"
@@ -112,6 +113,8 @@ class OpenAI(VendorApi):
 
     def ask(self, requests: Sequence[Request]) -> list[Result]:
         body = self._bodies.build(requests, self._live_model)
+        if self.generation.flex:
+            body["service_tier"] = "flex"
         return self._bodies.parse(self.client.post(self._live_url, body=body, cast_to=object), requests)
 
     def stage(self, submission: Submission, lines: Path) -> str:

@@ -23,6 +23,7 @@ from airflow_provider_llm._backends.http import (
     httpx_packages,
     row_level,
     status_error,
+    tier_refusals,
     transport_error,
 )
 from airflow_provider_llm._core.contract.backend import Access, BatchBackend, Connection, HttpFacts, Limits, Submission
@@ -36,6 +37,7 @@ from airflow_provider_llm._formats import gemini, schemas
 from airflow_provider_llm._formats.replies import ACCOUNT_DISABLED, read_results
 
 CREATE_SECONDS = 30.0  # well inside settle_seconds
+_FLEX_SECONDS = 900.0  # a flex call may queue for a quarter of an hour
 
 
 class VendorOptions(Strict):
@@ -55,7 +57,8 @@ class VendorApi(BatchBackend):
 
     def __init__(self, target: Target, generation: Generation, access: Access) -> None:
         super().__init__(target, generation, access)
-        self.options: Any = checked(self.Options, target.options, "options")
+        defaults = {"timeout": _FLEX_SECONDS} if generation.flex else {}
+        self.options: Any = checked(self.Options, defaults | target.options, "options")
         self.limits = checked(Limits, self.default_limits | self.options.limits, "options.limits")
         self.keep_files = self.options.keep_files
 
@@ -92,7 +95,7 @@ class VendorApi(BatchBackend):
         assert self.client
 
     def send(self, requests: Sequence[Request]) -> list[Result]:
-        with row_level(), self.translated(on_demand=True):
+        with row_level(), tier_refusals(self.generation.flex), self.translated(on_demand=True):
             results = self.ask(requests)
         if results and results[0].error_code == ACCOUNT_DISABLED:
             raise AccessError(results[0].error)
@@ -140,6 +143,7 @@ class VendorApi(BatchBackend):
 
 
 class GoogleApi(VendorApi):
+    flex_tasks = ("chat",)
     price_provider = "google"
     line_keys = ("key", "request")
 

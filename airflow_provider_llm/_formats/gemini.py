@@ -109,6 +109,7 @@ def parse(body: dict[str, Any]) -> Result:
         reasoned=any(part.get("thought") for part in parts),
         reasoning_tokens=thoughts,
         cache_read_tokens=usage.get("cachedContentTokenCount"),
+        flex=usage.get("serviceTier") == "flex" or usage.get("trafficType") == "ON_DEMAND_FLEX",
     )
     if blocked:
         result.error, result.error_code = f"The prompt was blocked ({blocked}).", str(blocked)

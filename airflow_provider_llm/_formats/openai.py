@@ -153,6 +153,7 @@ def _parse_response(body: dict[str, Any]) -> Result:
         refusal or text,
         "refusal" if refusal else (body.get("incomplete_details") or {}).get("reason") or body.get("status"),
         model=body.get("model"),
+        flex=body.get("service_tier") == "flex",
         reasoned=len(said) < len(items),
         **openai_chat.counts(usage, "input_tokens", "output_tokens"),
     )

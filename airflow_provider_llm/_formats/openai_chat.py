@@ -69,6 +69,7 @@ def parse(body: dict[str, Any]) -> Result:
         refusal or text,
         "refusal" if refusal else choice.get("finish_reason") or choice.get("stop_reason"),
         model=body.get("model"),
+        flex=body.get("service_tier") == "flex",
         reasoned=reasoned or bool(inline),
         **counts(usage, "prompt_tokens", "completion_tokens"),
     )

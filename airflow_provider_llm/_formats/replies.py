@@ -66,6 +66,7 @@ def answer(
     cache_read_tokens: int | None = None,
     cache_write_tokens: int | None = None,
     cache_write_1h_tokens: int | None = None,
+    flex: bool = False,
 ) -> Result:
     """A reply from a model that ran. It is `ok` only if the service says that the model finished."""
     if not isinstance(text, str) or not isinstance(model, str | None):
@@ -82,6 +83,7 @@ def answer(
         cache_read_tokens=token_count(cache_read_tokens),
         cache_write_tokens=token_count(cache_write_tokens),
         cache_write_1h_tokens=token_count(cache_write_1h_tokens),
+        flex=flex,
         model=model,
         body=body,
     )

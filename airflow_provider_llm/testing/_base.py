@@ -53,6 +53,9 @@ class StandIn(ABC):
     # The arguments of a ServiceError for each fault, and for "wrong_key" and "no_key".
     _refusals: ClassVar[Mapping[str, tuple[Any, ...]]]
     _unknown_path_code: ClassVar[str | None] = None
+    # The same for a flex call that finds no capacity, and for one to a model that lacks the tier.
+    _no_flex_capacity: ClassVar[tuple[Any, ...]]
+    _no_flex_tier: ClassVar[tuple[Any, ...]]
 
     respond: Respond | None = None
     _: KW_ONLY
@@ -67,8 +70,11 @@ class StandIn(ABC):
     max_queued_tokens: int | None = None
     page_size: int = 10
     keep_calls: bool = True
+    flex: Literal["served", "standard", "refused"] = "served"
+    flex_shortage: float = 0
 
     def __post_init__(self) -> None:
+        require_choice("flex", self.flex, ("served", "standard", "refused"))
         self.peak_active_jobs = 0
 
         self._server: Server | None = None
@@ -249,6 +255,20 @@ class StandIn(ABC):
 
     # What subclasses build on
 
+    def _serves_flex(self, tier: object, tiers: tuple[str, ...]) -> bool:
+        """Whether an on-demand call that asks for `tier`, which must be one of the vendor's `tiers`, gets flex."""
+        if tier is not None and tier not in tiers:
+            raise ServiceError(400, f"Invalid service tier {tier!r}. The values are: {', '.join(tiers)}.")
+        if tier != "flex":
+            return False
+        if self.flex == "refused":
+            raise ServiceError(*self._no_flex_tier)
+        with self._bill_lock:
+            if self.flex_shortage > 0:
+                self.flex_shortage -= 1
+                raise ServiceError(*self._no_flex_capacity)
+        return self.flex == "served"
+
     def _answer(self, question: Question, model: str, body: Json, *, batch: bool) -> Answer:
         """Ask `respond` and bill the result."""
         return self._answer_together([question], model, body, batch=batch)[0]
@@ -278,6 +298,7 @@ class StandIn(ABC):
                 body=body,
                 batch=batch,
                 attempt=self._attempts.get(prompt, 0) + 1,
+                flex=question.flex,
             )
             if self.keep_calls:
                 self._attempts[prompt] = call.attempt
@@ -365,6 +386,7 @@ class StandIn(ABC):
             bill = self._bill
             bill.batch += call.batch
             bill.live += not call.batch
+            bill.flex += call.flex
             bill.input_tokens += answer.input_tokens
             bill.output_tokens += answer.output_tokens
             if self.keep_calls:

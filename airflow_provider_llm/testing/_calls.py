@@ -58,6 +58,7 @@ class Call:
     body: Json = field(default_factory=dict)
     batch: bool = False
     attempt: int = 1
+    flex: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +94,7 @@ class Question:
     max_tokens: int | None = None
     forced_tool: str | None = None
     wants_text: bool = True
+    flex: bool = False  # it is served at the discounted tier
 
     @property
     def prompt(self) -> str:
@@ -139,13 +141,14 @@ def _cut(text: str, size: int) -> str:
 
 @dataclass
 class Bill:
-    """Billed answers: `answers` counts them by prompt, `batch` and `live` by route."""
+    """Billed answers: `answers` counts them by prompt, `batch` and `live` by route. `flex` is a part of `live`."""
 
     answers: Counter[str] = field(default_factory=Counter, repr=False)
     batch: int = 0
     live: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
+    flex: int = 0
 
     @property
     def total(self) -> int:

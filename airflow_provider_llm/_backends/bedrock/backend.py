@@ -22,7 +22,16 @@ from botocore.parsers import ResponseParserError
 from urllib3.exceptions import HTTPError
 
 from airflow_provider_llm._backends.bedrock.options import DEFAULT_LIMITS, BedrockBodies, BedrockOptions
-from airflow_provider_llm._backends.http import Rejected, cause_in, passing_fault, quota, row_level, seconds_in, try_all
+from airflow_provider_llm._backends.http import (
+    Rejected,
+    cause_in,
+    passing_fault,
+    quota,
+    row_level,
+    seconds_in,
+    tier_refusals,
+    try_all,
+)
 from airflow_provider_llm._core.contract.backend import Access, BatchBackend, HttpFacts, Limits, Submission
 from airflow_provider_llm._core.contract.errors import (
     AccessError,
@@ -61,6 +70,7 @@ _BUSY = {"ThrottlingException", "ServiceQuotaExceededException", "ModelNotReadyE
 
 class Bedrock(BatchBackend):
     tasks = ("chat", "embedding")
+    flex_tasks = ("chat",)
 
     def __init__(self, target: Target, generation: Generation, access: Access) -> None:
         super().__init__(target, generation, access)
@@ -105,14 +115,16 @@ class Bedrock(BatchBackend):
 
     def send(self, requests: Sequence[Request]) -> list[Result]:
         [request], client, model = requests, self._client("bedrock-runtime"), self.target.model
-        body = self._bodies.build(request)
+        body, flex = self._bodies.build(request), self.generation.flex
         with row_level():
             try:
-                with translated(on_demand=True):
+                with tier_refusals(flex), translated(on_demand=True):
                     if self._bodies.invocation_type == "Converse":
-                        reply = client.converse(modelId=model, **converse.with_raw_bytes(body))
+                        tier: dict[str, Any] = {"serviceTier": {"type": "flex"}} if flex else {}
+                        reply = client.converse(modelId=model, **converse.with_raw_bytes(body) | tier)
                     else:
-                        reply = client.invoke_model(modelId=model, body=msgspec.json.encode(body))
+                        tier = {"serviceTier": "flex"} if flex else {}
+                        reply = client.invoke_model(modelId=model, body=msgspec.json.encode(body), **tier)
                         reply["body"] = reply["body"].read()
             except Rejected as error:
                 raise (AccessError(str(error)) if _ABOUT_THE_MODEL.search(str(error)) else error) from None
@@ -121,6 +133,7 @@ class Bedrock(BatchBackend):
             self.last_reply = HttpFacts(facts["HTTPStatusCode"], headers, ())
             strict = self._expects_known_shape(model, self._bodies.invocation_type)
             result = parse_body(msgspec.json.decode(reply["body"]) if "body" in reply else reply, strict)
+            result.flex |= reply.get("serviceTier") in ("flex", {"type": "flex"})  # InvokeModel's, and Converse's
             if result.input_tokens is None and "x-amzn-bedrock-input-token-count" in headers:
                 uncached, output, read, written = (
                     max(0, int(headers.get(f"x-amzn-bedrock-{kind}-token-count", 0)))

@@ -27,12 +27,13 @@ from airflow_provider_llm._backends.http import (
 )
 from airflow_provider_llm._backends.vendor_api import CREATE_SECONDS, GoogleApi, VendorOptions, staging_folder
 from airflow_provider_llm._backends.vertex.account import Buckets, GoogleAccount
-from airflow_provider_llm._core.contract.backend import HttpFacts, Submission
+from airflow_provider_llm._core.contract.backend import Access, HttpFacts, Submission
 from airflow_provider_llm._core.contract.errors import AccessError, Busy, InputError, LLMError, NoBatch, TransientError
 from airflow_provider_llm._core.contract.jobs import Job
 from airflow_provider_llm._core.contract.prices import Price, list_price
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result
+from airflow_provider_llm._core.contract.settings import Generation, Target
 from airflow_provider_llm._formats import gemini, vertex
 
 _LOCATION = r"[a-z][a-z0-9-]{0,40}"
@@ -45,6 +46,7 @@ _LabelValue = Annotated[str, Field(pattern=r"^[\p{Ll}\p{Lo}\p{N}_-]{0,63}$")]
 _JOB_NAME = re.compile(rf"projects/{PROJECT}/locations/({_LOCATION})/batchPredictionJobs/(\d+)")
 _MODEL = re.compile(r"(?:publishers/google/models/|google/|models/)?(gemini-[\w.@-]+)")
 _REGIONAL_SHARE, _REGIONAL_PRICES_SINCE = 1.1, 3.5  # of the global price, and from which version of Gemini
+_MAX_FLEX_SECONDS = 1_800
 _NO_BATCH = "Do not support publisher model"
 # By the gRPC code of a failed job's error.
 _CAUSES: dict[int, type[LLMError]] = {
@@ -74,6 +76,14 @@ class Vertex(GoogleApi):
     Options = VertexOptions
     default_limits = {"max_records": 200_000, "max_bytes": 1_000_000_000}  # Google's, December 2026
     console = "https://console.cloud.google.com/vertex-ai/batch-predictions"
+
+    def __init__(self, target: Target, generation: Generation, access: Access) -> None:
+        super().__init__(target, generation, access)
+        if generation.flex and self._location != "global":
+            raise InputError(
+                f'Vertex AI has mode="flex" only in the location "global", not in {self._location}. '
+                'Set options: location to "global", or use mode="auto".'
+            )
 
     @property
     def url(self) -> str:
@@ -122,7 +132,8 @@ class Vertex(GoogleApi):
     def ask(self, requests: Sequence[Request]) -> list[Result]:
         url = f"{self.url}/v1/{self._parent}/publishers/google/models/{self._model}:generateContent"
         body = vertex.labelled(self._body(requests[0], self._settings), self.options.labels)
-        return [gemini.parse(self._call("POST", url, body, timeout=self.options.timeout, on_demand=True))]
+        reply = self._call("POST", url, body, self._tier_headers, timeout=self.options.timeout, on_demand=True)
+        return [gemini.parse(reply)]
 
     def check_batch(self) -> None:
         if not self.options.staging_uri:
@@ -214,6 +225,12 @@ class Vertex(GoogleApi):
         return name[1]
 
     @property
+    def _tier_headers(self) -> dict[str, str]:
+        seconds = min(math.ceil(self.options.timeout), _MAX_FLEX_SECONDS)  # or the service gives up before we do
+        flex = {"x-vertex-ai-llm-shared-request-type": "flex", "x-server-timeout": str(seconds)}
+        return flex if self.generation.flex else {}
+
+    @property
     def _jobs_url(self) -> str:
         return f"{self.url}/v1/{self._parent}/batchPredictionJobs"
 
@@ -239,11 +256,12 @@ class Vertex(GoogleApi):
     def _read(self, uri: str) -> Iterator[Result]:
         return map(vertex.with_own_id, self.result_lines(uri, partial(self.buckets.download, uri), vertex.parse_line))
 
-    def _call(self, method: str, url: str, body: Any = None, **arguments: Any) -> dict[str, Any]:
+    def _call(self, method: str, url: str, body: Any = None, headers: Any = None, **arguments: Any) -> dict[str, Any]:
         if body is not None:
-            arguments |= {"content": msgspec.json.encode(body), "headers": {"content-type": "application/json"}}
+            arguments["content"] = msgspec.json.encode(body)
+            headers = {"content-type": "application/json"} | (headers or {})
         arguments.setdefault("timeout", CREATE_SECONDS)
-        with self._exchange(method, url, **arguments) as reply:
+        with self._exchange(method, url, headers=headers, **arguments) as reply:
             return msgspec.json.decode(reply.read(), type=dict)
 
     @contextmanager

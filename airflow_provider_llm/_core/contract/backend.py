@@ -103,6 +103,7 @@ class Backend(ABC):
     """
 
     tasks: ClassVar[tuple[str, ...]] = ("chat",)
+    flex_tasks: ClassVar[tuple[str, ...]] = ()  # those that have a discounted on-demand tier
     batch_share: ClassVar[float] = 1.0  # of the list price
     concurrency = 8
     max_requests_per_minute: float = math.inf  # the task's `requests_per_minute` can only lower it
@@ -120,6 +121,17 @@ class Backend(ABC):
         self.target = target
         self.generation = generation
         self.access = access
+        if generation.flex:
+            self._check_flex()
+
+    def _check_flex(self) -> None:
+        service, task = self.target.service, self.generation.task
+        if task not in self.flex_tasks:
+            what = f" for the task {task!r}" if self.flex_tasks else ""
+            raise InputError(f'{service} has no flex tier{what}, so mode="flex" cannot be used. Use mode="auto".')
+        for name in ("service_tier", "serviceTier"):
+            if self.generation.request_params.get(name) not in (None, "flex", {"type": "flex"}):
+                raise InputError(f'mode="flex" chooses the tier, so leave {name} out of request_params.')
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:

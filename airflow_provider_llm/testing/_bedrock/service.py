@@ -28,6 +28,8 @@ _JOB_RECORDS = 100_000
 _JOB_BYTES = 5e9
 _DEFAULT_TIMEOUT_HOURS = 72
 _LONGEST_STOP_SECONDS = 0.5
+_TIERS = ("priority", "default", "flex", "reserved")
+_TIER_HEADER = "X-Amzn-Bedrock-Service-Tier"
 
 _CREDENTIAL = re.compile(r"(?P<key>[^/=\s]+)/\d{8}/(?P<region>[^/]+)/(?P<service>[^/]+)/aws4_request")
 _STATUSES = {
@@ -86,6 +88,8 @@ class BedrockStandIn(StandIn):
     model = "bedrock:us.anthropic.claude-haiku-4-5-20251001-v1:0"
     embedding_model = "bedrock:amazon.titan-embed-text-v2:0"
     _unknown_path_code = "UnknownOperationException"
+    _no_flex_capacity = _BEDROCK_FAULTS["throttle"]
+    _no_flex_tier = (400, "The provided service tier is not supported for this model.")
 
     min_records: int = 100
     max_records: int = 50_000
@@ -177,24 +181,32 @@ class BedrockStandIn(StandIn):
 
     def _converse(self, request: Request, model: str) -> Response:
         check_request("bedrock-runtime", "Converse", {"modelId": model})
-        return self._infer(CONVERSE, model, json_body(request))
+        return self._infer(request, CONVERSE, model, json_body(request))
 
     def _invoke(self, request: Request, model: str) -> Response:
         check_request("bedrock-runtime", "InvokeModel", {"modelId": model})
         body = json_body(request)
-        return self._infer(invoke_format(model, body), model, body)
+        return self._infer(request, invoke_format(model, body), model, body)
 
-    def _infer(self, body_format: BodyFormat, model: str, body: Json) -> Response:
+    def _infer(self, request: Request, body_format: BodyFormat, model: str, body: Json) -> Response:
         self._check_account()
         question = body_format.read(body)
         check_for_model(model, body, question)
+        is_converse = body_format is CONVERSE
+        asked = (body.get("serviceTier") or {}).get("type") if is_converse else request.headers.get(_TIER_HEADER)
+        question.flex = self._serves_flex(asked, _TIERS)
         answer = self._answer_live(question, model, body)
-        usage = {
+        headers = {
             "x-amzn-bedrock-input-token-count": str(answer.input_tokens),
             "x-amzn-bedrock-output-token-count": str(answer.output_tokens),
         }
         reply = self.prompt_cache.charge(model, question, body, body_format.write(question, answer, model))
-        return json_response(reply, headers=usage)
+        tier = "flex" if question.flex else "default"
+        if asked and is_converse:
+            reply["serviceTier"] = {"type": tier}
+        elif asked:
+            headers[_TIER_HEADER] = tier
+        return json_response(reply, headers=headers)
 
     def _check_account(self) -> None:
         if not self.account_verified:

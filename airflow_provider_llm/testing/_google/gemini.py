@@ -35,6 +35,7 @@ from airflow_provider_llm.testing._server import json_body, json_response
 
 _MODELS = ("gemini-2.5-flash", "gemini-2.5-pro", "gemini-embedding-001")
 _MAX_LIVE_EMBEDDINGS = 100
+_TIERS = ("unspecified", "flex", "standard", "priority")
 _REFUSALS = {
     "throttle": (429, "Resource has been exhausted (e.g. check quota)."),
     "server": (500, "An internal error has occurred. Please retry."),
@@ -80,6 +81,8 @@ class GeminiStandIn(StandIn):
     batch_ignores: tuple[str, ...] = field(default=("responseJsonSchema",), init=False)
     _conn_type = "http"
     _refusals = _REFUSALS
+    _no_flex_capacity = (503, "This model is currently experiencing high demand. Please try again later.")
+    _no_flex_tier = (400, "The flex service tier is not supported for this model.")
 
     max_records: int = sys.maxsize
     max_bytes: float = 2e9
@@ -170,8 +173,11 @@ class GeminiStandIn(StandIn):
     def _generate(self, request: Request, model: str) -> Response:
         _require_method(model, "generateContent")
         body = json_body(request)
-        answer = self._answer_live(read_generate(body), model, body)
-        return json_response(write_generate(body, answer, model, block_prompts=self.block_prompts))
+        question = read_generate(body)
+        question.flex = self._serves_flex(fields(body).get("serviceTier"), _TIERS)
+        answer = self._answer_live(question, model, body)
+        reply = write_generate(body, answer, model, block_prompts=self.block_prompts)
+        return json_response(reply, headers={"X-Gemini-Service-Tier": "flex" if question.flex else "standard"})
 
     def _embed(self, request: Request, model: str) -> Response:
         return json_response({"embedding": self._embeddings(model, [json_body(request)])[0]})

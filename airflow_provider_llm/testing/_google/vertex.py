@@ -127,6 +127,8 @@ class VertexStandIn(StandIn):
     project = "stand-in"
     _conn_type = "google_cloud_platform"
     _refusals = _REFUSALS
+    _no_flex_capacity = _REFUSALS["throttle"]
+    _no_flex_tier = (400, "Flex API is not supported for this model or location.")
 
     max_records: int = 200_000
     max_bytes: float = 1e9
@@ -190,8 +192,13 @@ class VertexStandIn(StandIn):
     def _generate(self, request: Request, location: str, model: str) -> Response:
         _require_model(model)
         body = json_body(request)
-        answer = self._answer_live(_read_request(body), model, body)
-        return json_response(write_generate(body, answer, model, block_prompts=False))
+        question, tier = _read_request(body), request.headers.get("X-Vertex-AI-LLM-Shared-Request-Type")
+        if tier == "flex" and location != "global":
+            raise ServiceError(*self._no_flex_tier)
+        question.flex = self._serves_flex(tier, ("flex", "priority"))
+        reply = write_generate(body, self._answer_live(question, model, body), model, block_prompts=False)
+        reply["usageMetadata"]["trafficType"] = "ON_DEMAND_FLEX" if question.flex else "ON_DEMAND"
+        return json_response(reply)
 
     # Jobs
 

@@ -35,6 +35,7 @@ from airflow_provider_llm.testing._server import json_body, json_response
 
 _WINDOW_SECONDS = 24 * 3600
 
+_TIERS = ("auto", "default", "flex", "scale", "priority", "fast")
 _LONGEST_CANCEL_SECONDS = 0.5
 _FAULTS: dict[str, tuple[int, str, str | None]] = {
     "throttle": (429, "Rate limit reached for requests. Please try again later.", "rate_limit_exceeded"),
@@ -138,6 +139,8 @@ class OpenAIStandIn(StandIn):
     embedding_model = "openai:text-embedding-3-small"
 
     _unknown_path_code = "unknown_url"
+    _no_flex_capacity = (429, "Resource unavailable. Please try again later.", "resource_unavailable")
+    _no_flex_tier = (400, "Invalid service_tier argument: this model does not support flex.")
     _usual_max_records: ClassVar[int] = 50_000
     _max_files: ClassVar[int | None] = None
     _endpoints: ClassVar[tuple[str, ...]] = (f"/v1{CHAT}", f"/v1{EMBEDDINGS}")
@@ -215,6 +218,7 @@ class OpenAIStandIn(StandIn):
         """What became of a request as a whole, and the body that says so."""
         try:
             questions = read_questions(endpoint, body)
+            questions[0].flex = not batch and self._serves_flex(body.get("service_tier"), _TIERS)
         except ServiceError as error:
             return Answer(Reply(error=error.status, message=error.message)), error_body(error)
         answers = self._answer_together(questions, body["model"], body, batch=batch)
@@ -222,7 +226,8 @@ class OpenAIStandIn(StandIn):
         if worst.reply.error:
             return worst, error_body(ServiceError(worst.reply.error, worst.reply.message))
         if endpoint == CHAT:
-            return worst, self._write_chat(questions[0], worst, body["model"])
+            tier = {"service_tier": "flex" if questions[0].flex else "default"}
+            return worst, self._write_chat(questions[0], worst, body["model"]) | tier
         whole = replace(worst, input_tokens=sum(answer.input_tokens for answer in answers))
         return whole, write_embeddings(questions, body)
 
