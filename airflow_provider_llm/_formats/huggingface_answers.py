@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NotRequired, TypedDict
 
 import msgspec
@@ -119,7 +119,7 @@ class RecordsWithFiles(RecordsAnswer):
     chunk_rows = 50
     has_files = True
 
-    def cell(self, data: Any) -> Any:
+    def cell(self, data: Any, row: Mapping[str, Any] | None = None) -> Any:
         return [
             {name: self.keep_file(value) if isinstance(value, bytes) else value for name, value in record.items()}
             for record in self.parse(data)
