@@ -36,7 +36,7 @@ class FullRun(Strict):
 
     requests: int  # distinct
     mean_size: float
-    live: bool
+    live: bool  # at the on-demand price, and not at that of jobs and flex
 
 
 class Survey(Strict):
@@ -62,7 +62,8 @@ def full_run(files: PlanFiles, backend: Backend, mode: str, scratch: Path) -> Fu
         distinct = partition.group_by("key", use_threads=False).aggregate([("max_input_tokens", "max")])
         requests += len(distinct)
         size += pc.sum(distinct["max_input_tokens_max"]).as_py()
-    return FullRun(requests=requests, mean_size=size / max(requests, 1), live=not _in_jobs(backend, mode, requests))
+    discounted = mode == "flex" or _in_jobs(backend, mode, requests)
+    return FullRun(requests=requests, mean_size=size / max(requests, 1), live=not discounted)
 
 
 def _in_jobs(backend: Backend, mode: str, requests: int) -> bool:
