@@ -64,11 +64,12 @@ class MemoryService:
         self._endings, self._faults, self._held_at = deque(), {}, None
         self._lock = threading.RLock()  # the product calls from several threads
 
-    def install(self, monkeypatch):
+    def install(self, monkeypatch, name="memory"):
         """Makes `model` lead here."""
+        self.model = f"{name}:echo"
         backend = type("Memory", (MemoryBackend,), {"service": self})
-        monkeypatch.setitem(sys.modules, f"{_backends.__name__}.memory", SimpleNamespace(Memory=backend))
-        monkeypatch.setitem(_backends.SERVICES, "memory", _backends._Service("memory", "Memory"))
+        monkeypatch.setitem(sys.modules, f"{_backends.__name__}.{name}", SimpleNamespace(Memory=backend))
+        monkeypatch.setitem(_backends.SERVICES, name, _backends._Service(name, "Memory"))
         return self
 
     @property
@@ -136,7 +137,8 @@ class MemoryService:
         question = Question([tuple(turn) for turn in body["turns"]], max_tokens=body["asked"]["max_tokens"])
         prompt = question.prompt
         self._attempts[prompt] += 1
-        call = Call(prompt, turns=question.turns, batch=batch, attempt=self._attempts[prompt], **body["asked"])
+        facts = {"turns": question.turns, "attempt": self._attempts[prompt]}
+        call = Call(prompt, batch=batch, **facts, **body["asked"])
         said = self.respond(call)
         answer = measure(question, said if isinstance(said, Reply) else Reply(said))
         reply, tokens = answer.reply, {"input_tokens": answer.input_tokens, "output_tokens": answer.output_tokens}

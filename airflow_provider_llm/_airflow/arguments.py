@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, wraps
@@ -59,7 +59,7 @@ class InlineRows:
 
 
 def revealed(value: Any) -> Any:
-    if isinstance(value, _Linked | Variants):
+    if isinstance(value, _Linked | Overrides):
         return value.value
     return value.rows if isinstance(value, InlineRows) else value
 
@@ -122,7 +122,7 @@ class DeclaredTask(Declared):
 
     def render_template(self, content: Any, context: Any, jinja_env: Any = None, seen_oids: Any = None) -> Any:
         render = partial(super().render_template, context=context, jinja_env=jinja_env, seen_oids=seen_oids)  # type: ignore[misc]
-        if isinstance(content, Variants):
+        if isinstance(content, Overrides):
             return content.rendered(render)
         value = content.value if isinstance(content, _Linked) else content
         if isinstance(value, Query | SQLTable) and id(content) not in (seen_oids or ()):
@@ -140,8 +140,9 @@ class DeclaredTask(Declared):
         check_arguments(arguments)
         if not arguments.keys().isdisjoint(TaskOptions.model_fields):
             fields_of(TaskOptions, arguments)
-        if "model" in arguments:
-            service_named(Target.parse(arguments["model"], None, None).service)
+        for step in (arguments, *arguments.get("fallback", ())):
+            if step.get("model"):
+                service_named(Target.parse(step["model"], None, None).service)
 
     def _check_literals(self) -> None:
         """Runs when the task is built. A task whose arguments are not a table job's has its own."""
@@ -156,7 +157,8 @@ class DeclaredTask(Declared):
 
         arguments = declared(type(self))
         given = {n: v for n, v in with_defaults(type(self), vars(self)).items() if v is not arguments[n].default}
-        self._check({name: revealed(value) for name, value in given.items() if is_final(name, value)})
+        final = {name: revealed(value) for name, value in given.items() if is_final(name, value)}
+        self._check(final | {name: value.literal() for name, value in given.items() if isinstance(value, Overrides)})
 
 
 class DeclaredSensor(DeclaredTask):
@@ -257,25 +259,35 @@ class TableTask(Stoppable, Traceable, JobArguments, BaseOperator):
 
 
 def _rows_hidden(name: str, value: Any) -> Any:
-    if name == "variants" and isinstance(value, Mapping):
-        return Variants(value)
+    if (name == "variants" and isinstance(value, Mapping)) or (name == "fallback" and isinstance(value, list | tuple)):
+        return Overrides(value)
     return InlineRows(value) if name == "source" and is_rows(value) else linked(value)
 
 
-class Variants(ResolveMixin):
-    def __init__(self, value: Mapping[str, Any]) -> None:
+class Overrides(ResolveMixin):
+    """The variants of an evaluation, or the entries of a fallback."""
+
+    def __init__(self, value: Mapping[str, Any] | Sequence[Any]) -> None:
         self.value = value
 
-    def rendered(self, render: Callable[[Any], Any]) -> dict[str, Any]:
+    def rendered(self, render: Callable[[Any], Any]) -> Any:
         """Each override is treated as the task's argument of that name is."""
-        return {
-            name: {key: render(given) if _is_templated(key) else given for key, given in overrides.items()}
-            if isinstance(overrides, Mapping)
-            else render(overrides)
-            for name, overrides in self.value.items()
-        }
 
-    def literal(self) -> dict[str, Any]:
+        def argument(name: str, given: Any) -> Any:
+            if name == "fallback" and isinstance(given, list | tuple):
+                return Overrides(given).rendered(render)
+            return render(given) if _is_templated(name) else given
+
+        def one(given: Any) -> Any:
+            return (
+                {name: argument(name, given[name]) for name in given} if isinstance(given, Mapping) else render(given)
+            )
+
+        if isinstance(self.value, Mapping):
+            return {name: one(given) for name, given in self.value.items()}
+        return list(map(one, self.value))
+
+    def literal(self) -> Any:
         """With the default in place of whatever Airflow fills in later."""
         return self.rendered(lambda given: given if is_literal(given) and not callable(given) else None)
 
@@ -286,7 +298,9 @@ class Variants(ResolveMixin):
 
     def __repr__(self) -> str:
         # A function's own would hold its address, which makes a new version of the DAG at each parse.
-        return f"<variants {', '.join(map(str, self.value))}>"
+        if isinstance(self.value, Mapping):
+            return f"<variants {', '.join(map(str, self.value))}>"
+        return f"<fallback of {counted(len(self.value), 'entry', 'entries')}>"
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -109,6 +109,7 @@ def all_supervised(
 ) -> Iterator[None]:
     """While runs on one clock work: answer SIGTERM and execution_timeout, and name the jobs that a failure leaves."""
     run = runs[0][1]
+    runs = [(handle.model_copy(update={"task": step.space.task}), step) for handle, one in runs for step in one.steps]
     at_start = [(handle, one.current.by.id, one.current.policy.cancel_on_kill, one.space.state) for handle, one in runs]
 
     def charges() -> list[Charge]:
@@ -128,7 +129,8 @@ def all_supervised(
     except AirflowTaskTimeout:
         for handle, try_id, cancel_on_kill, job_ids in charges():
             handle.open().stop("deadline", "execution_timeout has passed.", cancel=cancel_on_kill, try_id=try_id)
-            log.warning(f"Timed out. {'Cancelled' if cancel_on_kill else 'Still running'}: {job_ids}")
+            if job_ids and not cancel_on_kill:
+                log.warning(f"Timed out. Still running: {job_ids}")
         raise
     except Exception as error:
         if not run.space.clock.stopping.is_set():  # then `after_kill` says what becomes of them
@@ -144,11 +146,16 @@ def all_supervised(
 
 
 def watch_of(context: Context, handle: Handle, run: Run) -> dict[str, Any]:
-    """What a trigger needs to answer for this run while the task is deferred."""
-    return {
-        "handle": handle.model_dump(mode="json"),
-        "pass_id": run.current.id,
-        "try_id": run.current.by.id,
-        "waiter": task_run(context).model_dump(),
-        "cancel_on_kill": run.current.policy.cancel_on_kill,
-    }
+    """What a trigger needs to answer for this run, and for its fallback's, while the task is deferred."""
+    first, *later = (
+        {
+            "handle": handle.model_copy(update={"task": step.space.task}).model_dump(mode="json"),
+            "pass_id": step.current.id,
+            "try_id": step.current.by.id,
+            "waiter": task_run(context).model_dump(),
+            "cancel_on_kill": step.current.policy.cancel_on_kill,
+        }
+        | ({"job_ids": step.space.state.running_jobs} if step is not run else {})
+        for step in run.steps
+    )
+    return first | ({"fallback": later} if later else {})

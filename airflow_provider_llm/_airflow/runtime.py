@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import cache
 from typing import Any, Self
 
@@ -27,10 +26,10 @@ from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.job import execute as steps
 from airflow_provider_llm._core.job.estimate import estimate_in_words
+from airflow_provider_llm._core.job.inputs import run_named
 from airflow_provider_llm._core.job.program import Bookmark
 from airflow_provider_llm._core.job.receipt import Outcome, Receipt
 from airflow_provider_llm._core.job.runtime import Runtime
-from airflow_provider_llm._core.parsing.types import answer_type_for
 from airflow_provider_llm._core.planning.plan import Plan
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.run.waiting import Wait
@@ -45,8 +44,7 @@ def describe(task: OperatorLike) -> TableSpec:
 def within_timeout(job: TableSpec, task: OperatorLike) -> TableSpec:
     # Airflow does not count deferred time against execution_timeout, so it becomes our deadline.
     if task.execution_timeout and task.execution_timeout < job.settings.policy.deadline:
-        policy = job.settings.policy.model_copy(update={"deadline": task.execution_timeout})
-        return replace(job, settings=job.settings.model_copy(update={"policy": policy}))
+        return job.but(deadline=task.execution_timeout, deadline_is_timeout=True)
     return job
 
 
@@ -170,7 +168,7 @@ def execute(task: OperatorLike, context: Context) -> Receipt:
 def resume(task: OperatorLike, context: Context, event: dict[str, Any]) -> Receipt:
     handle = Handle.model_validate(event["run"]["handle"])
     runtime = TaskRuntime(task, context, defers=task._options().deferrable, handle=handle).announced()
-    run = handle.open(answer_type_for(runtime.job.output_type), event["run"]["pass_id"])
+    run = run_named(handle.task, runtime.job, runtime, event["run"]["pass_id"])
     return publish(context, steps.go_on(runtime.job, runtime, run))
 
 

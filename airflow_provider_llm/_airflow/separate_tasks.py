@@ -68,9 +68,16 @@ _ABOUT_ITS_TASK = re.compile(r"\{[{%].*\b(ti|task|task_instance)\b", re.DOTALL)
 _MAX_MAPPED_TASKS = 1_024  # Airflow's default for max_map_length
 
 
+def _first_of_several(task: TableTask, context: Context) -> TaskRuntime:
+    runtime = TaskRuntime(task, context).announced()
+    if runtime.job.fallback:
+        raise InputError("fallback needs the whole job in one task. Use LLMTableOperator.")
+    return runtime
+
+
 @explained
 def create(task: TableTask, context: Context) -> dict[str, Any]:
-    runtime = TaskRuntime(task, context).announced()
+    runtime = _first_of_several(task, context)
     run = execute.begin(runtime.job, runtime, writes=False, later=_written_later(task, context))
     with runtime.attending(run):
         # On-demand work is done here. Jobs, and other runs' answers, are waited for by the sensor.
@@ -105,8 +112,8 @@ def results(task: JobFollower, context: Context) -> list[dict[str, Any]] | dict[
         _read_late(task, context, handle, planned.plan, destination)
         execute.admit(
             destination,
-            run.space.plan_files(planned),
-            run.space.required_judge(planned),
+            run.space.plan_files(run.current),
+            run.space.required_type(planned),
             handle.output_column,
             run.current.policy,
         )
@@ -190,7 +197,7 @@ def cancel(task: JobFollower, context: Context) -> list[str]:
     run = _handle(task.job).open()
     if run.current.answered:
         return []
-    message = f"Task {task_run(context).task_id} cancelled the jobs. Finished answers are kept; a clear buys the rest."
+    message = f"Task {task_run(context).task_id} stopped the run. Finished answers are kept; a clear buys the rest."
     run.stop("cancelled_outside", message, cancel=True)
     if run.not_cancelled:
         raise LLMError(f"These jobs could not be cancelled: {', '.join(run.not_cancelled)}")
@@ -213,7 +220,7 @@ def _open_run(task: Any, context: Context) -> tuple[Handle, Run]:
         raise InputError(
             "The run's rows have been removed from work_dir. Clear the task that planned it; stored answers are reused."
         )
-    if run.space.judge(run.current.planned) is None:
+    if run.space.type_of(run.current.planned) is None:
         raise InputError(
             "output_type is not the one that the jobs were created with. Pass it, or clear the create task."
         )
@@ -262,7 +269,7 @@ def check(
     by = this_try(context, f"{ti.task_id}/{ti.try_number}/{getattr(ti, 'id', '')}")
     # A first try does not restart a run that was stopped before it came, as by a cancel task.
     if by.id != current.by.id and not current.receipt and (current.active or by.number > 1):
-        run.begin(run.space.plan_files(current.planned), current.planned.settings, by)
+        run.begin(run.space.plan_files(current), current.planned.settings, by)
     with supervised(sensor, context, handle, run):
         wait = run.advance()
     if wait:
@@ -300,7 +307,7 @@ def _check_elsewhere(backend: BatchBackend, job_id: str, timeout: float, poll_in
 
 @explained
 def plan(task: TableTask, context: Context) -> list[list[str]]:
-    runtime = TaskRuntime(task, context).announced()
+    runtime = _first_of_several(task, context)
     run = execute.begin(runtime.job, runtime)
     with runtime.attending(run):
         parts = run.hand_out()

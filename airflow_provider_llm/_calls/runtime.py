@@ -8,18 +8,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
-from airflow_provider_llm._backends import backends
+from airflow_provider_llm._backends import open_backend
 from airflow_provider_llm._calls.access import call_access, default_work_dir
 from airflow_provider_llm._core.contract.backend import Access, Backends
 from airflow_provider_llm._core.contract.requests import digest
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.contract.sql import SQLTable
 from airflow_provider_llm._core.job.runtime import Runtime
-from airflow_provider_llm._core.ledger.events import Try
+from airflow_provider_llm._core.ledger.events import RoundOpened, Try
 from airflow_provider_llm._core.ledger.state import State, Turn
 from airflow_provider_llm._core.planning.plan import Plan
 from airflow_provider_llm._core.run.clock import Clock
@@ -41,7 +42,10 @@ class CallRuntime(Runtime):
     ) -> None:
         """With `task`, the run has that name, and is one piece of work for good."""
         work_dir = access.location(job.work_dir or default_work_dir())
-        super().__init__(access, backends(access), work_dir, Try(id=new_id()))
+        access_for = cache(lambda conn_id: access if conn_id == job.settings.target.conn_id else call_access(conn_id))
+        # A step or a variant may name another connection than the job does.
+        services = Backends(lambda target, generation: open_backend(access_for(target.conn_id), target, generation))
+        super().__init__(access, services, work_dir, Try(id=new_id()))
         self._job, self._console, self._suffix = job, console, ""
         self._command, self._task = command, task
         if task:
@@ -68,12 +72,9 @@ class CallRuntime(Runtime):
 
     @contextmanager
     def attending_stages(self, runs: Mapping[str, Run]) -> Iterator[None]:
-        spaces = [run.space for run in runs.values()]
+        spaces = [step.space for run in runs.values() for step in run.steps]
         with progress_bar(self._console, *spaces), _stoppable(spaces[0].clock, [space.state for space in spaces]):
             yield
-
-    def backends_for(self, conn_id: str | None) -> Backends:
-        return self.backends if conn_id == self._job.settings.target.conn_id else backends(call_access(conn_id))
 
 
 @contextmanager
@@ -113,7 +114,7 @@ def progress_bar(console: Console, *spaces: Workspace) -> Iterator[None]:
         def show(state: State, done: dict[str, int]) -> None:
             done_by_part.update(done)
             turns = [turn for space in spaces for turn in space.state.current.turns[-1:]]
-            parts = [p for turn in turns for p in turn.parts if p.part.round == _latest(turn) and not p.replaced]
+            parts = [p for turn in turns for p in turn.parts if p.opened is _latest(turn) and not p.replaced]
             if parts:
                 completed = sum(p.part.requests if p.collected else done_by_part.get(p.part.id, 0) for p in parts)
                 draw(completed, sum(p.part.requests for p in parts), "requests")
@@ -123,8 +124,8 @@ def progress_bar(console: Console, *spaces: Workspace) -> Iterator[None]:
         yield
 
 
-def _latest(turn: Turn) -> int:
-    return len(turn.rounds) - turn.ended
+def _latest(turn: Turn) -> RoundOpened:
+    return turn.rounds[max(0, len(turn.rounds) - 1 - turn.ended)]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import json
 import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -62,6 +62,13 @@ def _text_or_object(given: str) -> Any:
     return json_object(given) if given.lstrip().startswith("{") else text(given)
 
 
+def _entries(given: str) -> list[Any]:
+    if not given.lstrip().startswith(("{", "[")):
+        return [{"model": text(given)}]
+    entries = json_object(f'{{"": {given}}}')[""]
+    return entries if isinstance(entries, list) else [entries]
+
+
 def add_declared(parser: ArgumentParser, owner: type) -> None:
     """Adds SOURCE, and a flag for each other argument that `owner` declares."""
     parser.add_argument("source", type=text, metavar="SOURCE", help="A table or documents: a file, folder, glob or URI")
@@ -82,6 +89,10 @@ def _parsing(name: str, argument: Argument) -> dict[str, Any]:
     kinds = {get_origin(member) or member: member for member in members}
     if name == "incremental":  # every setting may be text, so its type cannot say that text is a column here
         return {"type": text, "nargs": "?", "const": True, "metavar": "COLUMN"}
+    if name == "fallback":
+        return {"type": _entries, "action": "extend", "metavar": "MODEL|JSON"}
+    if datetime in kinds:
+        return {"type": text, "metavar": "TIME|SECONDS"}
     if Literal in kinds:
         return {"type": str.lower, "choices": ("true", "false") * (bool in kinds) + get_args(kinds[Literal])}
     if bool in kinds:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_provider_llm._airflow.arguments import Deferrable, TableTask, Variants
+from airflow_provider_llm._airflow.arguments import Deferrable, TableTask
 from airflow_provider_llm._airflow.links import OutputLink
 from airflow_provider_llm._core.contract.arguments import EvaluationArguments
 from airflow_provider_llm._core.contract.errors import InputError
@@ -30,13 +30,10 @@ class LLMEvaluateOperator(TableTask, Deferrable, EvaluationArguments, constructo
         return evaluation.execute(self, context, event)
 
     def _check(self, arguments: dict[str, Any]) -> None:
-        given: object = self.variants
-        variants = given.literal() if isinstance(given, Variants) else {}
-        check_evaluation({"variants": variants} | arguments)
+        check_evaluation(arguments)
         super()._check(arguments)
-        for name, overrides in variants.items():
-            if model := (overrides or {}).get("model"):
-                with naming(name):
-                    super()._check({"model": model})
+        for name, overrides in arguments.get("variants", {}).items():
+            with naming(name):
+                super()._check({key: value for key, value in (overrides or {}).items() if value is not None})
         if "min_accuracy" in arguments and self.expected is None:
             raise InputError(NEEDS_EXPECTED)

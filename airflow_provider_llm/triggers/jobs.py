@@ -47,7 +47,10 @@ class LLMJobsTrigger(BaseTrigger):
         self._carried = carried
         self._variants = variants
         job_ids = [job_id for watched in wait["watched"] for job_id in watched["job_ids"]]
-        self._runs: list[dict[str, Any]] = [run | {"job_ids": job_ids}] if run else list((variants or {}).values())
+        firsts = [run] if run else list((variants or {}).values())
+        later = [step for first in firsts for step in first.get("fallback", ())]
+        own = [job_id for job_id in job_ids if not any(job_id in step["job_ids"] for step in later)]
+        self._runs: list[dict[str, Any]] = [{"job_ids": own} | first for first in firsts] + later
         self._decision: asyncio.Task[None] | None = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from airflow_provider_llm._core.cache.files import SEGMENT, AnswerBlocks, Segment
 from airflow_provider_llm._core.cache.lookup import AGES, CANDIDATES, best_usable, matched
 from airflow_provider_llm._core.contract.requests import repeat_key, request_key
-from airflow_provider_llm._core.parsing.types import AnswerType
+from airflow_provider_llm._core.parsing.judge import Judge
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.spool import Spool, partitions_for
@@ -77,10 +77,10 @@ def look_up_earlier(
     count: int,
     segments: Sequence[Segment],
     window: Window,
-    answer_type: AnswerType,
+    judge: Judge,
     scratch: Path,
 ) -> tuple[Path, int]:
-    """Write the newest answer that passes `answer_type` for each request, of `count` keys that are `asked`."""
+    """Write the newest answer that passes the judge for each request, of `count` keys that are `asked`."""
     blocks, partitions = AnswerBlocks(), partitions_for(count + sum(segment.rows for segment in segments))
     scanned = (table for segment in segments for table in blocks.scan(segment, ["key", "status", "answered_at"]))
     stored = Spool(CANDIDATES, scratch).add_by_key(map(window.ranked, scanned), partitions)
@@ -88,11 +88,11 @@ def look_up_earlier(
     # Once more by today's key, since a request has another in each cache.
     matches = Spool(_MATCHES, scratch).add_by_key((matched(*pair, _MATCHES) for pair in pairs), partitions)
 
-    def judge(answers: pa.Table) -> tuple[pa.Table, pa.Array]:
-        return answers, pa.array([answer_type.problem(text) is None for text in answers["text"].to_pylist()])
+    def verdicts(keys: pa.ChunkedArray, answers: pa.Table) -> tuple[pa.Table, pa.Array]:
+        return answers, pa.array([one is None for one in judge.problems(keys, answers["text"].to_pylist())])
 
     with TableWriter(scratch / f"earlier-{new_id()}.parquet", EARLIER_ANSWERS) as writer:
-        for found, answers in best_usable((t for _, t in matches), _MATCHES, partitions, blocks, judge, scratch):
+        for found, answers in best_usable((t for _, t in matches), _MATCHES, partitions, blocks, verdicts, scratch):
             columns = [found["key"], *answers.columns[1:], found["lender"], found["lent_key"]]
             writer.write(pa.table(columns, schema=EARLIER_ANSWERS))
     return writer.file, writer.rows

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 from airflow_provider_llm._core.contract.results import SERVER_CONTEXT, UNKNOWN_FINISH, Result, about_the_row
 from airflow_provider_llm._core.ledger.events import Totals
 from airflow_provider_llm._core.ledger.state import PartState
-from airflow_provider_llm._core.parsing.types import AnswerType, packed
+from airflow_provider_llm._core.parsing.judge import Judge
+from airflow_provider_llm._core.parsing.types import Invalid, packed
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.spool import Spool
 from airflow_provider_llm._core.storage.tables import (
@@ -79,15 +80,12 @@ class Segment:
 class SegmentWriter:
     """Judges and prices the results of one part, and writes them to a local file."""
 
-    def __init__(
-        self, file: Path, part: PartState, index: pa.Table, answer_type: AnswerType | None, now: float
-    ) -> None:
+    def __init__(self, file: Path, part: PartState, index: pa.Table, judge: Judge | None, now: float) -> None:
         planned = part.owner.planned
         self.file = file
-        self._index = index.select(["key", "row"])
-        self._answer_type = answer_type
-        self._price = planned.tariff.price(live=part.part.live)
-        self._caching = planned.tariff.caching(planned.settings.target.service, live=part.part.live)
+        self._index = index
+        self._judge = judge
+        self._bill = partial(planned.tariff.bill, service=planned.settings.target.service, live=part.part.live)
         self._model = planned.settings.target.model
         self._last_round = part.part.round >= planned.settings.policy.max_rounds
         self._constants = {
@@ -98,7 +96,7 @@ class SegmentWriter:
             "agreement": None,
         }
         self._writer = TableWriter(file, SEGMENT)
-        self._lines: list[tuple[Any, ...]] = []
+        self._results: list[tuple[int, Result, bytes | None]] = []
         self._held_bytes = 0
 
     def __enter__(self) -> Self:
@@ -109,52 +107,68 @@ class SegmentWriter:
         self._writer.__exit__()
 
     def add(self, place: int, result: Result) -> None:
-        status, error = result.status, result.error
         data = stored_data(result)
-        judge = self._answer_type
-        if status == "ok" and judge and (problem := judge.problem(result.text if judge.payload == "text" else data)):
-            status, error = "invalid", str(problem)
-        if status == "error":
-            retry = result.retryable and result.error_code not in (SERVER_CONTEXT, UNKNOWN_FINISH)
-            final = not retry and is_remembered(result.error_code, error)
-        else:
-            retry = status == "invalid"
-            final = not retry or self._last_round
-        cost, cache_saved = self._price.bill(result, self._caching) if self._price else (None, None)
-        self._lines.append(
-            (
-                place,
-                status,
-                result.text,
-                data,
-                error,
-                result.error_code,
-                result.model or self._model,
-                result.input_tokens,
-                result.output_tokens,
-                cost,
-                result.cache_read_tokens,
-                result.cache_write_tokens,
-                cache_saved,
-                retry,
-                final,
-            )
-        )
+        result.body, result.embedding = result.body is not None or None, None  # a block of bodies would fill memory
+        self._results.append((place, result, data))
         self._held_bytes += len(result.text or data or "")
-        if len(self._lines) >= BLOCK_ROWS or self._held_bytes >= BLOCK_BYTES:
+        if len(self._results) >= BLOCK_ROWS or self._held_bytes >= BLOCK_BYTES:
             self._flush()
 
     def _flush(self) -> None:
-        if not self._lines:
+        if not self._results:
             return
-        places, *columns = zip(*self._lines, strict=True)
+        requests = self._index.take(pa.array([place for place, _, _ in self._results], pa.int64()))
+        problems = self._problems(requests["key"])
+        columns = zip(*(self._line(*each, problems.get(at)) for at, each in enumerate(self._results)), strict=True)
         arrays = [
-            *self._index.take(pa.array(places, pa.int64())).columns,
+            requests["key"],
+            requests["row"],
             *(pa.array(column, field.type) for column, field in zip(columns, list(SEGMENT)[2:], strict=False)),
-            *(pa.repeat(pa.scalar(v, SEGMENT.field(name).type), len(places)) for name, v in self._constants.items()),
+            *(pa.repeat(pa.scalar(v, SEGMENT.field(name).type), len(requests)) for name, v in self._constants.items()),
         ]
         self._writer.write(pa.table(arrays, schema=SEGMENT))
-        self._lines, self._held_bytes = [], 0
+        self._results, self._held_bytes = [], 0
+
+    def _problems(self, keys: pa.ChunkedArray) -> dict[int, Invalid | None]:
+        if not self._judge:
+            return {}
+        is_text = self._judge.answer_type.payload == "text"
+        finished = {
+            at: r.text if is_text else data for at, (_, r, data) in enumerate(self._results) if r.status == "ok"
+        }
+        problems = self._judge.problems(keys.take(pa.array(finished, pa.int64())), list(finished.values()))
+        return dict(zip(finished, problems, strict=True))
+
+    def _line(self, place: int, result: Result, data: bytes | None, problem: Invalid | None) -> tuple[Any, ...]:
+        # Without a validator's own words, which may quote a row. They are had again whenever they are needed.
+        status, error = ("invalid", str(problem)) if problem else (result.status, result.error)
+        text = result.text
+        if status == "error":
+            retry = result.retryable and result.error_code not in (SERVER_CONTEXT, UNKNOWN_FINISH)
+            final = not retry and is_remembered(result.error_code, error)
+            # A repair that is turned down, as too long perhaps, says nothing of the row's own request.
+            if not retry and "answer" in self._index.column_names and (failed := self._index["answer"][place].as_py()):
+                status, text, error, final = "invalid", failed, None, True
+        else:
+            retry = status == "invalid"
+            final = not retry or self._last_round
+        cost, cache_saved = self._bill(result)
+        return (
+            status,
+            text,
+            data,
+            error,
+            result.error_code,
+            result.model or self._model,
+            result.input_tokens,
+            result.output_tokens,
+            cost,
+            result.cache_read_tokens,
+            result.cache_write_tokens,
+            cache_saved,
+            retry,
+            final,
+        )
 
 
 def is_remembered(code: str | None, message: str | None) -> bool:

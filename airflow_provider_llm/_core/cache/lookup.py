@@ -16,7 +16,7 @@ from airflow_provider_llm._core.cache.files import SEGMENT, AnswerBlocks, Segmen
 from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.contract.results import PREDICTED, SERVER_CONTEXT, UNKNOWN_FINISH
 from airflow_provider_llm._core.ledger.state import Pass, State
-from airflow_provider_llm._core.parsing.types import AnswerType
+from airflow_provider_llm._core.parsing.judge import Judge
 from airflow_provider_llm._core.planning.plan import INDEX, PlanFiles
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
@@ -34,16 +34,17 @@ _MATCHES = pa.schema([*INDEX, *list(CANDIDATES)[1:]])
 AGES = 1e10  # more than any time, so that a rank can put merit before age
 _GOOD = 16  # the merit of a good answer, which comes first however many failures are newer
 
-# Takes stored outcomes. Gives them as they count today, and which of them are usable.
-Judge = Callable[[pa.Table], tuple[pa.Table, pa.Array]]
+# Takes the keys of requests and their stored outcomes. Gives those as they count today, and which are usable.
+Verdicts = Callable[[pa.ChunkedArray, pa.Table], tuple[pa.Table, pa.Array]]
 
 
 @dataclass(frozen=True)
 class Pending:
-    """A local file of requests to send, in the form of `INDEX` and in row order."""
+    """A local file of requests to send, in row order."""
 
     file: Path
     count: int
+    schema: pa.Schema = INDEX
 
     def blocks(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         return StoredTable(Location.local(self.file), "").blocks(columns)
@@ -53,7 +54,7 @@ class Pending:
         return StoredTable(Location.local(self.file), "").read(["key"])["key"].combine_chunks()
 
     def without(self, keys: pa.Array, scratch: Path) -> Pending:
-        wanted, rest, start = pc.invert(pc.is_in(self.keys(), keys)), PendingWriter(scratch), 0
+        wanted, rest, start = pc.invert(pc.is_in(self.keys(), keys)), PendingWriter(scratch, self.schema), 0
         for block in self.blocks():
             rest.add(block.filter(wanted.slice(start, len(block))))
             start += len(block)
@@ -71,17 +72,17 @@ class Lookup:
 class PendingWriter:
     """Takes requests in any order."""
 
-    def __init__(self, scratch: Path) -> None:
-        self._spool, self._file = Spool(INDEX, scratch), scratch / f"pending-{new_id()}.parquet"
+    def __init__(self, scratch: Path, schema: pa.Schema = INDEX) -> None:
+        self._spool, self._file = Spool(schema, scratch), scratch / f"pending-{new_id()}.parquet"
 
     def add(self, requests: pa.Table) -> None:
         self._spool.add(requests, pc.divide(requests["row"], _ROWS_SORTED_TOGETHER))
 
     def close(self) -> Pending:
-        with TableWriter(self._file, INDEX) as writer:
+        with TableWriter(self._file, self._spool.schema) as writer:
             for _, requests in self._spool:
                 writer.write(requests.sort_by("row"))
-        return Pending(writer.file, writer.rows)
+        return Pending(writer.file, writer.rows, self._spool.schema)
 
 
 def tags_of(files: PlanFiles) -> pa.Array | None:
@@ -98,7 +99,7 @@ def segments_of(cache: Cache, catalog: Catalog, tags: pa.Array | None = None) ->
 def look_up(
     files: PlanFiles,
     visibility: Visibility,
-    answer_type: AnswerType,
+    judge: Judge,
     *,
     settled: Iterable[pa.Table],
     own: Sequence[Segment],
@@ -120,9 +121,9 @@ def look_up(
             pending.add(requests.filter(pc.invert(has_key_in(requests, candidates))))
             yield _unreplaced(matched(requests, candidates, _MATCHES))
 
-    judge = partial(_judged, answer_type=answer_type, visibility=visibility)
+    verdicts = partial(_judged, judge=judge, visibility=visibility)
     with TableWriter(scratch / f"reused-{new_id()}.parquet", SEGMENT) as reused:
-        for _, answers in best_usable(matches(), _MATCHES, partitions, blocks, judge, scratch, on_none=pending.add):
+        for _, answers in best_usable(matches(), _MATCHES, partitions, blocks, verdicts, scratch, on_none=pending.add):
             failures += pc.sum(is_failure(answers), min_count=0).as_py()
             reused.write(answers)
     return Lookup(pending.close(), reused.file, reused.rows, failures)
@@ -152,7 +153,7 @@ def best_usable(
     schema: pa.Schema,
     partitions: int,
     blocks: AnswerBlocks,
-    judge: Judge,
+    judge: Verdicts,
     scratch: Path,
     on_none: Callable[[pa.Table], None] = lambda requests: None,
 ) -> Iterator[tuple[pa.Table, pa.Table]]:
@@ -164,7 +165,7 @@ def best_usable(
             blocks.pick(picks, best)
             spare.add_by_key([others], partitions)
         for picked, answers in blocks.fetch(picks):
-            answers, usable = judge(answers.set_column(1, "row", pa.nulls(len(answers), pa.int64())))
+            answers, usable = judge(picked["key"], answers.set_column(1, "row", pa.nulls(len(answers), pa.int64())))
             yield picked.filter(usable), answers.filter(usable)
             rejected.add_by_key([picked.filter(pc.invert(usable))], partitions)
         if not rejected.rows:
@@ -187,14 +188,14 @@ def _distinct(requests: pa.Table, done: pa.Table) -> pa.Table:
     return requests.filter(pc.and_not(is_first(requests["key"].combine_chunks()), has_key_in(requests, done)))
 
 
-def _judged(answers: pa.Table, answer_type: AnswerType, visibility: Visibility) -> tuple[pa.Table, pa.Array]:
+def _judged(
+    keys: pa.ChunkedArray, answers: pa.Table, judge: Judge, visibility: Visibility
+) -> tuple[pa.Table, pa.Array]:
     """Judge the answers again: a validator can change while the schema, and so the key, stays."""
-    status, payloads = answers["status"], answers[answer_type.payload]
-    finished = pc.is_in(status, pa.array(["ok", "invalid", PREDICTED]))
-    # Labels and short typed answers repeat, so each is judged once.
-    distinct = payloads.filter(finished).unique()
-    passes = pa.array([answer_type.problem(payload) is None for payload in distinct.to_pylist()], pa.bool_())
-    good = pc.and_(finished, passes.take(pc.index_in(payloads, distinct)).fill_null(False))
+    status, payloads = answers["status"], answers[judge.answer_type.payload]
+    finished = pc.is_in(status, pa.array(["ok", "invalid", PREDICTED])).combine_chunks()
+    problems = judge.problems(keys.filter(finished), payloads.filter(finished).to_pylist())
+    good = pc.replace_with_mask(finished, finished, pa.array([one is None for one in problems], pa.bool_()))
     still_invalid = pc.and_(pc.equal(status, "invalid"), visibility.failure_stands(answers))
     usable = pc.if_else(finished, pc.or_(good, still_invalid), True).combine_chunks()
     is_error = pc.equal(status, "error").combine_chunks()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from airflow_provider_llm._core.contract.declarations import Declared, Setting, Templated
@@ -91,6 +91,11 @@ class JobArguments(Declared):
         "If a larger share of the rows fails, the job fails after writing its output. Skipped rows do not count.",
     ] = 0.01
     max_rounds: Annotated[Setting[int], "The most times that a failed row is sent, counting the first."] = 3
+    fallback: Annotated[
+        Templated[Sequence[Mapping[str, Any]] | None],
+        "Where the rows go that still have no good answer. Each entry overrides arguments, such as "
+        '[{"model": "anthropic:claude-sonnet-5"}], and takes the rows that the one before it failed.',
+    ] = None
     max_active_jobs: Annotated[Setting[int | None], "The most batch jobs that run at one time."] = None
     concurrency: Annotated[
         Setting[int | None], "The most on-demand calls at one time. The default depends on the service."
@@ -104,6 +109,11 @@ class JobArguments(Declared):
     deadline: Annotated[
         Setting[timedelta | float | None],
         "How long the job may take, as a timedelta or in seconds. The default is seven days.",
+    ] = None
+    batch_until: Annotated[
+        Setting[datetime | timedelta | None],
+        "When batch jobs give way to on-demand calls: a time with a zone, or a timedelta from the run's first try. "
+        "Running jobs are then cancelled, and their finished answers are kept.",
     ] = None
     poll_interval: Annotated[Setting[float], "How many seconds to wait between checks of a batch job's status."] = 60.0
     cancel_on_kill: Annotated[

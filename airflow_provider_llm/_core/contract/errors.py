@@ -46,6 +46,14 @@ class Interrupted(LLMError):
     """The process was asked to stop, or a newer try has taken over."""
 
 
+class Outage(LLMError):
+    """The service gives no answer. `silent` is for how many seconds, and `had_answered` says that it did before."""
+
+    def __init__(self, message: str, silent: float = 0.0, *, had_answered: bool = False, busy: bool = False) -> None:
+        super().__init__(message)
+        self.silent, self.had_answered, self.busy = silent, had_answered, busy
+
+
 class RowError(Exception):
     """One request cannot be built, or the service refuses it for good. Other rows are unaffected."""
 

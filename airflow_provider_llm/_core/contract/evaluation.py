@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
@@ -12,16 +11,23 @@ from airflow_provider_llm._core.contract.arguments import EvaluationArguments, J
 from airflow_provider_llm._core.contract.declarations import declared, with_defaults
 from airflow_provider_llm._core.contract.errors import InputError, about
 from airflow_provider_llm._core.contract.settings import Strict
-from airflow_provider_llm._core.contract.spec import TableOptions, TableSpec, check_arguments, fields_of, is_place
+from airflow_provider_llm._core.contract.spec import (
+    OF_THE_WHOLE_TASK,
+    TableOptions,
+    TableSpec,
+    check_overrides,
+    fields_of,
+    is_place,
+    overridden,
+)
 
 ANSWER_COLUMN = "_evaluated"  # a source with labels often has a column named `answer`
 NEEDS_EXPECTED = "min_accuracy needs expected, which names the column with the right answers."
 _ONLY_VARIANT = "default"
 _MOST_VARIANTS = 50
-_FOR_ALL_VARIANTS = (
-    *("source", "source_options", "limit", "subject_column", "work_dir", "reuse_scope"),
-    *("max_cost_usd", "max_requests", "deadline", "cancel_on_kill"),
-)
+_FOR_ALL_VARIANTS = {*OF_THE_WHOLE_TASK, *declared(EvaluationArguments).keys() - declared(JobArguments)} - {
+    "incremental"
+}
 # Only the model's own answer to each row is judged, and a failed row is a wrong answer and no reason to stop.
 _FOR_THE_FULL_RUN = ("min_agreement", "embedding_column", "canary_rows", "destination", "output_format")
 _WHILE_EVALUATING = {"max_failed_fraction": 1.0, "output_column": ANSWER_COLUMN}
@@ -61,7 +67,7 @@ class EvaluationJob:
 def _answering(arguments: Mapping[str, Any]) -> TableSpec:
     kept = {name: value for name, value in arguments.items() if name not in _FOR_THE_FULL_RUN}
     reuse = bool(TableSpec.of(arguments).settings.policy.reuse)  # "any" would take the other variants' answers
-    return TableSpec.of(kept | _WHILE_EVALUATING | {"reuse": reuse})
+    return TableSpec.of(kept | _WHILE_EVALUATING).but(reuse=reuse)
 
 
 def check_evaluation(arguments: Mapping[str, Any]) -> None:
@@ -82,18 +88,11 @@ def check_evaluation(arguments: Mapping[str, Any]) -> None:
 
 
 def _check_overrides(overrides: object) -> None:
-    if not isinstance(overrides, Mapping):
-        raise InputError('Give the arguments that it overrides, as in {"model": "openai:gpt-5-mini"}.')
-    own = declared(JobArguments).keys() - _FOR_ALL_VARIANTS
-    for name in overrides:
-        if name in declared(EvaluationArguments) and name not in own:
-            raise InputError(f"{name} holds for all variants, so give it beside variants.")
-        if name not in own:
-            hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(str(name), own, 1))
-            raise InputError(f"There is no argument {name!r}.{hint}")
-    given = {name: value for name, value in with_defaults(JobArguments, overrides).items() if name in overrides}
-    _refuse_incremental(given)
-    check_arguments(given)
+    if isinstance(overrides, Mapping):
+        _refuse_incremental(overridden(overrides))
+    check_overrides(
+        overrides, _FOR_ALL_VARIANTS - {"incremental"}, "holds for all variants, so give it beside variants."
+    )
 
 
 def _refuse_incremental(arguments: Mapping[str, Any]) -> None:

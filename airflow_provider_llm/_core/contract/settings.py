@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from datetime import timedelta
+from contextlib import suppress
+from datetime import datetime, timedelta
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -45,7 +47,29 @@ Format = Literal["csv", "jsonl", "parquet", "xlsx", "files"]
 
 
 def _seconds_as_number(value: object) -> object:
-    return float(value) if isinstance(value, str) and value.replace(".", "", 1).isdecimal() else value
+    is_number = isinstance(value, str) and value.removeprefix("-").replace(".", "", 1).isdecimal()
+    return float(str(value)) if is_number else value
+
+
+def _still_ahead(left: timedelta) -> timedelta:
+    if left <= timedelta(0):
+        raise ValueError(f"it has passed already, since it is {left.total_seconds():g} seconds. Nothing was sent")
+    return left
+
+
+def _time_or_duration(value: object) -> datetime | timedelta:
+    value = _seconds_as_number(value)
+    with suppress(ValueError, OverflowError):
+        # Not "06:00", which Pydantic would take for six hours.
+        if isinstance(value, int | float) or (isinstance(value, str) and value.startswith("P")):
+            value = TypeAdapter(timedelta).validate_python(value)
+        elif isinstance(value, str):
+            value = datetime.fromisoformat(value)
+    if isinstance(value, timedelta) and value >= timedelta(0):
+        return value
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        return value
+    raise ValueError('must be a time with a zone, as in "2027-01-31T06:00+01:00", or a timedelta that is not negative')
 
 
 def _reuse(value: object) -> bool | str:
@@ -152,7 +176,9 @@ class Policy(Strict):
     requests_per_minute: Annotated[float, Field(gt=0)] | None = None
     tokens_per_minute: Annotated[float, Field(gt=0)] | None = None
     rows_per_part: Annotated[int, Field(ge=1, le=100_000)] = ROWS_PER_PART
-    deadline: Duration = timedelta(days=7)
+    deadline: Annotated[timedelta, BeforeValidator(_seconds_as_number), AfterValidator(_still_ahead)] = timedelta(7)
+    deadline_is_timeout: bool = False  # it is the task's execution_timeout, which each try has anew
+    batch_until: Annotated[datetime | timedelta, BeforeValidator(_time_or_duration)] | None = None
     poll_interval: Annotated[float, Field(gt=0)] = _DEFAULT.poll_interval
     cancel_on_kill: bool = _DEFAULT.cancel_on_kill
     reuse: Annotated[bool | Literal["any"], PlainValidator(_reuse)] = _DEFAULT.reuse
@@ -179,6 +205,12 @@ class Settings(Strict):
     target: Target
     generation: Generation = Field(default_factory=Generation)
     policy: Policy = Field(default_factory=Policy)
+    # With a fallback, each step is a run of its own.
+    follows: str | None = None  # the pass whose failed rows this one takes
+    steps_left: int = 0
+
+    def but(self, **policy: Any) -> Self:
+        return self.model_copy(update={"policy": self.policy.model_copy(update=policy)})
 
 
 class Split(Strict):

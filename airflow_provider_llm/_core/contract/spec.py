@@ -5,15 +5,18 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from typing import Annotated, Any, Self
 
 import jinja2
 from pydantic import Field, PlainValidator
 
 from airflow_provider_llm._core.contract.arguments import JobArguments, OutputFormat, Prompt, WholeJobArguments
-from airflow_provider_llm._core.contract.errors import InputError
+from airflow_provider_llm._core.contract.declarations import declared, with_defaults
+from airflow_provider_llm._core.contract.errors import InputError, about
 from airflow_provider_llm._core.contract.output_types import labels_of, require_closed
 from airflow_provider_llm._core.contract.settings import (
     Generation,
@@ -28,6 +31,15 @@ from airflow_provider_llm._core.contract.settings import (
 from airflow_provider_llm._core.contract.sql import Query, SQLTable, check_query, check_table, comes_later
 
 _NOT_ROWS = (str, bytes, bytearray, memoryview, os.PathLike, Mapping, set, frozenset)
+
+_MOST_STEPS = 10
+_FIRST_STEP_ONLY = ("fallback", "min_agreement", "embedding_column", "canary_rows")
+# A variant of an evaluation cannot change these either.
+OF_THE_WHOLE_TASK = (
+    *("source", "source_options", "limit", "subject_column", "work_dir", "reuse_scope", "incremental"),
+    *("destination", "output_format", "estimate_only", "max_cost_usd", "max_requests", "deadline", "cancel_on_kill"),
+)
+_OF_THE_WHOLE_TABLE = (*OF_THE_WHOLE_TASK, *_FIRST_STEP_ONLY, "output_column", "task", "max_failed_fraction")
 
 _OF_ROW = r"""row(?:\.(?P<attribute>[^\W\d]\w*)|\[\s*["']?(?P<item>[^]"'{}]+)["']?\s*\])"""
 _NAMED = re.compile(rf"""(?:\{{\s*|\$|%\(){_OF_ROW}(?:[^{{}}\n]*\}}|\)\w)?""")
@@ -122,21 +134,85 @@ class TableSpec:
     input_file: Any = None
     destination: Any = None
     work_dir: Any = None
+    fallback: tuple[TableSpec, ...] = ()
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
         """`arguments` are final values, with their defaults filled in."""
         check_arguments(arguments)
         implied = {"prepared": "input_file" in arguments, "flex": arguments.get("mode") == "flex"}
+        steps = _fallback_steps(cls, arguments)
         return cls(
+            fallback=steps,
             settings=Settings(
                 target=Target.parse(arguments["model"], arguments.get("conn_id"), arguments.get("options")),
                 generation=fields_of(Generation, {**arguments, **implied}),
                 policy=fields_of(Policy, arguments),
+                steps_left=len(steps),
             ),
             table=fields_of(TableOptions, arguments),
-            **{name: value for name, value in arguments.items() if name in cls.__dataclass_fields__},
+            **{name: arguments[name] for name in arguments if name in cls.__dataclass_fields__ and name != "fallback"},
         )
+
+    def but(self, **policy: Any) -> Self:
+        """With these settings changed in every step."""
+        steps = tuple(step.but(**policy) for step in self.fallback)
+        return replace(self, settings=self.settings.but(**policy), fallback=steps)
+
+
+def _fallback_steps(spec: type[TableSpec], arguments: Mapping[str, Any]) -> tuple[TableSpec, ...]:
+    entries, steps = arguments.get("fallback") or (), []
+    for number, entry in enumerate(entries, 1):
+        with naming_step(number):
+            step = spec.of(_step_arguments(arguments, entry))
+        settings = step.settings.model_copy(update={"steps_left": len(entries) - number})
+        steps.append(replace(step, settings=settings.but(max_failed_fraction=1.0)))  # the whole table is judged
+    return tuple(steps)
+
+
+def _step_arguments(first: Mapping[str, Any], entry: Mapping[str, Any]) -> dict[str, Any]:
+    models = [Target.parse(each.get("model") or first["model"], None, None) for each in (first, entry)]
+    left_out = {*_FIRST_STEP_ONLY, *entry}
+    if models[0] != models[1]:
+        left_out.add("prices")
+    if models[0].service != models[1].service:  # one service's key must never be sent to another
+        left_out |= {"conn_id", "options"}
+    return {name: value for name, value in first.items() if name not in left_out} | overridden(entry)
+
+
+def overridden(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in with_defaults(JobArguments, overrides).items() if name in overrides}
+
+
+def check_overrides(overrides: object, fixed: Collection[str], why: str) -> None:
+    """For the arguments that a variant or a step overrides. `why` completes a sentence about one that is `fixed`."""
+    if not isinstance(overrides, Mapping):
+        raise InputError('Give the arguments that it overrides, as in {"model": "openai:gpt-5-mini"}.')
+    own = declared(JobArguments).keys() - fixed
+    for name in overrides:
+        if name in fixed:
+            raise InputError(f"{name} {why}")
+        if name not in own:
+            hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(str(name), own, 1))
+            raise InputError(f"There is no argument {name!r}.{hint}")
+    check_arguments(overridden(overrides))
+
+
+def naming_step(number: int) -> AbstractContextManager[None]:
+    return about(f"Fallback {number}") if number else nullcontext()
+
+
+def _check_fallback(arguments: Mapping[str, Any]) -> None:
+    entries = arguments["fallback"]
+    if not isinstance(entries, list | tuple) or len(entries) > _MOST_STEPS:
+        raise InputError(f'fallback must be a list of up to {_MOST_STEPS} dicts, as in [{{"model": "openai:gpt-5"}}].')
+    if entries and ("input_file" in arguments or arguments.get("task") == "embedding"):
+        raise InputError("fallback cannot be used with an input_file or with embeddings, which fit only one model.")
+    for number, entry in enumerate(entries, 1):
+        with naming_step(number):
+            if entry == {}:
+                raise InputError("It overrides nothing, so its rows would only fail again.")
+            check_overrides(entry, _OF_THE_WHOLE_TABLE, "holds for the whole table, so give it beside fallback.")
 
 
 def fields_of(model: type[Model], arguments: Mapping[str, Any]) -> Model:
@@ -158,6 +234,8 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
             check_table(arguments[name])
         elif name in arguments and not is_place(arguments[name]):
             raise InputError(f"{name} must be a path or a URI, not {type(arguments[name]).__name__}.")
+    if "fallback" in arguments:
+        _check_fallback(arguments)
     if "source" in arguments:
         _check_source(arguments["source"])
     if "incremental" in arguments and fields_of(TableOptions, arguments).incremental:

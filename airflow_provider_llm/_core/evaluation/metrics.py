@@ -170,7 +170,7 @@ def wrong_rows(
 
 
 def marks_of(files: PlanFiles) -> pa.Table:
-    """The key and subject of each row of `run.space.plan_files(run.current.planned)`."""
+    """The key and subject of each row of `run.space.plan_files(run.current)`."""
     return pa.concat_tables(files.requests(chunk, list(files.marks)) for chunk in files.chunks)
 
 

@@ -85,7 +85,7 @@ def in_words(summary: Mapping[str, Any]) -> str:
 
 
 def _evaluate(job: EvaluationJob, program: Program) -> Findings:
-    runtimes = {name: program.runtime_of(name, variant) for name, variant in job.variants.items()}
+    runtimes = {name: program.runtime_of(name) for name in job.variants}
     destination, stages = ReportFolder.of(job, next(iter(runtimes.values()))), job.variants
     if "survey" not in program.notes:  # a wake-up does not read the source again
         if destination:
@@ -176,7 +176,7 @@ def _survey(
 def _answered(job: TableSpec, stage: Stage, whole: FullRun) -> _Answered:
     table, run, receipt = stage
     planned, status = run.current.planned, f"{ANSWER_COLUMN}_status"
-    files = run.space.plan_files(planned)
+    files = run.space.plan_files(run.current)
     requests = pa.concat_tables(files.requests(chunk, ["key", "max_input_tokens"]) for chunk in files.chunks)
     keys, (results, faulty) = requests["key"].to_pylist(), stored_results(run)
     sizes = dict(zip(keys, requests["max_input_tokens"].to_pylist(), strict=True))
@@ -207,7 +207,7 @@ def _require_no_gaps(answers: Mapping[str, _Answered]) -> None:
 
 
 def _sample_of(run: Run) -> pa.Table:
-    files = run.space.plan_files(run.current.planned)
+    files = run.space.plan_files(run.current)
     return pa.concat_tables(map(files.source_rows, files.chunks))
 
 

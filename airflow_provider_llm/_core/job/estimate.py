@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -19,23 +21,30 @@ from airflow_provider_llm._core.contract.results import PREDICTED
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.contract.sql import SQLTable
 from airflow_provider_llm._core.contract.words import cost_in_words, counted
+from airflow_provider_llm._core.job.fallback import rows_to_ask, stored_good
 from airflow_provider_llm._core.job.incremental import plan_of
 from airflow_provider_llm._core.job.inputs import destination_at, open_run, settings_of
 from airflow_provider_llm._core.job.receipt import Receipt, receipt
 from airflow_provider_llm._core.job.runtime import Runtime
-from airflow_provider_llm._core.ledger.events import Part, Planned
+from airflow_provider_llm._core.ledger.events import Part, Planned, Try
+from airflow_provider_llm._core.ledger.state import Pass
+from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.budget import budget_problem, output_bound
 from airflow_provider_llm._core.run.earlier_caches import earlier_caches
+from airflow_provider_llm._core.run.loop import Run
+from airflow_provider_llm._core.run.partition import PartCutter
 from airflow_provider_llm._core.run.turns import (
     changed_settings,
     find_stored,
     first_parts,
+    job_limits,
     last_noted,
     log_lookup,
     scope_of,
     warn_of_buying_again,
 )
 from airflow_provider_llm._core.run.workspace import Workspace
+from airflow_provider_llm._core.status.account import model_named
 from airflow_provider_llm._core.storage.names import folder_name
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 from airflow_provider_llm._core.storage.spool import key_tags
@@ -60,15 +69,16 @@ def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
         )
         files = plan_of(job, settings, runtime, table, scratch)
         run = open_run(job, runtime, files.plan)
-        planned = run.describe(files.plan, settings, runtime.by)
-        run.space.ledger.suppose(planned)
+        steps = supposed(run, job, files, runtime.by, scratch)
+        planned, files = run.current.planned, steps[0][2]
         found = find_stored(run.space, run.current, files, scratch).lookup
         changed = changed_settings(run.space, planned) if found.pending.count else ()
         warn_of_buying_again(run.space, files, found, changed, scratch)
         cutter = first_parts(run.space, planned, found.pending, scratch, whole_table=not found.reused)
+        later = [_step_estimate(step, own, scratch) for step, _, own in steps[1:]]
         elsewhere = _other_scopes(run.space, planned, found.pending)
     parts, plan, to_send = cutter.parts, files.plan, found.pending.count
-    log_lookup(planned, found, changed)
+    log_lookup(run.current, found, changed)
     output_tokens = output_bound(planned)
     expected = expected_cost(planned, parts, recent_answers(run.space, planned) if parts else SEGMENT.empty_table())
     figures: dict[str, Any] = {
@@ -83,6 +93,9 @@ def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
         "scope": scope_of(planned),
         "other_scopes": elsewhere,
     }
+    if later:
+        own = {name: figures[name] for name in ("to_send", "max_cost_usd", "expected_cost_usd")}
+        figures["steps"] = [{"model": model_named(planned), **own}, *later]
     log.info(estimate_in_words(figures))
     if settings.policy.predicts and to_send:
         log.info("These figures are for buying every row. How many are predicted instead shows only in a real run.")
@@ -95,12 +108,48 @@ def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
     )
 
 
+def supposed(run: Run, job: TableSpec, files: PlanFiles, by: Try, scratch: Path) -> list[tuple[Run, Pass, PlanFiles]]:
+    """Each step as if it had begun, with the rows that it may have to ask about. The run is then only for reading."""
+    plans = list(zip(run.steps, (files, *files.fallback), strict=True))
+    for (step, plan), own in zip(plans, (job, *job.fallback), strict=True):
+        step.space.ledger.suppose(step.describe(plan.plan, settings_of(own), by))
+    if not job.fallback:
+        return [(run, run.current, files)]
+    steps, left = [], rows_that_ask(files)
+    for number, (step, plan) in enumerate(plans):
+        steps.append((step, step.current, replace(plan, only=rows_to_ask(plans[number:], left, scratch))))
+        left = pc.and_not(left, stored_good(step, plan, left, scratch))
+    return steps
+
+
+def rows_that_ask(files: PlanFiles) -> pa.BooleanArray:
+    unsent = pa.concat_tables(files.requests(chunk, ["unsent"]) for chunk in files.chunks)["unsent"]
+    return pc.fill_null(pc.not_equal(unsent, "skipped"), True).combine_chunks()
+
+
+def _step_estimate(step: Run, files: PlanFiles, scratch: Path) -> dict[str, Any]:
+    """If every row that has no good answer yet were to reach this step."""
+    planned, pending = step.current.planned, find_stored(step.space, step.current, files, scratch).lookup.pending
+    parts = PartCutter(planned, scratch).cut(pending, job_limits(step.space, planned))
+    return {
+        "model": model_named(planned),
+        "to_send": pending.count,
+        "max_cost_usd": total([part.max_cost_usd for part in parts]),
+        "expected_cost_usd": expected_cost(planned, parts, recent_answers(step.space, planned)).usd,
+    }
+
+
 def estimate_in_words(figures: Mapping[str, Any]) -> str:
     return (
         f"Estimate only, nothing was sent: {counted(figures['to_send'], 'request')}, "
         f"{counted(figures['jobs'], 'job')}, about {counted(figures['input_tokens'], 'input token')}. "
         f"Cost of one round: {cost_in_words(figures['expected_cost_usd'], figures['max_cost_usd'])}."
         + (f" That expects {figures['expected_from']}." if figures["expected_from"] else "")
+        + "".join(
+            f" If every row failed until then, {step['model']} would be sent {counted(step['to_send'], 'request')}: "
+            f"{cost_in_words(step['expected_cost_usd'], step['max_cost_usd'])}."
+            for step in figures.get("steps", ())[1:]
+        )
         + f" Stored answers were looked up in the scope {figures['scope']!r}."
         + "".join(
             f" The scope {scope!r} holds answers to {count:,} of these requests, which its tasks would not send."
@@ -169,7 +218,7 @@ def expected_cost(planned: Planned, parts: Sequence[Part], recent: pa.Table) -> 
     answer_tokens, basis = _answer_tokens(planned, recent)
     costs = []
     for part in parts:
-        price = planned.tariff.price(live=part.live)
+        price = planned.tariff.expected(live=part.live, flex=planned.settings.generation.flex)
         assert price is not None
         rate = price.rate(part.tokens // part.requests)
         costs.append((part.tokens * rate.input + part.requests * answer_tokens * rate.output) / 1e6)

@@ -14,9 +14,18 @@ from airflow_provider_llm._core.contract.errors import InputError, Interrupted, 
 from airflow_provider_llm._core.contract.settings import Policy
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.job.estimate import estimate
+from airflow_provider_llm._core.job.fallback import answers_of
 from airflow_provider_llm._core.job.incremental import plan_of, read_late
-from airflow_provider_llm._core.job.inputs import destination_at, locations_of, open_run, settings_of, source_of
-from airflow_provider_llm._core.job.receipt import Outcome, Receipt, conclude, receipt_of
+from airflow_provider_llm._core.job.inputs import (
+    begin_steps,
+    destination_at,
+    locations_of,
+    open_run,
+    run_named,
+    settings_of,
+    source_of,
+)
+from airflow_provider_llm._core.job.receipt import Outcome, Receipt, conclude, receipt, receipt_of
 from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.ledger.events import Finished
 from airflow_provider_llm._core.ledger.state import Pass
@@ -56,7 +65,7 @@ def execute(
         with _naming_leftovers(runtime):
             files, destination = _checked_plan(job, runtime, each is not None, True, (), scratch)
             run = _attach(job, runtime, files, destination)
-        own = next(owner for owner in run.space.state.passes if owner.id == run.pass_id)
+        own = [owner for step in run.steps for owner in step.space.state.passes if owner.id == step.pass_id]
         # A call is no try of another. They share a name only so that one can go on where the other stopped.
         try:
             return go_on(job, runtime, run, each)
@@ -66,8 +75,8 @@ def execute(
                 raise  # a later call writes other rows to the same place
         forget_shown()
         runtime.step_aside()
-        spent, run = _spent_by(own), _attach(job, runtime, files, destination)
-        run.space.elsewhere = lambda: spent
+        spent, run = Spend().plus(*map(_spent_by, own)), _attach(job, runtime, files, destination)
+        run.share_limits(lambda: spent)
         return go_on(job, runtime, run, each)
 
 
@@ -94,7 +103,7 @@ def _naming_leftovers(runtime: Runtime) -> Iterator[None]:
     except Exception as error:
         with suppress(Exception):  # the same fault may keep the ledger from being read
             if task := runtime.task_run(None):
-                name_leftovers(error, Workspace(runtime.work_dir, task, runtime.backends).state)
+                name_leftovers(error, *run_named(task, None, runtime).states)
         raise
 
 
@@ -129,7 +138,7 @@ def _attach(job: TableSpec, runtime: Runtime, files: PlanFiles, destination: Sin
         owner = Owner.of(run.space.task, runtime.by.number, work_of(files.plan))
         destination.reserve(owner, runtime.clock, partial(_has_left, run.space))
     with writing_to(runtime.work_dir):
-        run.begin(files, settings_of(job), runtime.by)
+        begin_steps(run, job, files, runtime.by)
     return run
 
 
@@ -178,7 +187,12 @@ def go_on(job: TableSpec, runtime: Runtime, run: Run, each: EachTable | None = N
 
 def remove_working_files(run: Run, pass_id: str) -> None:
     try:
-        compact(run.space.ledger, pass_id)
+        # The first step goes first, since a try that finds it whole needs the others.
+        if compact(run.space.ledger, pass_id):
+            for step in run.steps[1:]:
+                state = step.space.ledger.refresh()
+                if state.passes and state.current.planned.settings.follows == pass_id:
+                    compact(step.space.ledger, pass_id := state.current.id)
     except OSError as error:
         log.warning(f"The working files in {run.space.folder} were not removed: {error}")
 
@@ -197,22 +211,21 @@ def finish(
 def deliver_output(
     run: Run, column: str, destination: Sink | None, each: EachTable | None, max_failed_fraction: float | None = None
 ) -> Delivered:
-    space, current = run.space, run.current
-    answer_type = space.required_judge(current.planned)
+    space, current, steps = run.space, run.current, list(map(answers_of, run.steps))
+    files, _, answer_type, *_ = steps[0]
     _require_place_for(answer_type.has_files, destination)
-    own_buyers = [owner.id for owner in space.state.passes]
+    later_passes = [step.current.id for step in run.steps[1:]]
+    own_buyers = [owner.id for state in run.states for owner in state.passes]
     assembly = Assembly(answer_type, column, own_buyers, current.policy.min_agreement is not None, destination)
-    files = space.plan_files(current.planned)
     if destination:
         destination.expect(files)
         note_destination(space.folder, destination.spelling)
-    priced = current.planned.tariff.live is not None
     tolerated = current.policy.max_failed_fraction if max_failed_fraction is None else max_failed_fraction
     with run.attending(), scratch_folder() as scratch:
         answer_type.keep_file = partial(keep_in, scratch)
-        tables = assembly.tables(files, space.answer_files(current), priced, scratch)
+        tables = assembly.tables(steps, scratch)
         spelling = destination.spelling if destination else None
-        make_receipt = partial(receipt_of, space.state, assembly, spelling, space.clock.now)
+        make_receipt = partial(receipt_of, run.states, assembly, spelling, space.clock.now)
         require_current = partial(_require_current, run, current.id)
         made = deliver(
             tables, column, make_receipt, destination, each, scratch, space.clock, require_current, tolerated
@@ -221,8 +234,11 @@ def deliver_output(
     def record() -> Outcome:
         withheld = is_withheld(destination, made, tolerated)
         assembly.samples.store(space.folder, current.id, assembly.reasons, withheld=withheld)
-        if not space.ledger.append(Finished(pass_id=current.id, receipt=made, saved_rows=assembly.savings.rows)):
+        saved_rows = min(assembly.savings.rows, assembly.reused)  # a row may reuse the outcomes of several steps
+        if not space.ledger.append(Finished(pass_id=current.id, receipt=made, saved_rows=saved_rows)):
             require_current()  # another try of the same pass may have finished it, which is no failure
+        for step, own, pass_id in zip(run.steps[1:], made.get("steps", ())[1:], later_passes, strict=True):
+            step.space.ledger.append(Finished(pass_id=pass_id, receipt=receipt(**own)))
         return conclude(made, assembly, tolerated, destination)
 
     return Delivered(made, record)

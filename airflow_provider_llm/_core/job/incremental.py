@@ -26,9 +26,11 @@ from airflow_provider_llm._core.job.inputs import (
     open_run,
     plan_job,
     prompter_of,
+    prompters_of,
     queries_of,
     query_of,
     rows_of,
+    settings_of,
 )
 from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.output.sink import Sink
@@ -125,7 +127,8 @@ def _plan_for_table(job: TableSpec, settings: Settings, runtime: Runtime, sink: 
 
     holds = reading.incremental and settings.policy.reuse and not settings.policy.reuse_for
     answer = job.table.output_column
-    return reviewed(files, reading, comparison, sink.connector, answer, uncached if holds else None, scratch)
+    first = reviewed(files, reading, comparison, sink.connector, answer, uncached if holds else None, scratch)
+    return replace(first, fallback=files.fallback)
 
 
 class _Night:
@@ -202,6 +205,16 @@ class _Night:
             # In the user's own rows, only the columns that the prompt names matter.
             sorted(columns) if self._reading.reads != "only" and self._options.format != "files" else [],
         ]
+        # A step that is added or changed may answer the rows that had failed.
+        for step, prompter in zip(job.fallback, prompters_of(job, self.place, self._runtime)[1:], strict=True):
+            settings, own = settings_of(step), prompt_digest(prompter)
+            backend, prompt = self._runtime.backends.get(settings.target, settings.generation), prompt and own
+            shapes_output += [
+                identity_of(backend),
+                own,
+                validators_digest(step.output_type),
+                settings.generation.max_tokens,
+            ]
         if self._reading.incremental and prompt is None:
             log.info("The prompt depends on more than its row and its own code, so it is rendered for every row.")
         skips = self._reading.incremental and prompt is not None

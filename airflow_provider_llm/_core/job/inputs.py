@@ -5,16 +5,21 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import chain, pairwise, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from airflow_provider_llm._core.contract.backend import Access
+from airflow_provider_llm._core.contract.backend import Access, Backend
 from airflow_provider_llm._core.contract.errors import InputError, needs_extra
 from airflow_provider_llm._core.contract.output_types import labels_of
+from airflow_provider_llm._core.contract.prices import PriceList
 from airflow_provider_llm._core.contract.settings import Settings, SourceOptions
-from airflow_provider_llm._core.contract.spec import OutputFormat, TableSpec, is_place, is_receipt
+from airflow_provider_llm._core.contract.spec import OutputFormat, TableSpec, is_place, is_receipt, naming_step
 from airflow_provider_llm._core.contract.sql import Database, Query, SQLTable, table_spelled
+from airflow_provider_llm._core.job.fallback import RunWithFallback
 from airflow_provider_llm._core.job.runtime import Runtime
+from airflow_provider_llm._core.ledger.events import Try
 from airflow_provider_llm._core.output.folder import Destination
 from airflow_provider_llm._core.output.join import output_columns
 from airflow_provider_llm._core.output.sheets import SHEET_EXTENSIONS
@@ -26,12 +31,14 @@ from airflow_provider_llm._core.planning.attachments import BODY_PROMPTER, FileR
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
 from airflow_provider_llm._core.planning.prompts import Inputs, Prompter, with_labels
 from airflow_provider_llm._core.planning.requests import make_plan
+from airflow_provider_llm._core.run.budget import why_unbounded
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.sources import Source, open_source
 from airflow_provider_llm._core.sources.columns import listed, match_column, require_columns
 from airflow_provider_llm._core.sources.sql.query import first_rows, lacks_order, read_query, some_columns
 from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.names import TaskRun
 
 
 class Opened(NamedTuple):
@@ -54,21 +61,27 @@ def source_of(job: TableSpec) -> Any:
 
 def plan_job(job: TableSpec, settings: Settings, runtime: Runtime, scratch: Path) -> PlanFiles:
     """Read the whole source and build every request, in scratch space."""
-    backend, table = runtime.backends.get(settings.target, settings.generation), job.table
+    table, backend = job.table, runtime.backends.get(settings.target, settings.generation)
     if settings.policy.mode == "batch":
         runtime.backends.batch(settings.target, settings.generation).check_batch()
-    rows, prompter = _rows_and_prompter(job, settings, runtime, scratch)
+    backends = [backend, *(_step_backend(job, number, runtime) for number in range(1, len(job.fallback) + 1))]
+    rows, prompters = _rows_and_prompters(job, settings, runtime, scratch)
     _check_columns(rows.schema.names, table.output_column, settings.policy.min_agreement is not None)
     files = make_plan(
         rows,
-        prompter,
-        backend,
+        list(zip(prompters, backends, strict=True)),
         scratch,
         (task_answer_type(backend) or AnswerType).chunk_rows,
         table.limit,
         table.subject_column,
         job.source.is_whole if isinstance(job.source, Opened) else True,
     )
+    for number, (step, own, plan) in enumerate(zip(job.fallback, backends[1:], files.fallback, strict=True), 1):
+        prices = PriceList.of(own.list_price(), own.batch_share, step.settings.policy.prices)
+        if why := step.settings.policy.max_cost_usd is not None and why_unbounded(
+            plan.plan, step.settings, prices.live
+        ):
+            raise InputError(f"Nothing was sent. Fallback {number}: max_cost_usd cannot be kept, because {why}")
     if settings.policy.predicts:
         with needs_extra("predict"):
             from airflow_provider_llm._core.run.prediction import check_plan
@@ -77,21 +90,53 @@ def plan_job(job: TableSpec, settings: Settings, runtime: Runtime, scratch: Path
     return files
 
 
-def _rows_and_prompter(job: TableSpec, settings: Settings, runtime: Runtime, scratch: Path) -> tuple[Source, Prompter]:
+def _step_backend(job: TableSpec, number: int, runtime: Runtime) -> Backend:
+    """A step is checked before the first one sends anything, as far as that takes no call."""
+
+    def opened(step: TableSpec) -> tuple[Backend, AnswerType]:
+        settings = settings_of(step)
+        backend = runtime.backends.get(settings.target, settings.generation)
+        return backend, task_answer_type(backend) or answer_type_for(step.output_type)
+
+    with naming_step(number):
+        step = job.fallback[number - 1]
+        (backend, own), (_, first) = opened(step), opened(job)
+        if own.payload != "text":
+            raise InputError("A fallback takes only answers that are text or typed, since others fit only one model.")
+        if own.arrow_type != first.arrow_type:
+            raise InputError("Its output_type changes the answer's columns. Only the checks may differ between steps.")
+        if step.settings.policy.mode == "batch":
+            runtime.backends.batch(backend.target, backend.generation).check_batch()
+        if not job.table.estimate_only:
+            backend.access.connection(backend.target.conn_id)
+    return backend
+
+
+def _rows_and_prompters(
+    job: TableSpec, settings: Settings, runtime: Runtime, scratch: Path
+) -> tuple[Source, list[Prompter]]:
     if isinstance(job.source, Opened):
-        prompter = prompter_of(job, job.source.place, runtime)
+        prompters = prompters_of(job, job.source.place, runtime)
         if names := job.source.rows.schema.names:
-            require_columns(prompter.columns, names, job.source.place or "The source")
-        return job.source.rows, prompter
+            require_columns(_columns_of(prompters), names, job.source.place or "The source")
+        return job.source.rows, prompters
     options, limit = job.table.source_options, job.table.limit
     source = rows_of(source_of(job), runtime.access, options, scratch, limit)
     if job.input_file is None:
-        prompter = prompter_of(job, source, runtime)
+        prompters = prompters_of(job, source, runtime)
     else:
         assert isinstance(source, Location)
         source = prepared_table(source, runtime.backends.batch(settings.target, settings.generation), scratch)
-        prompter = BODY_PROMPTER
-    return open_source(source, needed=prompter.columns, scratch=scratch, options=options, limit=limit), prompter
+        prompters = [BODY_PROMPTER]
+    return open_source(source, needed=_columns_of(prompters), scratch=scratch, options=options, limit=limit), prompters
+
+
+def _columns_of(prompters: Sequence[Prompter]) -> list[str]:
+    return list(dict.fromkeys(column for prompter in prompters for column in prompter.columns))
+
+
+def prompters_of(job: TableSpec, source: object, runtime: Runtime) -> list[Prompter]:
+    return [prompter_of(step, source, runtime) for step in (job, *job.fallback)]
 
 
 def prompter_of(job: TableSpec, source: object, runtime: Runtime) -> Prompter:
@@ -223,7 +268,30 @@ def _file_format(place: Location, output_format: OutputFormat) -> str | None:
 
 
 def open_run(job: TableSpec, runtime: Runtime, plan: Plan) -> Run:
-    answer_type, task = answer_type_for(job.output_type), runtime.task_run(plan)
+    task = runtime.task_run(plan)
     assert task is not None
-    space = Workspace(runtime.work_dir, task, runtime.backends, answer_type, runtime.clock, runtime.repeats)
-    return Run(space)
+    return run_named(task, job, runtime)
+
+
+def run_named(task: TaskRun, job: TableSpec | None, runtime: Runtime, pass_id: str | None = None) -> Run:
+    """With `pass_id`, the steps are those that the pass began with, whatever the job says by now."""
+    space = Workspace(runtime.work_dir, task, runtime.backends, None, runtime.clock, runtime.repeats)
+    settings = Run(space, pass_id).current.planned.settings if pass_id or not job else job.settings
+    later = [Run(replace(space, task=task.step(number + 1))) for number in range(settings.steps_left)]
+    run = RunWithFallback(space, later, pass_id) if later else Run(space, pass_id)
+    if job:
+        give_types(run, job)
+    return run
+
+
+def give_types(run: Run, job: TableSpec) -> None:
+    for step, own in zip(run.steps, chain([job], job.fallback, repeat(job)), strict=False):
+        step.space.answer_type = answer_type_for(own.output_type)
+
+
+def begin_steps(run: Run, job: TableSpec, files: PlanFiles, by: Try) -> None:
+    """Each step follows one pass of the step before it, and so starts again whenever that one does."""
+    run.begin(files, settings_of(job), by)
+    for (before, step), own, plan in zip(pairwise(run.steps), job.fallback, files.fallback, strict=True):
+        step.space.repeats = run.current.planned.afresh  # what it spent counts for as long as the first step's does
+        step.begin(plan, settings_of(own).model_copy(update={"follows": before.pass_id}), by)

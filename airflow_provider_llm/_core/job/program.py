@@ -1,9 +1,8 @@
 """Work that takes several jobs: a plain function that asks for stages, and is replayed from the top at each wake-up.
 
-    def cascade(program):
-        first = program.ask("first", small)
-        second = program.ask("second", replace(large, source=failed_rows(first)))
-        return best_of(first, second)
+    def two_levels(program):
+        notes = program.ask("notes", first)
+        return program.ask("answers", replace(second, source=combined(notes)))
 
 Each stage is an ordinary job with a run of its own. They share one trigger, budget, deadline, receipt and card. No
 run is finished before the function is, so a try that follows a crash attaches to every stage and buys nothing again.
@@ -16,7 +15,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,14 +25,14 @@ from airflow_provider_llm._core.contract.errors import InputError, LLMError, abo
 from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.contract.words import counted, dollars
+from airflow_provider_llm._core.job.estimate import supposed
 from airflow_provider_llm._core.job.execute import Delivered, deliver_output, remove_working_files, writing_to
-from airflow_provider_llm._core.job.inputs import open_run, plan_job, settings_of
-from airflow_provider_llm._core.job.receipt import Receipt, receipt
+from airflow_provider_llm._core.job.inputs import begin_steps, give_types, open_run, plan_job, run_named, settings_of
+from airflow_provider_llm._core.job.receipt import Receipt, added_up, receipt
 from airflow_provider_llm._core.job.runtime import Runtime, StageRuntime
 from airflow_provider_llm._core.ledger.events import Attached, Part, Planned
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import Pass, State
-from airflow_provider_llm._core.parsing.types import answer_type_for
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.budget import Spend, spend_of, why_no_cap, within
@@ -45,14 +43,11 @@ from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.locations import Location, require_conditional_create
 from airflow_provider_llm._core.storage.names import TaskRun, folder_name
 from airflow_provider_llm._core.storage.scratch import scratch_folder, sweep_scratch
-from airflow_provider_llm._core.storage.tables import KEY, MissingFile
+from airflow_provider_llm._core.storage.tables import KEY, MissingFile, mapped
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-_SUMMED = ("sent", "resent", "reused", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
-_SUMMED_USD = ("cost_usd", "run_cost_usd", "doubtful_usd", "saved_usd", "cache_saved_usd")
 
 
 class Bookmark(NamedTuple):
@@ -70,6 +65,10 @@ class Forecast(NamedTuple):
     planned: Planned
     parts: list[Part]  # that it would send, and that no round has opened yet
     taken: Spend  # by earlier tries
+
+    @property
+    def tasks(self) -> list[TaskRun]:
+        return [self.space.task.step(number) for number in range(self.planned.settings.steps_left + 1)]
 
 
 class Stage(NamedTuple):
@@ -123,8 +122,9 @@ class Program:
             self._begin(new)
         runs, dropped = {name: self._runs[name] for name in jobs}, spend_of(self._dropped())
         for name, run in runs.items():
-            run.space.answer_type, run.space.is_variant = answer_type_for(jobs[name].output_type), True
-            run.space.elsewhere = self._spend_beside(run, dropped)
+            give_types(run, jobs[name])
+            run.space.is_variant = True
+            run.share_limits(self._spend_beside(run, dropped))
         try:
             with self.runtime.attending_stages(self._runs):
                 self._complete(runs)
@@ -138,17 +138,17 @@ class Program:
         scratch, plans = self._plans.enter_context(scratch_folder()), {}
         for name, job in jobs.items():
             (folder := scratch / folder_name(name) / "plan").mkdir(parents=True)
-            runtime, job = self.runtime_of(name, job), self._as_stage(job)
+            runtime, job = self.runtime_of(name), self._as_stage(job)
             with self._naming(name):
                 files = plan_job(job, settings_of(job), runtime, folder)
                 run = open_run(job, runtime, files.plan)
-                plans[name] = run, files, run.describe(files.plan, settings_of(job), runtime.by)
+                plans[name] = run, files, run.describe(files.plan, settings_of(job), runtime.by), job
         asked: dict[str, list[pa.Array]] = defaultdict(list)  # by cache, so that a shared request counts once
         for name in sorted(plans, key=lambda name: not _is_under_way(plans[name][0].space.state, plans[name][2])):
             with self._naming(name):
                 self._forecasts[name] = _forecast(*plans[name], asked, scratch / folder_name(name))
         made = {name: self._forecasts[name] for name in jobs}
-        earlier = [*(run.space.state for run in self._runs.values()), *self._dropped()]
+        earlier = [*self._begun(), *self._dropped()]
         if refusal := self._refusal(made, spend_of(earlier)):
             if not self._job.table.estimate_only:
                 raise InputError(f"Nothing {'more ' * bool(self._runs)}was sent. {refusal}")
@@ -166,12 +166,11 @@ class Program:
             self._receipt = _joint_receipt({name: each.receipt for name, each in self._delivered.items()})
         return self._receipt
 
-    def runtime_of(self, name: str, job: TableSpec) -> StageRuntime:
-        if name not in self._runtimes:  # kept, since a runtime keeps its back ends
-            with self._naming(name):
-                backends = self.runtime.backends_for(job.settings.target.conn_id)
-            self._runtimes[name] = StageRuntime(self.runtime, name, backends)
-        return self._runtimes[name]
+    def runtime_of(self, name: str) -> StageRuntime:
+        return self._runtimes.setdefault(name, StageRuntime(self.runtime, name))
+
+    def _begun(self) -> list[State]:
+        return [state for run in self._runs.values() for state in run.states]
 
     @contextmanager
     def _running(self, bookmark: Bookmark) -> Iterator[None]:
@@ -180,18 +179,16 @@ class Program:
             with self._plans, self._attendance:
                 # All at once, so that the task answers for a later stage's jobs while it replays an earlier one.
                 for name, pass_id in bookmark.passes.items():
-                    task = StageRuntime(runtime, name, runtime.backends).task_run(None)
+                    task = self.runtime_of(name).task_run(None)
                     assert task is not None
-                    self._attend(
-                        name, Run(Workspace(runtime.work_dir, task, runtime.backends, None, runtime.clock), pass_id)
-                    )
+                    self._attend(name, run_named(task, None, runtime, pass_id))
                 yield
         except Exception as error:
             if isinstance(error, MissingFile) and not self._receipt and self._is_finished_elsewhere():
                 raise Overtaken("Another try finished this work first. Run it again, which buys nothing.") from None
             if error is not self._named:
                 with suppress(Exception):  # the same fault may keep the ledgers from being read
-                    name_leftovers(error, *(run.space.state for run in self._runs.values()), *self._not_begun())
+                    name_leftovers(error, *self._begun(), *self._not_begun())
             raise
         finally:
             for name, run in self._runs.items() if self._receipt else ():
@@ -209,8 +206,7 @@ class Program:
         """The limits are the program's, and it decides what becomes of failed rows."""
         limits = self._job.settings.policy
         shared = {"max_cost_usd": limits.max_cost_usd, "max_requests": limits.max_requests, "max_failed_fraction": 1.0}
-        policy = job.settings.policy.model_copy(update=shared)
-        return replace(job, settings=job.settings.model_copy(update={"policy": policy}))
+        return job.but(**shared)
 
     def _require_same_input(self, name: str, job: TableSpec) -> None:
         """Rows that the function computes must come out the same. Any other source is read once a try, as a job's."""
@@ -236,15 +232,16 @@ class Program:
         deadline = min((current.deadline for current in self._passes.values()), default=None)
         with writing_to(self.runtime.work_dir):
             if roster := self._roster():
-                for task in (self._forecasts[name].space.task for name in jobs):
+                for task in (task for name in jobs for task in self._forecasts[name].tasks):
                     (roster / f"{folder_name(task.run_id)}.json").create(task.model_dump_json().encode())
             for name, job in jobs.items():
                 forecast = self._forecasts[name]
                 with self._naming(name):
-                    run = open_run(job, self.runtime_of(name, job), forecast.files.plan)
-                    run.begin(forecast.files, forecast.planned.settings, self.runtime.by)
-                    if deadline and deadline < run.current.deadline:
-                        run.space.ledger.append(Attached(pass_id=run.current.id, by=run.current.by, deadline=deadline))
+                    run = open_run(job, self.runtime_of(name), forecast.files.plan)
+                    begin_steps(run, self._as_stage(job), forecast.files, self.runtime.by)
+                    for step in run.steps:
+                        if deadline and deadline < (own := step.current).deadline:
+                            step.space.ledger.append(Attached(pass_id=own.id, by=own.by, deadline=deadline))
                     self._attend(name, run)
         self._forecasts.clear()
         self._plans.close()
@@ -273,8 +270,7 @@ class Program:
             self.runtime.defer_stages(joint, self._runs, self.notes)
             first, *others = (run.poller(wait) for run, wait in waits.items())
             first.block(self.runtime.clock, *others)
-            for run in runs.values():
-                run.space.backends.renew()
+            self.runtime.backends.renew()
 
     def _advance(self, runs: Mapping[str, Run], *, leave_live: bool) -> dict[Run, Wait]:
         waits = {}
@@ -284,31 +280,24 @@ class Program:
                     if wait := run.advance(leave_live=leave_live):
                         waits[run] = wait
             except LLMError:
-                if (stop := self._passes[name].stop) and stop[0] == "deadline":
-                    for other in runs.keys() - {name}:
-                        current = self._passes[other]
-                        runs[other].stop(*stop, cancel=current.policy.cancel_on_kill, try_id=current.by.id)
+                stops = (state.current.stop for state in run.states if state.passes)
+                if stop := next((stop for stop in stops if stop and stop[0] == "deadline"), None):
+                    for step in (step for other in runs.values() if other is not run for step in other.steps):
+                        current = step.space.state.current
+                        step.stop(*stop, cancel=current.policy.cancel_on_kill, try_id=self._passes[name].by.id)
                 raise
         return waits
 
     def _deliver(self, name: str, job: TableSpec) -> Stage:
         run, tables = self._runs[name], list[pa.Table]()
-
-        def keep(table: pa.Table) -> None:
-            # Mapped from disk, so that a stage may be larger than memory. A mapping outlives its file's name.
-            file = str(scratch / str(len(tables)))
-            with pa.ipc.new_stream(file, table.schema) as writer:
-                writer.write_table(table)
-            with pa.memory_map(file) as mapped:
-                tables.append(pa.ipc.open_stream(mapped).read_all())
-
-        with scratch_folder() as scratch:
-            self._delivered[name] = delivered = deliver_output(run, job.table.output_column, None, keep)
+        # Mapped from disk, so that a stage may be larger than memory.
+        delivered = deliver_output(run, job.table.output_column, None, lambda table: tables.append(mapped(table)))
+        self._delivered[name] = delivered
         return Stage(pa.concat_tables(tables), run, delivered.receipt)
 
     def _spend_beside(self, run: Run, dropped: Spend) -> Callable[[], Spend]:
         """Each round of a stage must fit beside what the others have taken by then."""
-        others = [other.space.ledger for other in self._runs.values() if other is not run]
+        others = [step.space.ledger for other in self._runs.values() if other is not run for step in other.steps]
         return lambda: dropped.plus(spend_of([ledger.refresh() for ledger in others]))
 
     def _refusal(self, made: Mapping[str, Forecast], earlier: Spend) -> str | None:
@@ -343,12 +332,15 @@ class Program:
 
     def _dropped(self) -> list[State]:
         """The stages of earlier tries that this one has not asked for."""
-        known = [*(run.space for run in self._runs.values()), *(each.space for each in self._forecasts.values())]
-        return self._states(self._enrolled() - {space.task for space in known})
+        planned = {task for each in self._forecasts.values() for task in each.tasks}
+        return self._states(self._enrolled() - self._tasks() - planned)
+
+    def _tasks(self) -> set[TaskRun]:
+        return {step.space.task for run in self._runs.values() for step in run.steps}
 
     def _not_begun(self) -> list[State]:
         named = {task for runtime in self._runtimes.values() if (task := runtime.task_run(None))}
-        return self._states((self._enrolled() | named) - {run.space.task for run in self._runs.values()})
+        return self._states((self._enrolled() | named) - self._tasks())
 
     def _enrolled(self) -> set[TaskRun]:
         roster = self._roster()
@@ -365,13 +357,12 @@ class Program:
 
 
 def _forecast(
-    run: Run, files: PlanFiles, planned: Planned, asked: dict[str, list[pa.Array]], scratch: Path
+    run: Run, files: PlanFiles, planned: Planned, job: TableSpec, asked: dict[str, list[pa.Array]], scratch: Path
 ) -> Forecast:
     """The run is used up. The keys that it would send are added to `asked`."""
     space, others = run.space, asked[files.plan.settings_digest]
-    is_under_way, taken = _is_under_way(space.state, planned), spend_of([space.state])
-    space.ledger.suppose(planned)
-    found, _ = find_answers(space, run.current, files, scratch)
+    is_under_way, taken = _is_under_way(space.state, planned), spend_of(run.states)
+    found, _ = find_answers(space, *supposed(run, job, files, planned.by, scratch)[0][1:], scratch)
     shared = pa.chunked_array(others if planned.settings.policy.reuse else [], KEY).combine_chunks()
     pending = found.pending.without(shared, scratch)
     others.append(pending.keys())
@@ -379,7 +370,7 @@ def _forecast(
         return Forecast(files, space, planned, [], taken)
     whole_table = not found.reused and pending.count == found.pending.count
     parts = first_parts(space, planned, pending, scratch, whole_table=whole_table).parts
-    return Forecast(files, space, planned, parts, spend_of([space.state]))
+    return Forecast(files, space, planned, parts, spend_of(run.states))
 
 
 def _is_under_way(state: State, planned: Planned) -> bool:
@@ -403,8 +394,8 @@ def _joint_receipt(stages: Mapping[str, Receipt]) -> Receipt:
     return receipt(
         started_at=min((one["started_at"] for one in each), default=None),
         finished_at=max((one["finished_at"] for one in each), default=None),
-        jobs=[job for one in each for job in one["jobs"]],
         stages=dict(stages),
-        **{figure: sum(one[figure] for one in each) for figure in _SUMMED},
-        **{figure: total([one[figure] for one in each]) for figure in _SUMMED_USD},
+        reused=sum(one["reused"] for one in each),
+        saved_usd=total([one["saved_usd"] for one in each]),
+        **added_up(each),
     )

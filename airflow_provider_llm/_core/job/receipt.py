@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from airflow_provider_llm._core.contract.errors import LLMError
+from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.results import failed_rows, failed_share
 from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.ledger.state import State
@@ -18,12 +19,15 @@ from airflow_provider_llm._core.status.account import (
     cache_use,
     figures_of,
     prediction_in_words,
+    steps_in_words,
     vanishing_in_words,
 )
 
 log = logging.getLogger(__name__)
 
 Receipt = dict[str, Any]
+_SUMMED = ("sent", "resent", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+_SUMMED_USD = ("cost_usd", "run_cost_usd", "doubtful_usd", "cache_saved_usd")
 
 
 class Outcome(NamedTuple):
@@ -60,8 +64,17 @@ def receipt(**figures: Any) -> Receipt:
     } | figures
 
 
-def receipt_of(state: State, assembly: Assembly, destination: str | None, now: Callable[[], float]) -> Receipt:
-    current = state.current
+def receipt_of(
+    states: Sequence[State], assembly: Assembly, destination: str | None, now: Callable[[], float]
+) -> Receipt:
+    """`states` are those of the job's steps."""
+    state, current = states[0], states[0].current
+    steps = [
+        {**figures_of(one, account(one)), "jobs": one.job_ids, "rows": counts.total(), "counts": dict(counts)}
+        | {"down": one.current.left_service}
+        for one, counts in zip(states, assembly.by_step, strict=True)
+    ]
+    figures = {name: steps[0][name] for name in ("model", "prediction")} | added_up(steps)
     return receipt(
         destination=destination,
         started_at=_timestamp(state.passes[0].started_at),
@@ -73,9 +86,18 @@ def receipt_of(state: State, assembly: Assembly, destination: str | None, now: C
         predicted=assembly.predicted,
         changed=[name for opened in current.rounds for name in opened.changed],
         saved_usd=assembly.savings.usd,
-        jobs=state.job_ids,
-        **figures_of(state, account(state)),
+        **figures,
+        **({"steps": steps} if len(steps) > 1 else {}),
     )
+
+
+def added_up(each: Collection[Mapping[str, Any]]) -> dict[str, Any]:
+    """The figures of several runs together."""
+    return {
+        "jobs": [job for one in each for job in one["jobs"]],
+        **{figure: sum(one[figure] for one in each) for figure in _SUMMED},
+        **{figure: total([one[figure] for one in each]) for figure in _SUMMED_USD},
+    }
 
 
 def _timestamp(seconds: float) -> str:
@@ -92,6 +114,8 @@ def conclude(made: Receipt, assembly: Assembly, max_failed_fraction: float, dest
         f"{counted(made['rows'], 'row')} ({counts or 'none'}): {made['sent']:,} sent, {made['reused']:,} reused, "
         f"costing {cost}.{where}"
     )
+    for line in steps_in_words(made):
+        log.info(line)
     if cached := cache_use(made):
         log.info(f"Prompt cache: {cached}.")
     if predicted := prediction_in_words(made):

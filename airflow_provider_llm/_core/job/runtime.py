@@ -49,10 +49,6 @@ class Runtime(ABC):
         """Return once every row has its outcome. A runtime that cannot block leaves by an exception."""
         run.complete()
 
-    def backends_for(self, conn_id: str | None) -> Backends:
-        """For a stage, which may name another connection than the job does."""
-        return self.backends
-
     def attending_stages(self, runs: Mapping[str, Run]) -> AbstractContextManager[None]:
         """As `attending`, for all the stages that a program has so far."""
         return nullcontext()
@@ -64,8 +60,8 @@ class Runtime(ABC):
 class StageRuntime(Runtime):
     """What a program gives to one of its jobs."""
 
-    def __init__(self, outer: Runtime, name: str, backends: Backends) -> None:
-        super().__init__(outer.access, backends, outer.work_dir, outer.by)
+    def __init__(self, outer: Runtime, name: str) -> None:
+        super().__init__(outer.access, outer.backends, outer.work_dir, outer.by)
         self.clock, self.repeats, self.logical_date = outer.clock, outer.repeats, outer.logical_date
         self._outer, self._name = outer, name
 
@@ -73,9 +69,8 @@ class StageRuntime(Runtime):
         return self._outer.template_context()
 
     def task_run(self, plan: Plan | None) -> TaskRun | None:
-        """Only the run's id differs, so the scope of its answers and the line in `spend` are the task's."""
         task = self._outer.task_run(plan)
-        return task and task.model_copy(update={"run_id": f"{task.run_id}/{self._name}"})
+        return task and task.stage(self._name)
 
     def attending(self, run: Run) -> AbstractContextManager[None]:
         return self._outer.attending_stages({self._name: run})

@@ -34,9 +34,10 @@ class Part(Strict):
     """Requests that travel together, as one job or as one stretch of on-demand calls."""
 
     id: str
-    round: int
+    round: int  # how many times its requests have been sent, counting this time
     live: bool
     canary: bool = False
+    repair: bool = False  # its requests were answered, and failed their checks
     requests: int
     bytes: int
     tokens: int  # of input, about
@@ -56,6 +57,7 @@ class Planned(Strict):
     tariff: PriceList
     wire: str
     deadline: float
+    batch_until: float | None = None
     compacted_at: int = 0  # the last compaction before the plan was stored
     afresh: bool = False  # starts another piece of work, to which no earlier record matters
 
@@ -73,6 +75,31 @@ class Left(Strict):
     kind: Literal["left"] = "left"
     pass_id: str
     try_id: str
+
+
+class Narrowed(Strict):
+    """The rows that this step of a fallback is to answer."""
+
+    kind: Literal["narrowed"] = "narrowed"
+    pass_id: str
+    rows: int
+    file: str | None  # None for all rows
+
+
+class LeftBatch(Strict):
+    """batch_until has come. Jobs are cancelled after this record, which is how a later try knows who did it."""
+
+    kind: Literal["left_batch"] = "left_batch"
+    pass_id: str
+
+
+class Silent(Strict):
+    """The service has given no answer since then, and is left alone for a while."""
+
+    kind: Literal["silent"] = "silent"
+    pass_id: str
+    since: float
+    until: float | None  # None if its rows are left to the fallback
 
 
 class LabelAgreement(Strict):
@@ -126,6 +153,8 @@ class RoundOpened(Strict):
     prediction: Prediction | None = None
     found: Found | None = None  # in a turn's first round
     refusal: str = ""  # why the turn may send nothing, as for max_cost_usd
+    held: tuple[Part, ...] = ()  # requests that wait to see how a few like them fare
+    futile: bool = False  # those mended nothing, so the invalid answers stand
 
 
 class Intended(Strict):
@@ -241,7 +270,8 @@ class Purged(Strict):
 
 
 PartEvent = Intended | Submitted | Duplicated | Postponed | Replaced | Collected | CleanedUp
-Event = Planned | Attached | Left | RoundOpened | Committed | Stopped | Finished | Compacted | Purged | PartEvent
+PassEvent = Attached | Left | Narrowed | LeftBatch | Silent | RoundOpened | Committed | Stopped | Finished
+Event = Planned | PassEvent | Compacted | Purged | PartEvent
 
 
 class Record(Strict):

@@ -46,10 +46,14 @@ class Turn:
         return self.cut_short or first.partial or bool(first.awaited) or any(part.left_rows for part in self.parts)
 
     @property
-    def imperfect_parts(self) -> list[PartState]:
-        """Those of the last round that may hold a row which can do better."""
-        last = [part for part in self.parts if part.part.round == len(self.rounds)]
-        return [part for part in last if part.collected and part.collected.totals.counts.get("ok", 0) != part.outcomes]
+    def last_parts(self) -> list[PartState]:
+        return [part for part in self.parts if part.opened is self.rounds[-1] and not part.handed_on]
+
+    @property
+    def may_do_better(self) -> bool:
+        """Whether another round may have something to send."""
+        most = self.owner.policy.max_rounds
+        return bool(self.rounds[-1].held) or any(p.good < p.outcomes and p.part.round < most for p in self.last_parts)
 
 
 @dataclass(eq=False)
@@ -66,6 +70,9 @@ class Pass:
     stop: tuple[StopCause, str] | None = None
     receipt: dict[str, Any] | None = None
     saved_rows: int | None = None
+    narrowed: events.Narrowed | None = None
+    left_batch_at: float | None = None
+    silence: events.Silent | None = None  # until the service answers again
 
     @property
     def id(self) -> str:
@@ -85,7 +92,11 @@ class Pass:
 
     @property
     def answered(self) -> bool:
-        return bool(self.turns) and self.turns[-1].ended and not self.turns[-1].left_rows
+        return bool(self.turns) and self.turns[-1].ended and (self.left_service or not self.turns[-1].left_rows)
+
+    @property
+    def left_service(self) -> bool:
+        return self.silence is not None and self.silence.until is None
 
     @property
     def active(self) -> bool:
@@ -100,6 +111,7 @@ class Pass:
 class PartState:
     part: Part
     turn: Turn
+    opened: events.RoundOpened
     intents: int = 0
     intent: Record | None = None
     staged: str | None = None
@@ -124,6 +136,15 @@ class PartState:
     @property
     def outcomes(self) -> int:
         return sum(self.collected.totals.counts.values()) if self.collected else 0
+
+    @property
+    def good(self) -> int:
+        return self.collected.totals.counts.get("ok", 0) if self.collected else 0
+
+    @property
+    def answers(self) -> int:
+        """Good or not."""
+        return self.outcomes - self.collected.totals.counts.get("error", 0) if self.collected else 0
 
     @property
     def left_rows(self) -> bool:
@@ -233,7 +254,11 @@ class State:
             return event.number == len(self.current.rounds) + 1 and not self.open_parts
         if isinstance(event, events.Stopped | events.Left):
             return event.try_id == self.current.by.id
-        return True
+        if isinstance(event, events.Narrowed):
+            return self.current.narrowed is None
+        if isinstance(event, events.LeftBatch):
+            return self.current.left_batch_at is None
+        return not (isinstance(event, events.Silent) and self.current.left_service)
 
     def _part_accepts(self, part: PartState, event: events.PartEvent) -> bool:
         match event:
@@ -277,11 +302,19 @@ class State:
                 self._forget_faults()
             case events.Left():
                 self.current.attended = False
+            case events.Narrowed():
+                self.current.narrowed = event
+            case events.LeftBatch():
+                self.current.left_batch_at, self.quota_until, self.waiting_for = record.at, 0.0, ""
+                self._forget_faults()
+            case events.Silent():
+                self.current.silence = event
+                self._forget_faults()
             case events.RoundOpened():
                 if event.turn > len(self.current.turns):
                     self.current.turns.append(Turn(self.current, event.turn))
                 self.current.turns[-1].rounds.append(event)
-                self._add(PartState(part, self.current.turns[-1]) for part in event.parts)
+                self._add(PartState(part, self.current.turns[-1], event) for part in event.parts)
             case events.Committed():
                 next(owner for owner in self.passes if owner.id == event.pass_id).turns[event.turn - 1].committed = True
             case events.Stopped():
@@ -304,6 +337,8 @@ class State:
                 part.replaced = part.cleaned_up = False
                 del part.setbacks["fault"]
                 self.waiting_for = ""
+                if part.part.round == 1:
+                    _end_silence(part.owner)
             case events.Duplicated():
                 part.duplicates.append(event.job_id)
                 part.doubtful_usd += part.part.max_cost_usd or 0.0
@@ -319,7 +354,7 @@ class State:
                 part.replaced, part.handed_on, part.closed_at = True, bool(event.by), record.at
                 part.doubtful_usd += event.doubtful_usd
                 times = part.setbacks["replaced"] + 1
-                self._add(PartState(successor, part.turn, setbacks=Counter(replaced=times)) for successor in event.by)
+                self._add(PartState(new, part.turn, part.opened, setbacks=Counter(replaced=times)) for new in event.by)
                 if event.until:
                     self.waiting_for = event.reason
                     self._hold_back(event.until)
@@ -327,6 +362,8 @@ class State:
                 part.collected, part.closed_at = event, record.at
                 part.doubtful_usd += event.doubtful_usd
                 self.quota_until, self.quota_refusals, self.waiting_for = 0.0, 0, ""  # room was freed
+                if part.answers:
+                    _end_silence(part.owner)
                 if event.stop and part.owner.active:
                     part.owner.stop = event.stop, event.message
             case events.CleanedUp():
@@ -348,3 +385,8 @@ class State:
         for part in self.parts.values():
             part.not_before = 0.0
             del part.setbacks["fault"]
+
+
+def _end_silence(owner: Pass) -> None:
+    if not owner.left_service:
+        owner.silence = None

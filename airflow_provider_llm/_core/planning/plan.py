@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from airflow_provider_llm._core.contract.requests import ID_LENGTH, Request
 from airflow_provider_llm._core.contract.settings import Strict
+from airflow_provider_llm._core.planning.repair import repaired
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.tables import KEY, StoredTable
 
@@ -35,6 +36,8 @@ REQUESTS = pa.schema(
 )
 # Names requests without their text: the rows of one part, or all that are still to be sent.
 INDEX = pa.schema([REQUESTS.field(name) for name in ("row", "key", "size", "max_input_tokens")])
+# With the answer that failed and why, for a repair. With no answer, the request is sent as it was.
+REPAIRS = pa.schema([*INDEX, ("answer", pa.string()), ("reason", pa.string())])
 
 
 class Bounds(Strict):
@@ -106,6 +109,8 @@ class Plan(Strict):
 class PlanFiles:
     plan: Plan
     folder: Location
+    only: pa.BooleanArray | None = None  # by row. The others are another step's, and here have no request
+    fallback: tuple[PlanFiles, ...] = ()  # the later steps' plans, until each is stored with its own run
 
     @property
     def chunks(self) -> range:
@@ -124,13 +129,26 @@ class PlanFiles:
         return StoredTable(self.folder / chunk_name(kind, chunk), way_out).read(columns)
 
     def requests(self, chunk: int, columns: Sequence[str] | None = None) -> pa.Table:
-        return self.read("requests", chunk, columns)
+        requests = self.read("requests", chunk, columns)
+        if self.only is not None:
+            ours = self.only.slice(sum(self.plan.chunk_rows[:chunk]), len(requests))
+            for name in {"key", "unsent", "reason"} & set(requests.column_names):
+                kept = pc.if_else(ours, requests[name], pa.scalar(None, requests[name].type))
+                requests = requests.set_column(requests.column_names.index(name), name, kept)
+        return requests
 
     def keyed(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """The rows that have a request, a chunk at a time."""
         for chunk in self.chunks:
             requests = self.requests(chunk, columns)
             yield requests.filter(requests["key"].is_valid())
+
+    def outgoing(self, index: pa.Table, id_prefix: str = "") -> Iterator[Request]:
+        """What is sent for a part's index. This is the one place where a request may differ from its row's."""
+        requests = self.select(index["row"], id_prefix)
+        if "answer" not in index.column_names:
+            return requests
+        return map(repaired, requests, *((cell.as_py() for cell in index[name]) for name in ("answer", "reason")))
 
     def select(self, rows: pa.ChunkedArray, id_prefix: str = "") -> Iterator[Request]:
         """The requests of the given rows, which ascend. Each id is the prefix and its place among them."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from airflow_provider_llm._core.contract.requests import (
     settings_digest,
     text_keys,
 )
+from airflow_provider_llm._core.contract.spec import naming_step
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.planning.attachments import any_file, attachment
 from airflow_provider_llm._core.planning.bounds import Meter
@@ -49,59 +51,63 @@ _MAX_REQUEST_BYTES = 100_000_000
 _CHUNK_TEXT_BYTES = 32 << 20
 _json = msgspec.json.encode
 _ANY_ID = request_id("", 0)
+_Line = tuple[Any, ...]  # of REQUESTS, without the row
 
 _SHAPES = 'text, a list of {"role": ..., "content": ...} messages, a request body as a dict, or None'
 
 
 def make_plan(
     source: Source,
-    prompter: Prompter,
-    backend: Backend,
+    steps: Sequence[tuple[Prompter, Backend]],
     scratch: Path,
     rows_per_chunk: int,
     limit: int | None = None,
     subject_column: str | None = None,
     is_whole: bool = True,
 ) -> PlanFiles:
-    """Write the plan to scratch space. Nothing is stored or sent. `is_whole` is false for a table's changed rows."""
-    prompter.check(source.schema.names)
-    subjects = subject_column_in(source.schema, subject_column)
-    folder = scratch / "plan"
-    folder.mkdir()
-    identity = identity_of(backend)
-    builder = _RequestBuilder(prompter, backend, settings_digest(identity), rows_per_chunk)
+    """Write a plan for each step to scratch space, all from one reading and with the same chunks.
+
+    Nothing is stored or sent. `is_whole` is false for a table's changed rows.
+    """
+    subjects, builders = subject_column_in(source.schema, subject_column), []
+    for number, (prompter, backend) in enumerate(steps):
+        with naming_step(number):
+            prompter.check(source.schema.names)
+        builders.append(_RequestBuilder(number, prompter, backend, scratch / f"plan-{number}"))
     chunk_rows: list[int] = []
-    longest_input = 0
+
+    def write(rows: pa.Table, lines: Sequence[Sequence[_Line]]) -> None:
+        file = write_table(builders[0].folder / chunk_name("rows", len(chunk_rows)), rows)
+        for builder, own in zip(builders, lines, strict=True):
+            if builder.number:
+                (builder.folder / file.name).hardlink_to(file)
+            requests = with_subjects(builder.table(own), rows, subjects)
+            write_table(builder.folder / chunk_name("requests", len(chunk_rows)), requests)
+        chunk_rows.append(len(rows))
+
     for batch in joined(source.batches(limit, own=True)):
         _require_storable(batch.table)
-        for rows, requests in builder.chunks(batch):
-            write_table(folder / chunk_name("rows", len(chunk_rows)), rows)
-            write_table(folder / chunk_name("requests", len(chunk_rows)), with_subjects(requests, rows, subjects))
-            chunk_rows.append(len(rows))
-            longest_input = max(longest_input, pc.max(requests["max_input_tokens"]).as_py())
+        for rows, lines in _chunks(batch, builders, rows_per_chunk):
+            write(rows, lines)
     if not chunk_rows:
-        no_requests = REQUESTS.append(pa.field("subject", KEY)) if subject_column else REQUESTS
-        write_table(folder / chunk_name("rows", 0), pa.Table.from_batches([], source.schema))
-        write_table(folder / chunk_name("requests", 0), no_requests.empty_table())
-        chunk_rows.append(0)
-    builder.report(is_whole)
-    if builder.sampled:
-        _separate_repeats(folder, len(chunk_rows), scratch)
-    location = Location.local(folder)
-    plan = Plan(
-        id=new_id(),
-        fingerprint=fingerprint(location.files()),
-        settings_digest=builder.settings,
-        chunk_rows=tuple(chunk_rows),
-        unsent=builder.skipped + builder.errors.total(),
-        has_raw_bodies=builder.meter.has_raw_bodies,
-        has_subjects=subject_column is not None,
-        prompt_columns=tuple(filter(None, (match_column(name, source.schema.names) for name in prompter.columns))),
-        max_output_tokens=builder.meter.own_output_tokens,
-        bounds=builder.meter.bounds(longest_input),
-        setting_digests={name: digest(value) for name, value in (identity | prompter.description).items()},
-    )
-    return PlanFiles(plan, location)
+        write(pa.Table.from_batches([], source.schema), [()] * len(builders))
+    first, *later = (one.close(chunk_rows, source.schema.names, bool(subject_column), is_whole) for one in builders)
+    return replace(first, fallback=tuple(later))
+
+
+def _chunks(
+    batch: Batch, builders: Sequence[_RequestBuilder], most_rows: int
+) -> Iterator[tuple[pa.Table, list[tuple[_Line, ...]]]]:
+    """The batch and each step's lines, cut further where prompts are far longer than their rows."""
+    lines: list[tuple[_Line, ...]] = []
+    held = start = 0
+    for place, steps in enumerate(zip(*(builder.lines(batch) for builder in builders), strict=True), 1):
+        lines.append(steps)
+        for line in steps:
+            held += line[1]
+        if held > _CHUNK_TEXT_BYTES or len(lines) == most_rows or place == len(batch.table):
+            yield without_own(batch.table).slice(start, len(lines)), list(zip(*lines, strict=True))
+            lines, held, start = [], 0, place
 
 
 def identity_of(backend: Backend) -> dict[str, Any]:
@@ -133,34 +139,56 @@ def _require_storable(rows: pa.Table) -> None:
 
 
 class _RequestBuilder:
-    def __init__(self, prompter: Prompter, backend: Backend, settings: str, rows_per_chunk: int) -> None:
-        self.settings = settings
+    def __init__(self, number: int, prompter: Prompter, backend: Backend, folder: Path) -> None:
+        self.number, self.folder = number, folder
+        self.settings = settings_digest(identity_of(backend))
         self.sampled = bool(find_setting(backend.generation.request_params, ("temperature",)))
         self.meter = Meter(backend)
         self.skipped = 0
         self.errors: Counter[str] = Counter()
         self._prompter = prompter
         self._backend = backend
-        self._rows = 0
-        self._chunk_rows = rows_per_chunk
+        self._rows = self._longest_input = 0
         job_bytes = backend.limits.max_bytes if isinstance(backend, BatchBackend) else _MAX_REQUEST_BYTES
         self._max_size = min(_MAX_REQUEST_BYTES, job_bytes)
+        folder.mkdir()
 
-    def chunks(self, batch: Batch) -> Iterator[tuple[pa.Table, pa.Table]]:
-        """The batch and its requests, cut further where prompts are far longer than their rows."""
-        lines: list[tuple[Any, ...]] = []
-        held = start = 0
-        for place, line in enumerate(self._lines(batch)):
-            lines.append(line)
-            held += line[1]
-            if held > _CHUNK_TEXT_BYTES or len(lines) == self._chunk_rows or place + 1 == len(batch.table):
-                columns = [numbers(self._rows, len(lines)), *zip(*lines, strict=True)]
-                arrays = [pa.array(column, field.type) for column, field in zip(columns, REQUESTS, strict=True)]
-                yield without_own(batch.table).slice(start, len(lines)), pa.table(arrays, schema=REQUESTS)
-                self._rows += len(lines)
-                lines, held, start = [], 0, place + 1
+    def lines(self, batch: Batch) -> Iterator[_Line]:
+        with naming_step(self.number):
+            yield from self._lines(batch)
 
-    def _lines(self, batch: Batch) -> Iterator[tuple[Any, ...]]:
+    def table(self, lines: Sequence[_Line]) -> pa.Table:
+        """Of the next rows."""
+        if not lines:
+            return REQUESTS.empty_table()
+        columns = [numbers(self._rows, len(lines)), *zip(*lines, strict=True)]
+        table = pa.table([pa.array(c, field.type) for c, field in zip(columns, REQUESTS, strict=True)], schema=REQUESTS)
+        self._rows += len(lines)
+        self._longest_input = max(self._longest_input, pc.max(table["max_input_tokens"]).as_py())
+        return table
+
+    def close(self, chunk_rows: Sequence[int], names: Sequence[str], has_subjects: bool, is_whole: bool) -> PlanFiles:
+        with naming_step(self.number):
+            self._report(is_whole)
+        if self.sampled:
+            _separate_repeats(self.folder, len(chunk_rows), self.folder.parent)
+        location, settings = Location.local(self.folder), identity_of(self._backend) | self._prompter.description
+        plan = Plan(
+            id=new_id(),
+            fingerprint=fingerprint(location.files()),
+            settings_digest=self.settings,
+            chunk_rows=tuple(chunk_rows),
+            unsent=self.skipped + self.errors.total(),
+            has_raw_bodies=self.meter.has_raw_bodies,
+            has_subjects=has_subjects,
+            prompt_columns=tuple(filter(None, (match_column(name, names) for name in self._prompter.columns))),
+            max_output_tokens=self.meter.own_output_tokens,
+            bounds=self.meter.bounds(self._longest_input),
+            setting_digests={name: digest(value) for name, value in settings.items()},
+        )
+        return PlanFiles(plan, location)
+
+    def _lines(self, batch: Batch) -> Iterator[_Line]:
         table, bound = batch.table, self._prompter.bind(batch.table.column_names)
         bulk = None if batch.faults else self._prompter.in_bulk(table)
         splice = bulk and self._backend.splice(bulk[0])
@@ -178,7 +206,7 @@ class _RequestBuilder:
                 around, encoded = around or self.meter.around_text(system, text), text.encode()
                 yield key_of(encoded), size, around + self.meter.weight * len(encoded), system, text, True, None, None
 
-    def _line(self, row: Row, fault: str | None) -> tuple[Any, ...]:
+    def _line(self, row: Row, fault: str | None) -> _Line:
         try:
             if fault:
                 raise RowError(fault, "bad_text")
@@ -203,7 +231,7 @@ class _RequestBuilder:
         key = request_key(self.settings, system, encoded, is_text=is_text)
         return key, size, self.meter.input_tokens(request, sent), system, encoded, is_text, None, None
 
-    def report(self, is_whole: bool) -> None:
+    def _report(self, is_whole: bool) -> None:
         if not self.errors:
             return
         reason, failed = self.errors.most_common(1)[0][0], self.errors.total()

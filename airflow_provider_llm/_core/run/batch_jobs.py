@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from itertools import chain
@@ -20,6 +20,7 @@ from airflow_provider_llm._core.contract.errors import (
     InputError,
     LLMError,
     NoBatch,
+    Outage,
     TokenQuota,
     TooLarge,
     TransientError,
@@ -68,6 +69,8 @@ class BatchParts:
         self._space = space
         self._ledger = space.ledger
         self.seen: dict[str, Job] = {}  # each job as it was last polled
+        self.cancelled: set[str] = set()  # the jobs that this process asked to stop, and that did or are stopping
+        self._asked_to_stop: set[str] = set()
 
     def submit(self, part: PartState, intent: int) -> None:
         """Create the job of a part that is new, or whose earlier create is known to have made none."""
@@ -200,10 +203,46 @@ class BatchParts:
         except LLMError as error:
             log.warning(f"Job {job_id} could not be cancelled and may run on: {error}")
             return False
-        log.info(
-            f"Cancelled job {job_id}.{' Its finished answers are kept for the next try.' * (job_id == part.job_id)}"
-        )
+        self._asked_to_stop.add(job_id)
+        kept = " Its finished answers are kept." * (job_id == part.job_id)
+        status = BatchStatus.UNKNOWN
+        with suppress(LLMError):
+            status = self._space.batch_backend(part.owner).get(job_id).status
+        if status in (BatchStatus.CANCELLED, BatchStatus.CANCELLING):
+            self.cancelled.add(job_id)
+        if status is BatchStatus.CANCELLED:
+            log.info(f"Cancelled job {job_id}.{kept}")
+        elif status.ended:
+            log.info(f"Job {job_id} had ended already ({status}).{kept}")
+        else:
+            log.info(f"Job {job_id} was asked to stop, and has not stopped yet.{kept}")
         return True
+
+    def withdraw(self, part: PartState) -> None:
+        """After batch_until: stop the job, and collect what it has."""
+        assert part.job_id is not None
+        self.seen.pop(part.job_id, None)
+        self.poll(part)
+        if part.stage is PartStatus.CLOSED or part.job_id in self._asked_to_stop:
+            return
+        job = self.seen.get(part.job_id)
+        if job and (job.status.ended or job.status is BatchStatus.CANCELLING):
+            return
+        if self._cancel_job(part, part.job_id):
+            self.poll(part)
+        elif not job and part.owner.planned.settings.steps_left and not self._acting_for:
+            raise Outage(f"Job {part.job_id} can be neither read nor cancelled.")
+
+    def abandon(self, part: PartState) -> None:
+        with suppress(Outage):
+            if part.stage is PartStatus.INTENDED and self.resolve(part):
+                self._ledger.append(Replaced(part_id=part.part.id, claims=part.intents))
+            elif part.stage is PartStatus.RUNNING:
+                self.withdraw(part)
+        doubt = Replaced(part_id=part.part.id, claims=part.intents, doubtful_usd=part.part.max_cost_usd or 0.0)
+        if self._ledger.append(doubt):
+            what = f"Job {part.job_id} has not stopped" if part.job_id else "A create has no known outcome"
+            log.warning(f"{what}, so {counted(part.part.requests, 'request')} may be billed besides being sent again.")
 
     def clean_up(self, part: PartState) -> None:
         assert part.staged is not None
@@ -219,8 +258,8 @@ class BatchParts:
             self._ledger.append(CleanedUp(part_id=part.part.id))
 
     def _requests(self, part: PartState) -> Iterator[Request]:
-        rows = self._space.part_index(part.part)["row"]
-        yield from self._space.plan_files(part.owner.planned).select(rows, part.submission.id_prefix)
+        index = self._space.part_index(part.part)
+        yield from self._space.plan_files(part.owner).outgoing(index, part.submission.id_prefix)
 
     def _write_lines(self, part: PartState, file: Path) -> Path:
         backend, requests = self._space.backend(part.owner), self._requests(part)
@@ -239,7 +278,7 @@ class BatchParts:
     def _collect(self, part: PartState, job: Job, scratch: Path) -> None:
         space, backend = self._space, self._space.batch_backend(part.owner)
         index, now = space.part_index(part.part), space.clock.now()
-        with SegmentWriter(scratch / "segment.parquet", part, index, space.judge(part.owner.planned), now) as writer:
+        with SegmentWriter(scratch / "segment.parquet", part, index, space.judge(part.owner), now) as writer:
             tally = read_job(job, backend.results(job), part.submission.id_prefix, len(index), writer)
         if tally.mostly_unreadable and not (self._acting_for or space.state.current.policy).retry_failed:
             raise UnreadableResults(
@@ -266,10 +305,11 @@ class BatchParts:
 
         # Where the service does not count its answers, any request with no line may have been billed.
         billed = None if job.succeeded is None and job.status is not BatchStatus.FAILED else untold
-        collected = space.collected(part, writer.file, (MISSING, UNREADABLE_LINE), billed)
-        stop, message = _verdict(part, job, tally, cause)
+        moved = job.status is BatchStatus.CANCELLED and bool(self._ledger.refresh().current.left_batch_at)
+        collected = space.collected(part, writer.file, (MISSING, UNREADABLE_LINE), billed, moved=moved)
+        stop, message = (None, "") if moved else _verdict(part, job, tally, cause)
         message = without_requests(message, self._requests(part))
-        facts = {"job_status": job.status, "unreached": tally.unreached, "stop": stop, "message": message}
+        facts = {"job_status": job.status, "unreached": tally.unreached * (not moved), "stop": stop, "message": message}
         collected = collected.model_copy(update=facts)
         if self._ledger.append(collected):
             report(job, tally)
@@ -302,9 +342,10 @@ class BatchParts:
     def _replace(self, part: PartState, pieces: int, until: float, reason: str) -> None:
         index = self._space.part_index(part.part)
         with scratch_folder() as scratch:
-            cutter = PartCutter(part.owner.planned, part.part.round, scratch)
+            cutter = PartCutter(part.owner.planned, scratch)
             for piece in range(pieces):
-                cutter.add(index[piece * len(index) // pieces : (piece + 1) * len(index) // pieces], live=False)
+                some = index[piece * len(index) // pieces : (piece + 1) * len(index) // pieces]
+                cutter.add(some, part.part.round, live=False)
             by = self._space.store_parts(cutter)
         self._ledger.append(Replaced(part_id=part.part.id, claims=part.intents, by=by, until=until, reason=reason))
 
@@ -322,7 +363,10 @@ class BatchParts:
             return self._record_setback(part, "quota", str(error), until, void_claim)
         self._space.backends.renew()
         self._record_setback(part, "fault", str(error), self._after(part, part.setbacks["fault"] - 3), void_claim)
-        if part.setbacks["fault"] >= _MAX_FAULTS:
+        planned = self._space.state.current.planned
+        if planned.settings.steps_left and not (self._acting_for or part.job_id or part.owner.left_batch_at):
+            raise Outage(str(error))
+        if part.setbacks["fault"] >= _MAX_FAULTS and planned.batch_until is None:  # which ends the wait by itself
             raise LLMError(f"The service failed {_MAX_FAULTS} times in a row: {error}")
         return None
 

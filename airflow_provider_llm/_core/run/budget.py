@@ -9,11 +9,13 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.contract.prices import total
+from airflow_provider_llm._core.contract.prices import Price, total
+from airflow_provider_llm._core.contract.settings import Settings
 from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.ledger.events import Part, Planned
 from airflow_provider_llm._core.ledger.state import State
 from airflow_provider_llm._core.planning.bounds import CACHE_WEIGHT, BodySize
+from airflow_provider_llm._core.planning.plan import Plan
 
 _LEAST_CACHED_TOKENS = 1024  # no service caches a shorter prompt unasked
 
@@ -122,7 +124,11 @@ def why_no_cap(planned: Planned, parts: Sequence[Part]) -> str | None:
 
 
 def _why_unbounded(planned: Planned, live: bool) -> str | None:
-    price, bounds = planned.tariff.price(live=live), planned.plan.bounds
+    return why_unbounded(planned.plan, planned.settings, planned.tariff.price(live=live))
+
+
+def why_unbounded(plan: Plan, settings: Settings, price: Price | None) -> str | None:
+    bounds = plan.bounds
     prices = 'Pass prices={"input": ..., "output": ...} in dollars per million tokens.'
     if price is None:
         return f"the model has no known price. {prices}"
@@ -130,9 +136,9 @@ def _why_unbounded(planned: Planned, live: bool) -> str | None:
         return None
     if bounds.unbounded:
         return f"a request {bounds.unbounded}. Leave that out, or use max_requests in place of max_cost_usd."
-    if bounds.surcharge and not planned.settings.policy.prices:
+    if bounds.surcharge and not settings.policy.prices:
         return f"a request {bounds.surcharge}. {prices}"
-    if output_bound(planned) is None and any(rate.output for rate in price.rates):
+    if plan.max_output_tokens is None and any(rate.output for rate in price.rates):
         return "a request body has no token limit. Give each a positive one, under the name that the service uses."
     return None
 

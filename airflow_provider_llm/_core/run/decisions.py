@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from datetime import datetime, timedelta
 from enum import Enum, auto
 
+from airflow_provider_llm._core.contract.errors import Outage
 from airflow_provider_llm._core.contract.settings import Settings
-from airflow_provider_llm._core.ledger.events import RoundOpened, StopCause, Try
+from airflow_provider_llm._core.ledger.events import Planned, RoundOpened, Silent, StopCause, Try
 from airflow_provider_llm._core.ledger.state import PartState, PartStatus, Pass, State
 from airflow_provider_llm._core.run.waiting import Wait, Watched
 
@@ -17,6 +19,11 @@ NOT_FOR_A_RETRY: tuple[StopCause, ...] = ("cancelled_outside", "refused", "canar
 PATIENCE_SECONDS = 12.0
 _SLOW_UPLOAD_BYTES_A_SECOND = 1e6
 LONGEST_WAIT = 15  # poll intervals
+CANCEL_SECONDS = 300.0  # that a job is given to stop, after batch_until
+OUTAGE_SECONDS = 1_800.0  # with no answer, after which rows go to the fallback
+STALE_SECONDS = 12 * 3_600.0  # a batch_until that is this far past at the first try is a backfill's
+FEW = 20  # requests, which go on demand or try something for all
+_LEAST_MENDED = 2  # of those few
 
 
 class Start(Enum):
@@ -32,6 +39,7 @@ class PassStep(Enum):
     COMMIT = auto()
     OPEN_TURN = auto()  # once the runs that it waits for have let go
     OPEN_RETRY_ROUND = auto()
+    LEAVE_BATCH = auto()
     GIVE_UP = auto()
     SEND = auto()
 
@@ -39,12 +47,75 @@ class PassStep(Enum):
 class PartStep(Enum):
     NOTHING = auto()
     POLL = auto()
+    CANCEL = auto()  # and poll
+    ABANDON = auto()  # unless a last look finds it ended
     DROP = auto()
     FIND_OR_DROP = auto()
     CLOSE = auto()  # keep what its worker saved
     SUBMIT = auto()
     FIND_OR_SUBMIT = auto()
     WORK = auto()
+
+
+class Trial(Enum):
+    """Whether a retry round sends only a few requests, to see how the others would fare."""
+
+    NONE = auto()
+    BEGIN = auto()  # of repair
+    UNDER_WAY = auto()
+    FAILED = auto()
+    SERVICE = auto()  # it has answered nothing yet, and a fallback waits
+
+
+def trial(current: Pass) -> Trial:
+    turn = current.turns[-1]
+    if is_silent(current):
+        return Trial.SERVICE
+    if not any(part.repair for part in turn.rounds[-1].held):
+        invalid = sum(part.collected.totals.counts.get("invalid", 0) for part in turn.last_parts if part.collected)
+        return Trial.BEGIN if 2 * invalid > sum(part.outcomes for part in turn.last_parts) else Trial.NONE
+    tried = [part for part in turn.parts if part.part.repair and part.opened.held == turn.rounds[-1].held]
+    if sum(part.good for part in tried) >= _LEAST_MENDED or not any(part.answers for part in tried):
+        return Trial.NONE
+    goes_on = any(p.part.repair and p.part.round < current.policy.max_rounds for p in turn.last_parts)
+    return Trial.UNDER_WAY if goes_on else Trial.FAILED
+
+
+def is_silent(current: Pass) -> bool:
+    """Whether a step that has a fallback has met nothing but errors."""
+    parts = [part for turn in current.turns for part in turn.parts]
+    waits = current.planned.settings.steps_left and current.policy.max_rounds > 1
+    return bool(waits) and any(part.outcomes for part in parts) and not any(part.answers for part in parts)
+
+
+def silence(current: Pass, outage: Outage, now: float) -> Silent | None:
+    """What becomes of a pass whose service is down. None if the try fails."""
+    settings, until = current.planned.settings, now + current.policy.poll_interval
+    if not (settings.steps_left or (settings.generation.flex and outage.busy)):
+        return None
+    since = current.silence.since if current.silence and not outage.had_answered else now - outage.silent
+    leaves = settings.steps_left and (now >= since + OUTAGE_SECONDS or is_late(current.planned, now))
+    return Silent(pass_id=current.id, since=since, until=None if leaves else until)
+
+
+def batch_until(given: datetime | timedelta | None, first_try: float) -> float | None:
+    if isinstance(given, timedelta):
+        return first_try + given.total_seconds()
+    return given.timestamp() if given and given.timestamp() >= first_try - STALE_SECONDS else None
+
+
+def is_late(planned: Planned, now: float) -> bool:
+    return planned.batch_until is not None and now >= planned.batch_until
+
+
+def is_worth_awaiting(holder: Pass, waiter: Pass, now: float) -> bool:
+    """After batch_until, nobody waits for another run's job, unless that is being cancelled too."""
+    if not is_late(waiter.planned, now) or all(part.part.live for part in holder.open_parts):
+        return True
+    return (
+        is_late(holder.planned, now)
+        and now < (holder.left_batch_at or holder.planned.batch_until or 0) + CANCEL_SECONDS
+    )
 
 
 def is_overtaken(last: Pass | None, by: Try, started_at: float) -> bool:
@@ -66,6 +137,8 @@ def pass_step(state: State, now: float) -> PassStep:
         return PassStep.COMMIT
     if current.stop:
         return PassStep.FAIL
+    if is_late(current.planned, now) and current.active and not (current.left_batch_at or current.answered):
+        return PassStep.LEAVE_BATCH
     if state.open_parts:
         return PassStep.GIVE_UP if now >= current.deadline else PassStep.SEND
     if current.answered:
@@ -75,15 +148,34 @@ def pass_step(state: State, now: float) -> PassStep:
 
 def free_step(state: State, part: PartState, now: float, *, expired: bool = False) -> PartStep:
     """What brings a part up to date without paying for anything."""
-    if part.stage is PartStatus.CLOSED or now < part.not_before:
+    if part.stage is PartStatus.CLOSED:
+        return PartStep.NOTHING
+    if part.stage is not PartStatus.NEW and now >= abandoned_at(state, part):
+        return PartStep.ABANDON
+    if now < part.not_before:
         return PartStep.NOTHING
     if part.stage is PartStatus.RUNNING:
-        return PartStep.POLL
-    if part.owner is state.current and part.owner.active and not expired:
+        return PartStep.CANCEL if state.current.left_batch_at else PartStep.POLL
+    if is_to_be_sent(state, part) and part.owner.active and not expired:
         return PartStep.NOTHING
     if part.stage is PartStatus.NEW:
         return PartStep.DROP
     return PartStep.CLOSE if part.part.live else PartStep.FIND_OR_DROP
+
+
+def abandoned_at(state: State, part: PartState) -> float:
+    """When a job that has not stopped, or cannot be found, counts as doubtful."""
+    current = state.current
+    if part.part.live:
+        return math.inf
+    if current.left_service and (current.left_batch_at or not part.job_id):
+        return 0.0
+    return current.left_batch_at + CANCEL_SECONDS if current.left_batch_at else math.inf
+
+
+def is_to_be_sent(state: State, part: PartState) -> bool:
+    owner = part.owner
+    return owner is state.current and not owner.left_service and (part.part.live or not owner.left_batch_at)
 
 
 def paid_step(state: State, part: PartState, now: float, *, leave_live: bool = False) -> PartStep:
@@ -97,29 +189,31 @@ def paid_step(state: State, part: PartState, now: float, *, leave_live: bool = F
 
 def unsent(state: State) -> list[PartState]:
     """The current pass's parts that are still to be sent. A canary holds back all others."""
-    parts = [part for part in state.open_parts if part.owner is state.current]
+    parts = [part for part in state.open_parts if is_to_be_sent(state, part)]
     parts = [part for part in parts if part.part.canary] or parts
     return [part for part in parts if part.stage is not PartStatus.RUNNING]
 
 
 def earliest(state: State, part: PartState) -> float:
     """When the part may next be sent. Infinite while it waits for one of our own jobs to end."""
-    cap = part.owner.policy.max_active_jobs
+    cap, silent = part.owner.policy.max_active_jobs, part.owner.silence
+    not_before = max(part.not_before, (silent and silent.until) or 0.0)
     if part.part.live or part.stage is not PartStatus.NEW:
-        return part.not_before
+        return not_before
     if cap and sum(not p.part.live and p.stage is not PartStatus.NEW for p in state.open_parts) >= cap:
         return float("inf")
-    return max(part.not_before, state.quota_until)
+    return max(not_before, state.quota_until)
 
 
 def wait(state: State, now: float) -> Wait:
     current = state.current
-    times = [current.deadline, *(earliest(state, part) for part in unsent(state))]
+    times = [_next_change(current), *(earliest(state, part) for part in unsent(state))]
+    times += [abandoned_at(state, part) for part in state.open_parts]
     job_ids = defaultdict(list)
     for part in state.open_parts:
         if part.job_id and now >= part.not_before:
             job_ids[part.owner.id].append(part.job_id)
-        elif part.job_id or part.owner is not current:
+        elif part.job_id or not is_to_be_sent(state, part):
             times.append(part.not_before)
     watched = (
         Watched(target=owner.planned.settings.target, job_ids=tuple(job_ids[owner.id]))
@@ -127,6 +221,11 @@ def wait(state: State, now: float) -> Wait:
         if owner.id in job_ids
     )
     return Wait(watched=tuple(watched), until=min(times), poll_interval=current.policy.poll_interval)
+
+
+def _next_change(current: Pass) -> float:
+    leaves_batch = None if current.left_batch_at else current.planned.batch_until
+    return min(current.deadline, leaves_batch or math.inf)
 
 
 def has_given_up(state: State, holder: Pass, now: float) -> bool:
@@ -154,7 +253,7 @@ def ending(state: State, holder: Pass, turn: int, expired: bool) -> RoundOpened 
         return None
     opened = holder.turns[-1] if turn == len(holder.turns) else None
     dropped = opened is not None and any(part.left_rows for part in opened.parts)
-    done = opened is not None and (not opened.imperfect_parts or len(opened.rounds) >= holder.policy.max_rounds)
+    done = opened is not None and not opened.may_do_better
     if not (done or dropped or expired):
         return None
     return RoundOpened(
@@ -178,4 +277,4 @@ def wait_for_others(state: State, waits: list[Wait], now: float) -> Wait:
         look_again = now + max(LONGEST_WAIT * interval, waited / 4)
     until = max(min(look_again, *(wait.until for wait in waits)), now + min(interval, 1.0))
     watched = tuple(jobs for wait in waits for jobs in wait.watched)
-    return Wait(watched=watched, until=min(until, state.current.deadline), poll_interval=interval)
+    return Wait(watched=watched, until=min(until, _next_change(state.current)), poll_interval=interval)

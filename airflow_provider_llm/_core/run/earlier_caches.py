@@ -29,6 +29,7 @@ from airflow_provider_llm._core.cache.store import USES, Cache, NewRows
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.ledger.events import Planned
 from airflow_provider_llm._core.ledger.state import Pass, State
+from airflow_provider_llm._core.parsing.judge import Judge
 from airflow_provider_llm._core.planning.plan import INDEX, PlanFiles
 from airflow_provider_llm._core.run.reservations import uses_of
 from airflow_provider_llm._core.run.workspace import Workspace
@@ -89,7 +90,7 @@ def count_earlier_answers(
 def _look_up(
     space: Workspace, files: PlanFiles, wanted: Pending, caches: Sequence[Cache], window: Window, scratch: Path
 ) -> tuple[Path, int]:
-    answer_type = space.required_judge(space.state.current.planned)
+    judge = Judge(space.required_type(space.state.current.planned), files)
     while caches:
         asked = keys_elsewhere(files, wanted.blocks(["row", "key"]), [cache.folder.name for cache in caches])
         tags = None
@@ -98,7 +99,7 @@ def _look_up(
             asked, tags = iter(held), pa.concat_arrays([key_tags(table["key"]) for table in held])
         segments = [segment for cache in caches for segment in segments_of(cache, cache.catalog.read(), tags)]
         try:
-            return look_up_earlier(asked, wanted.count * len(caches), segments, window, answer_type, scratch)
+            return look_up_earlier(asked, wanted.count * len(caches), segments, window, judge, scratch)
         except MissingFile as error:  # merged meanwhile
             if cache := next((one for one in caches if error.file.is_within(one.folder)), None):
                 cache.drop_if_deleted(error.file)

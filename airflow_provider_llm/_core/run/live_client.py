@@ -16,6 +16,7 @@ from airflow_provider_llm._core.contract.backend import GRACE_SECONDS, Backend
 from airflow_provider_llm._core.contract.errors import (
     Busy,
     LLMError,
+    Outage,
     RowError,
     ServerError,
     TransientError,
@@ -35,7 +36,7 @@ _IDLE_SECONDS = 0.005
 _MAX_UNREACHABLE = 5
 _MAX_DECLINES_OF_ONE_CALL = 8
 _MAX_SERVER_ERRORS = 50
-_BUSY_PATIENCE_SECONDS = 900.0
+_BUSY_SECONDS, _BUSY_WHEN_DUE_SECONDS = 900.0, 30.0
 
 Answered = list[tuple[Request, Result]]
 _Reply = list[Result] | BaseException | None  # None if the call was not sent
@@ -94,6 +95,7 @@ class LiveEngine:
         # The caller's say over new calls.
         self.allowed = sys.maxsize
         self.allowed_until = self.most_alike = math.inf
+        self.due = math.inf  # from then on, a fallback is better than a long wait
         self.closing = False
 
     def run(self, requests: Iterator[Request]) -> Iterator[Answered]:
@@ -232,7 +234,7 @@ class LiveEngine:
         if isinstance(reply, TransientError):
             self._server_errors += 1
             if self._server_errors >= self._max_server_errors:
-                self.error = self.error or LLMError(
+                self.error = self.error or self._outage(
                     f"The endpoint failed {self._server_errors} calls in a row: {_unquoted(reply, call)}"
                 )
         if isinstance(reply, RowError | ServerError) and len(call.requests) > 1:
@@ -272,18 +274,21 @@ class LiveEngine:
                     self.error = self.error or problem
         if isinstance(error, Unreachable):
             if self._pauses_in_a_row >= _MAX_UNREACHABLE:
-                self.error = self.error or LLMError(f"The endpoint cannot be reached: {_unquoted(error, call)}")
+                self.error = self.error or self._outage(f"The endpoint cannot be reached: {_unquoted(error, call)}")
         else:
             call.declines += 1
             self._paused_until = max(self._paused_until, now + (error.retry_after or 0))
-            if now - self._last_answer > _BUSY_PATIENCE_SECONDS:
-                self.error = self.error or LLMError(
-                    f"The endpoint has taken no request for 15 minutes: {_unquoted(error, call)}"
-                )
-            elif self._known_good and call.declines >= _MAX_DECLINES_OF_ONE_CALL:
+            if (silent := now - self._last_answer) > (_BUSY_WHEN_DUE_SECONDS if now >= self.due else _BUSY_SECONDS):
+                lasting = "15 minutes" if silent > _BUSY_SECONDS else f"{silent:.0f} seconds"
+                message = f"The endpoint has taken no request for {lasting}: {_unquoted(error, call)}"
+                self.error = self.error or self._outage(message, busy=True)
+            elif self._known_good and call.declines >= _MAX_DECLINES_OF_ONE_CALL and not self._backend.generation.flex:
                 return [failure(error, "throttled", 429)] * len(call.requests)
         self._again.append(call)
         return []
+
+    def _outage(self, message: str, *, busy: bool = False) -> Outage:
+        return Outage(message, self._clock.now() - self._last_answer, had_answered=self._rejections is None, busy=busy)
 
 
 def _about_tokens(request: Request, image_tokens: int) -> int:

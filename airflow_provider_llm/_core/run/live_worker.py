@@ -167,11 +167,13 @@ class LiveParts:
         telling = answers.filter((pc.field("status") != "error") | ~pc.field("retry"))
         telling = telling if len(telling) else answers
         failed = telling.filter(pc.field("status") != "ok")
-        if len(failed) <= part.owner.policy.max_failed_fraction * len(telling):
+        # Some rows are expected to fail a step that has a fallback.
+        tolerated = max(part.owner.policy.max_failed_fraction, 0.5 * bool(part.owner.planned.settings.steps_left))
+        if len(failed) <= tolerated * len(telling):
             log.info(f"Canary: {totals.counts.get('ok', 0)} of {counted(len(answers), 'row is', 'rows are')} ok.")
             return None, ""
         reasons = Reasons()
-        requests = self._space.plan_files(part.owner.planned).select(failed["row"])
+        requests = self._space.plan_files(part.owner).select(failed["row"])
         for answer, request in zip(failed.to_pylist(), requests, strict=True):
             reasons.add(answer["status"], answer["error"], [request.system, request.content])
         return "canary", (
@@ -221,17 +223,20 @@ class Lease:
     def run(self) -> bool:
         """True if every request of the part now has a saved result."""
         space, engine, clock, owner = self._space, self._engine, self._space.clock, self._part.owner
-        self._judge = space.judge(owner.planned)
+        self._judge = space.judge(owner)
+        due = owner.planned.batch_until or float("inf")
+        engine.due = due if owner.planned.settings.steps_left else engine.due
+        ends_at = min(owner.deadline, due) if space.backend(owner).generation.flex else owner.deadline
         leave_at, grace = float("inf"), _LONGEST_GOODBYE_SECONDS
         try:
-            for answered in engine.run(space.plan_files(owner.planned).select(self._index["row"])):
+            for answered in engine.run(space.plan_files(owner).outgoing(self._index)):
                 self._unsaved += answered
                 now = clock.now()
                 if clock.stopping.is_set():
                     leave_at = min(leave_at, now + _LONGEST_GOODBYE_SECONDS)
                 if now >= leave_at:
                     break
-                engine.closing |= clock.stopping.is_set() or now >= owner.deadline
+                engine.closing |= clock.stopping.is_set() or now >= ends_at
                 self._keep_saving(now)
                 self._report(len(answered))
             grace = 0.0
@@ -363,6 +368,6 @@ class Lease:
 
 def round_progress(part: PartState, answered: int) -> tuple[int, int]:
     """The on-demand requests of the part's round, done and in all. Another worker may have closed the part itself."""
-    others = [p for p in part.turn.parts if p is not part and p.part.live and p.part.round == part.part.round]
+    others = [p for p in part.turn.parts if p is not part and p.part.live and p.opened is part.opened]
     wanted = sum(p.outcomes if p.stage is PartStatus.CLOSED else p.part.requests for p in others)
     return answered + sum(p.outcomes for p in others), part.part.requests + wanted

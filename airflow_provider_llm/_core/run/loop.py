@@ -3,25 +3,43 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from airflow_provider_llm._core.contract.backend import BatchBackend
-from airflow_provider_llm._core.contract.errors import FinalError, InputError, Interrupted, LLMError, RecordError
-from airflow_provider_llm._core.contract.jobs import Job
+from airflow_provider_llm._core.contract.errors import (
+    FinalError,
+    InputError,
+    Interrupted,
+    LLMError,
+    Outage,
+    RecordError,
+)
+from airflow_provider_llm._core.contract.jobs import BatchStatus, Job
 from airflow_provider_llm._core.contract.prices import PriceList
 from airflow_provider_llm._core.contract.settings import Settings
-from airflow_provider_llm._core.ledger.events import Attached, Compacted, Left, Planned, StopCause, Stopped, Try
+from airflow_provider_llm._core.ledger.events import (
+    Attached,
+    Compacted,
+    Left,
+    LeftBatch,
+    Planned,
+    StopCause,
+    Stopped,
+    Try,
+)
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import PartStatus, Pass, State
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
 from airflow_provider_llm._core.run import decisions
+from airflow_provider_llm._core.run.budget import Spend
 from airflow_provider_llm._core.run.decisions import PartStep, PassStep, Start
 from airflow_provider_llm._core.run.other_runs import Neighbours
 from airflow_provider_llm._core.run.parts import PartSteps
 from airflow_provider_llm._core.run.progress import ProgressWriter, note_cancelled
 from airflow_provider_llm._core.run.reservations import commit
-from airflow_provider_llm._core.run.turns import open_retry_round, open_turn
+from airflow_provider_llm._core.run.retries import open_retry_round
+from airflow_provider_llm._core.run.turns import open_turn
 from airflow_provider_llm._core.run.waiting import Poller, Wait
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.locations import delete_all, remove_empty_folders
@@ -48,6 +66,19 @@ class Run:
         self._save_progress = ProgressWriter(lambda: space.folder)
 
     @property
+    def steps(self) -> Sequence[Run]:
+        """This run, and those of its fallback."""
+        return [self]
+
+    @property
+    def states(self) -> list[State]:
+        return [step.space.state for step in self.steps]
+
+    def share_limits(self, elsewhere: Callable[[], Spend]) -> None:
+        """`elsewhere` is what other runs have taken of max_cost_usd and max_requests."""
+        self.space.elsewhere = elsewhere
+
+    @property
     def current(self) -> Pass:
         state = self.space.state
         if not state.passes:
@@ -63,6 +94,8 @@ class Run:
         """The record that would start a pass."""
         space, state = self.space, self.space.state
         backend = space.backends.get(settings.target, settings.generation)
+        afresh = space.repeats and bool(state.passes) and state.current.succeeded and not state.open_parts
+        first_try = state.passes[0].started_at if state.passes and not afresh else space.clock.started_at
         return Planned(
             pass_id=new_id(),
             replaces=state.current.id if state.passes else None,
@@ -75,8 +108,9 @@ class Run:
             if isinstance(backend, BatchBackend)
             else backend.wire,
             deadline=space.clock.now() + settings.policy.deadline.total_seconds(),
+            batch_until=decisions.batch_until(settings.policy.batch_until, first_try),
             compacted_at=state.compacted_at,
-            afresh=space.repeats and bool(state.passes) and state.current.succeeded and not state.open_parts,
+            afresh=afresh,
         )
 
     def begin(self, files: PlanFiles, settings: Settings, by: Try) -> None:
@@ -106,6 +140,8 @@ class Run:
             if space.ledger.append(event):
                 break
         self.pass_id = event.pass_id
+        if settings.policy.batch_until is not None and self.current.planned.batch_until is None:
+            log.info("batch_until is ignored: it was over 12 hours past at the run's first try, as in a backfill.")
         if running := ", ".join(state.running_jobs):
             if isinstance(event, Attached):
                 log.info(f"Attached to the jobs that already exist: {running}")
@@ -137,7 +173,39 @@ class Run:
         """Do all that can be done now. None means that every row has its outcome."""
         self.space.clock.set_by(self.space.folder)
         with self.attending():
-            return self._advance(leave_live)
+            while True:
+                try:
+                    return self._advance(leave_live)
+                except Outage as outage:
+                    if not self._waits_out(outage):
+                        raise
+
+    def _waits_out(self, outage: Outage) -> bool:
+        if not (silent := decisions.silence(self.current, outage, self.space.clock.now())):
+            return False
+        self.space.ledger.append(silent)
+        what = "It is tried again shortly" if silent.until else "Its rows go to the fallback"
+        log.warning(
+            f"The service has given no answer for {self.space.clock.now() - silent.since:.0f} s. {what}. {outage}"
+        )
+        return True
+
+    def settle(self) -> Wait | None:
+        """Only collect and store what earlier tries have bought."""
+        state = self.space.ledger.refresh()
+        if decisions.pass_step(state, self.space.clock.now()) is PassStep.LEAVE_BATCH and state.open_parts:
+            self._leave_batch()
+        for part in state.open_parts:
+            self._steps.follow(part)
+        self._commit()
+        if state.open_parts and self.space.clock.now() >= self.current.deadline:
+            self._give_up(self.current)
+            raise self._failure(self.current)
+        return decisions.wait(state, self.space.clock.now()) if state.open_parts else None
+
+    def _leave_batch(self) -> None:
+        if self.space.ledger.append(LeftBatch(pass_id=self.current.id)) and self.current.policy.mode != "live":
+            log.info("batch_until has come, so what has no answer yet goes on demand, at the on-demand price.")
 
     def _advance(self, leave_live: bool) -> Wait | None:
         space = self.space
@@ -168,6 +236,10 @@ class Run:
                         self._give_up(current)
                 case PassStep.OPEN_RETRY_ROUND:
                     open_retry_round(space)
+                    if decisions.is_silent(current) and current.open_parts:
+                        raise Outage("Every request has failed.")
+                case PassStep.LEAVE_BATCH:
+                    self._leave_batch()
                 case PassStep.GIVE_UP:
                     self._give_up(current)
                 case PassStep.SEND:
@@ -179,8 +251,8 @@ class Run:
     def prepare(self) -> None:
         """Open the first turn if it is due, which takes its share of the budget. Nothing is sent."""
         self.space.clock.set_by(self.space.folder)
-        step = decisions.pass_step(self.space.ledger.refresh(), self.space.clock.now())
-        if step is PassStep.OPEN_TURN and not self.current.turns:
+        state = self.space.ledger.refresh()
+        if self.current.active and state.is_settled and not self.current.turns:
             with self.attending():
                 self._open_turn()
 
@@ -188,7 +260,7 @@ class Run:
         if not self.current.turns:
             self._neighbours.arrive()
         try:
-            open_turn(self.space, self.current)
+            open_turn(self.space, self.current, self._neighbours.is_awaited)
         except InputError:
             self._commit()  # lets go of what the refused turn had reserved
             raise
@@ -244,7 +316,7 @@ class Run:
             for part in state.open_parts:
                 if not part.part.live and not self._batch.cancel(part):
                     self.not_cancelled.append(part.job_id or part.part.id)
-            if cancelled := [job_id for job_id in state.running_jobs if job_id not in self.not_cancelled]:
+            if cancelled := [job_id for job_id in state.running_jobs if job_id in self._batch.cancelled]:
                 note_cancelled(self.space.folder, cancelled)
         return True
 
@@ -268,8 +340,6 @@ class Run:
             message += f" The task was waiting because: {state.waiting_for}"
         elif current.turns and current.turns[-1].ended:
             message += " The task was waiting for answers that another run is buying."
-        if cancel and state.running_jobs:
-            message += f" Cancelled: {', '.join(state.running_jobs)}."
         if self.stop("deadline", f"{message} Finished answers are kept for the next try.", cancel=cancel) and cancel:
             # Most jobs stop within moments, and what is stored now serves other runs too.
             for _ in range(_POLLS_AFTER_CANCEL):
@@ -282,7 +352,12 @@ class Run:
     def _failure(self, stopped: Pass) -> LLMError:
         assert stopped.stop is not None
         cause, message = stopped.stop
-        return FinalError(message) if cause in decisions.NOT_FOR_A_RETRY else LLMError(message)
+        if cause != "deadline":
+            return FinalError(message) if cause in decisions.NOT_FOR_A_RETRY else LLMError(message)
+        parts = [part for part in self.space.state.parts.values() if part.job_id in self._batch.cancelled]
+        if jobs := [str(p.job_id) for p in parts if p.collected and p.collected.job_status is BatchStatus.CANCELLED]:
+            message += f" Cancelled: {', '.join(jobs)}."
+        return LLMError(message) if stopped.policy.deadline_is_timeout else FinalError(message)
 
     def _report(self, jobs: list[Job]) -> None:
         self._save_progress(jobs)

@@ -63,11 +63,18 @@ class Neighbours:
             return None
         standing = awaited_reservations(current, self._space.cache(current.planned).catalog.read())
         waits = {held: wait for held in standing if (wait := self._tend(held, awaited=True))}
-        if not waits or self._are_saved(current, standing):
+        if not waits or not all(map(self.is_awaited, waits)) or self._are_saved(current, standing):
             return None
         for reservation in waits:
             self._announce(current, reservation)
         return decisions.wait_for_others(self._space.state, list(waits.values()), self._space.clock.now())
+
+    def is_awaited(self, reservation: Reservation) -> bool:
+        current, now = self._space.state.current, self._space.clock.now()
+        if not decisions.is_late(current.planned, now):
+            return True
+        holder = self._space_of(reservation.task).ledger.refresh().pass_named(reservation.pass_id)
+        return holder is None or decisions.is_worth_awaiting(holder, current, now)
 
     def _are_saved(self, current: Pass, holders: Sequence[Reservation]) -> bool:
         *earlier, opened = (turn.rounds[0] for turn in current.turns[-2:])

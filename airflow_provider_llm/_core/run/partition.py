@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 from airflow_provider_llm._core.cache.lookup import Pending
 from airflow_provider_llm._core.contract.backend import Limits
 from airflow_provider_llm._core.ledger.events import Part, Planned
-from airflow_provider_llm._core.planning.plan import INDEX
 from airflow_provider_llm._core.run.budget import bound_of
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.tables import write_table
@@ -29,11 +28,10 @@ class PartCutter:
     """Writes each part's index to scratch space, under the part's id."""
 
     planned: Planned
-    round: int
     scratch: Path
     parts: list[Part] = field(default_factory=list)
 
-    def cut(self, pending: Pending, limits: Limits | None, canary: int = 0) -> list[Part]:
+    def cut(self, pending: Pending, limits: Limits | None, round_: int = 1, canary: int = 0) -> list[Part]:
         """With no limits, everything goes on demand."""
         live_rows = self.planned.settings.policy.rows_per_part
         canary = min(canary, pending.count)
@@ -44,23 +42,24 @@ class PartCutter:
         lengths = [min(n + step, count) * rest // count - n * rest // count for n in range(0, count, step)]
         windows = _windows(pending, [canary, *lengths])
         if len(first := next(windows)):
-            self.add(first, live=True, canary=True)
+            self.add(first, round_, live=True, canary=True)
         for window in windows:
             if limits:
                 jobs, leftover = split(window["size"].to_pylist(), limits)
                 for job in jobs:
-                    self.add(_take(window, job), live=False)
+                    self.add(_take(window, job), round_, live=False)
                 window = _take(window, leftover)
             for start in range(0, len(window), live_rows):
-                self.add(window.slice(start, live_rows), live=True)
+                self.add(window.slice(start, live_rows), round_, live=True)
         return self.parts
 
-    def add(self, index: pa.Table, *, live: bool, canary: bool = False) -> None:
+    def add(self, index: pa.Table, round_: int, *, live: bool, canary: bool = False) -> None:
         part = Part(
             id=new_id(),
-            round=self.round,
+            round=round_,
             live=live,
             canary=canary,
+            repair="answer" in index.column_names,
             requests=len(index),
             bytes=pc.sum(index["size"]).as_py(),
             tokens=_likely_tokens(index, self.planned.plan.bounds.unseen_tokens),
@@ -87,7 +86,7 @@ def _take(table: pa.Table, places: Sequence[int]) -> pa.Table:
 
 def _windows(pending: Pending, lengths: Sequence[int]) -> Iterator[pa.Table]:
     blocks = pending.blocks()
-    held = INDEX.empty_table()
+    held = pending.schema.empty_table()
     for length in lengths:
         while len(held) < length:
             held = pa.concat_tables([held, next(blocks)])

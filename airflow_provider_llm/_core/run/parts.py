@@ -28,6 +28,10 @@ class PartSteps:
         match step:
             case PartStep.POLL:
                 self.batch.poll(part)
+            case PartStep.CANCEL:
+                self.batch.withdraw(part)
+            case PartStep.ABANDON:
+                self.batch.abandon(part)
             case PartStep.DROP | PartStep.FIND_OR_DROP if step is PartStep.DROP or self.batch.resolve(part):
                 self._space.ledger.append(Replaced(part_id=part.part.id, claims=intents))
             case PartStep.SUBMIT | PartStep.FIND_OR_SUBMIT if step is PartStep.SUBMIT or self.batch.resolve(part):

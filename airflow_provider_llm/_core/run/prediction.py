@@ -124,7 +124,7 @@ class Predictor:
 
     def _evidence(self, keys: pa.Array, found: Lookup) -> StoredEvidence:
         space, current = self._space, self._pass
-        answer_type = space.required_judge(current.planned)
+        answer_type = space.required_type(current.planned)
         assert isinstance(answer_type, TypedAnswer)
         return StoredEvidence(
             keys=keys,

@@ -161,6 +161,9 @@ def _add(space: Workspace, turn: Turn, base: Catalog, *, merge: bool) -> bool:
     def answers() -> Iterator[pa.Table]:
         for collected in bought:
             for block in Segment(space.work_dir / collected.segment).blocks():
+                if turn.rounds[-1].futile:  # or else every later run would buy them again
+                    final = pc.or_(block["final"], pc.equal(block["status"], "invalid"))
+                    block = block.set_column(block.column_names.index("final"), "final", final)
                 yield block.filter(pc.or_(block["final"], pc.not_equal(block["status"], "error")))
         if predicted := turn.rounds[0].predicted_file:
             yield from Segment(space.folder / predicted).blocks()
@@ -180,7 +183,7 @@ def _add(space: Workspace, turn: Turn, base: Catalog, *, merge: bool) -> bool:
 
 
 def uses_of(space: Workspace, owner: Pass) -> Iterator[pa.Table]:
-    files = space.plan_files(owner.planned)
+    files = space.plan_files(owner)
     for keys in files.keyed(files.marks):
         subjects = keys["subject"] if files.plan.has_subjects else pa.nulls(len(keys), KEY)
         yield pa.table([keys["key"], subjects, pa.repeat(owner.started_at, len(keys))], schema=USES)

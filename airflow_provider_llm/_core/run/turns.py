@@ -1,9 +1,9 @@
-"""Decides what a round sends: first all that has no stored outcome, then the rows that can do better."""
+"""Decides what a turn sends: all that has no stored outcome, and that no other run is buying."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,12 +12,11 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.cache.catalog import Catalog
+from airflow_provider_llm._core.cache.catalog import Catalog, Reservation
 from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.cache.lookup import (
     Lookup,
     Pending,
-    PendingWriter,
     Visibility,
     look_up,
     segments_of,
@@ -28,9 +27,11 @@ from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.ledger.events import Found, Planned, Prediction, RoundOpened
-from airflow_provider_llm._core.ledger.state import Pass, Turn
+from airflow_provider_llm._core.ledger.state import Pass
+from airflow_provider_llm._core.parsing.judge import Judge
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.budget import budget_problem
+from airflow_provider_llm._core.run.decisions import is_late
 from airflow_provider_llm._core.run.earlier_caches import count_earlier_answers, record_uses, with_earlier_answers
 from airflow_provider_llm._core.run.partition import PartCutter
 from airflow_provider_llm._core.run.reservations import Share, awaited_reservations, reserve, saved_by, share_out
@@ -101,11 +102,11 @@ class TurnPlan:
         )
 
 
-def open_turn(space: Workspace, current: Pass) -> None:
+def open_turn(space: Workspace, current: Pass, is_awaited: Callable[[Reservation], bool]) -> None:
     """Reuse what is stored, leave to other runs what they are buying, and cut the rest into parts."""
     planned = current.planned
     with scratch_folder() as scratch:
-        turn = _plan_turn(space, current, scratch)
+        turn = _plan_turn(space, current, is_awaited, scratch)
         try:
             cutter = _parts_within_budget(space, current, turn, scratch)
         except InputError as error:
@@ -121,12 +122,12 @@ def open_turn(space: Workspace, current: Pass) -> None:
     if space.ledger.append(opened):
         if opened.turn == 1:
             remember_settings(space, planned)
-            log_lookup(planned, turn.stored.lookup, turn.changed)
+            log_lookup(current, turn.stored.lookup, turn.changed)
         announce_round(current, job_limits(space, planned))
 
 
-def _plan_turn(space: Workspace, current: Pass, scratch: Path) -> TurnPlan:
-    files, number, round_ = space.plan_files(current.planned), len(current.turns) + 1, len(current.rounds) + 1
+def _plan_turn(space: Workspace, current: Pass, is_awaited: Callable[[Reservation], bool], scratch: Path) -> TurnPlan:
+    files, number, round_ = space.plan_files(current), len(current.turns) + 1, len(current.rounds) + 1
     stored = find_stored(space, current, files, scratch)
     choice = _choose(space, current, files, stored.lookup, scratch)
     reserved = wanted = choice.among(stored.lookup.pending, scratch)
@@ -136,7 +137,9 @@ def _plan_turn(space: Workspace, current: Pass, scratch: Path) -> TurnPlan:
         if catalog.answers != stored.catalog.answers and current.policy.reuse:  # a holder let go between the two
             stored = find_stored(space, current, files, scratch)
             wanted = choice.among(stored.lookup.pending, scratch)
-        share = share_out(space, wanted, reserved, earlier if current.policy.reuse else [], scratch)
+        share = share_out(
+            space, wanted, reserved, list(filter(is_awaited, earlier)) if current.policy.reuse else [], scratch
+        )
     changed = changed_settings(space, current.planned) if stored.lookup.pending.count and number == 1 else ()
     warn_of_buying_again(space, files, stored.lookup, changed, scratch)
     return TurnPlan(current.id, number, round_, stored, choice, wanted.count, share, bool(reserved.count), changed)
@@ -174,8 +177,8 @@ def first_parts(
 ) -> PartCutter:
     """A turn's first round, worked out in scratch space. Nothing is stored or sent."""
     policy, limits = planned.settings.policy, job_limits(space, planned)
-    cutter, tested = PartCutter(planned, 1, scratch), turn > 1 and space.state.collected(space.state.current)
-    parts = cutter.cut(pending, limits, 0 if tested else policy.canary_rows)
+    cutter, tested = PartCutter(planned, scratch), turn > 1 and space.state.collected(space.state.current)
+    parts = cutter.cut(pending, limits, canary=0 if tested else policy.canary_rows)
     if not all(part.live for part in parts):
         space.backends.batch(planned.settings.target, planned.settings.generation).check_batch()
     if limits and policy.mode == "batch" and pending.count:
@@ -189,38 +192,12 @@ def first_parts(
     return cutter
 
 
-def open_retry_round(space: Workspace) -> None:
-    """A round with no parts ends the turn."""
-    current = space.state.current
-    turn, number = current.turns[-1], len(current.rounds) + 1
-    with scratch_folder() as scratch:
-        cutter = PartCutter(current.planned, len(turn.rounds) + 1, scratch)
-        if cutter.round <= current.policy.max_rounds:
-            cutter.cut(_can_do_better(space, turn, scratch), job_limits(space, current.planned))
-        if problem := budget_problem(space.state, current.planned, cutter.parts, space.elsewhere()):
-            log.warning("Failed rows are not sent again. %s", problem)
-            cutter.parts.clear()
-        opened = RoundOpened(pass_id=current.id, number=number, turn=turn.number, parts=space.store_parts(cutter))
-    if space.ledger.append(opened):
-        announce_round(current, job_limits(space, current.planned))
-
-
-def _can_do_better(space: Workspace, turn: Turn, scratch: Path) -> Pending:
-    pending = PendingWriter(scratch)
-    for part in turn.imperfect_parts:
-        assert part.collected is not None
-        answers = Segment(space.work_dir / part.collected.segment).read(["row", "retry"])
-        index = space.part_index(part.part)
-        pending.add(index.filter(pc.is_in(index["row"], answers["row"].filter(answers["retry"]).combine_chunks())))
-    return pending.close()
-
-
 def find_answers(
     space: Workspace, current: Pass, files: PlanFiles, scratch: Path, visibility: Visibility | None = None
 ) -> tuple[Lookup, Catalog]:
     """What is stored for the requests that the pass still lacks, and the catalog that it was found in."""
     planned, cache = current.planned, space.cache(current.planned)
-    answer_type, visibility = space.required_judge(planned), visibility or Visibility.of(space.state)
+    judge, visibility = Judge(space.required_type(planned), files), visibility or Visibility.of(space.state)
     earlier = [p for p in space.state.passes[:-1] if p.planned.plan.settings_digest == planned.plan.settings_digest]
     own = [
         Segment(file)
@@ -239,7 +216,7 @@ def find_answers(
             found = look_up(
                 files,
                 visibility,
-                answer_type,
+                judge,
                 settled=_settled(space, current),
                 own=own,
                 shared=shared,
@@ -269,7 +246,8 @@ def _settled(space: Workspace, current: Pass) -> Iterator[pa.Table]:
 
 def job_limits(space: Workspace, planned: Planned) -> Limits | None:
     backend = space.backends.get(planned.settings.target, planned.settings.generation)
-    return backend.limits if isinstance(backend, BatchBackend) and planned.settings.policy.makes_jobs else None
+    makes_jobs = planned.settings.policy.makes_jobs and not is_late(planned, space.clock.now())
+    return backend.limits if isinstance(backend, BatchBackend) and makes_jobs else None
 
 
 @dataclass(frozen=True)
@@ -291,13 +269,13 @@ def scope_of(planned: Planned) -> str:
 def remember_settings(space: Workspace, planned: Planned) -> None:
     content = {"format_version": 2, "digests": planned.plan.setting_digests, "shelf": planned.plan.settings_digest}
     content["scope"] = scope_of(planned)
-    if not space.is_variant:
+    if not (space.is_variant or planned.settings.follows):
         (space.scope(planned) / _LAST_SETTINGS).write(msgspec.json.encode(content))
 
 
 def changed_settings(space: Workspace, planned: Planned) -> tuple[str, ...]:
     """The settings that differ from the last run in this scope. Only ever used to explain."""
-    if space.is_variant or (before := last_noted(space.scope(planned), "digests")) is None:
+    if space.is_variant or planned.settings.follows or (before := last_noted(space.scope(planned), "digests")) is None:
         return ()
     return tuple(name for name, value in planned.plan.setting_digests.items() if before.get(name) != value)
 
@@ -321,14 +299,17 @@ def warn_of_buying_again(
         )
 
 
-def log_lookup(planned: Planned, found: Lookup, changed: Sequence[str]) -> None:
-    plan, policy = planned.plan, planned.settings.policy
+def log_lookup(owner: Pass, found: Lookup, changed: Sequence[str]) -> None:
+    plan, policy = owner.planned.plan, owner.policy
+    requests = f"{counted(found.pending.count, 'request')} to send, {counted(found.reused, 'stored answer')} reused"
     repeats = plan.rows - plan.unsent - found.pending.count - found.reused
-    log.info(
-        f"{counted(plan.rows, 'row')}: {counted(found.pending.count, 'request')} to send, "
-        f"{counted(found.reused, 'stored answer')} reused, {counted(repeats, 'row repeats', 'rows repeat')} another, "
-        f"{counted(plan.unsent, 'has', 'have')} nothing to send."
-    )
+    if owner.narrowed and owner.narrowed.file:
+        log.info(f"{owner.narrowed.rows:,} of {counted(plan.rows, 'row')}: {requests}.")
+    else:
+        log.info(
+            f"{counted(plan.rows, 'row')}: {requests}, {counted(repeats, 'row repeats', 'rows repeat')} another, "
+            f"{counted(plan.unsent, 'has', 'have')} nothing to send."
+        )
     if found.reused_failures:
         failures = counted(found.reused_failures, "reused outcome is a failure", "reused outcomes are failures")
         log.info(f"{failures}. retry_failed=True buys them again.")

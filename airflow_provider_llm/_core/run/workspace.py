@@ -10,22 +10,25 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.cache.files import Segment, totals_of
+from airflow_provider_llm._core.cache.files import SEGMENT, Segment, totals_of
 from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.contract.backend import Backend, Backends, BatchBackend
 from airflow_provider_llm._core.contract.errors import LLMError
-from airflow_provider_llm._core.ledger.events import Collected, Part, Planned
+from airflow_provider_llm._core.ledger.events import Collected, Narrowed, Part, Planned
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import PartState, Pass, State, Turn
 from airflow_provider_llm._core.migrations.work_dir import migrate
+from airflow_provider_llm._core.parsing.judge import Judge
 from airflow_provider_llm._core.parsing.types import AnswerType, task_answer_type
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.budget import Spend, bound_of
 from airflow_provider_llm._core.run.clock import Clock
+from airflow_provider_llm._core.run.decisions import is_late
 from airflow_provider_llm._core.run.partition import PartCutter
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import TaskRun, new_id
-from airflow_provider_llm._core.storage.tables import StoredTable
+from airflow_provider_llm._core.storage.scratch import scratch_folder
+from airflow_provider_llm._core.storage.tables import StoredTable, TableWriter, write_table
 
 _CHECKPOINT = ".checkpoint.parquet"
 
@@ -46,6 +49,7 @@ class Workspace:
     is_marked: bool = False  # whether work_dir is known to state its format, which an empty one does not
 
     def __post_init__(self) -> None:
+        self._judges: dict[str, Judge] = {}
         self.is_marked = self.is_marked or migrate(self.work_dir)
 
     @cached_property
@@ -61,25 +65,45 @@ class Workspace:
         return self.ledger.state
 
     def backend(self, owner: Pass) -> Backend:
-        return self.backends.get(owner.planned.settings.target, owner.planned.settings.generation)
+        generation = owner.planned.settings.generation
+        if generation.flex and is_late(owner.planned, self.clock.now()):
+            generation = generation.model_copy(update={"flex": False})
+        return self.backends.get(owner.planned.settings.target, generation)
 
     def batch_backend(self, owner: Pass) -> BatchBackend:
         return self.backends.batch(owner.planned.settings.target, owner.planned.settings.generation)
 
-    def judge(self, planned: Planned) -> AnswerType | None:
+    def type_of(self, planned: Planned) -> AnswerType | None:
         """None for answers to an earlier schema, which are stored as they are and judged when they are read."""
         target, generation = planned.settings.target, planned.settings.generation
         if own := task_answer_type(self.backends.get(target, generation)):
             return own
         return self.answer_type if self.answer_type and self.answer_type.schema == generation.output_schema else None
 
-    def required_judge(self, planned: Planned) -> AnswerType:
-        if answer_type := self.judge(planned):
+    def required_type(self, planned: Planned) -> AnswerType:
+        if answer_type := self.type_of(planned):
             return answer_type
         raise LLMError("output_type has changed since the requests were planned. The next try plans them again.")
 
-    def plan_files(self, planned: Planned) -> PlanFiles:
-        return PlanFiles(planned.plan, self.folder / "plans" / planned.plan.id)
+    def judge(self, owner: Pass) -> Judge | None:
+        if not (answer_type := self.type_of(owner.planned)):
+            return None
+        if not (kept := self._judges.get(owner.id)) or kept.answer_type is not answer_type:
+            kept = self._judges[owner.id] = Judge(answer_type, self.plan_files(owner))
+        return kept
+
+    def plan_files(self, owner: Pass) -> PlanFiles:
+        plan, name = owner.planned.plan, owner.narrowed and owner.narrowed.file
+        only = self._read(self.folder / name)["wanted"].combine_chunks() if name else None
+        return PlanFiles(plan, self.folder / "plans" / plan.id, only)
+
+    def narrow(self, owner: Pass, only: pa.BooleanArray) -> None:
+        """From now on, the pass works on these rows of its plan."""
+        name = f"parts/{new_id()}.wanted.parquet" if only.false_count else None
+        if name:
+            with scratch_folder() as scratch:
+                (self.folder / name).upload(write_table(scratch / "wanted.parquet", pa.table({"wanted": only})))
+        self.ledger.append(Narrowed(pass_id=owner.id, rows=only.true_count, file=name))
 
     def scope(self, planned: Planned) -> Location:
         return self.work_dir / "store" / self.task.scope_name(planned.settings.policy.reuse_scope)
@@ -104,16 +128,31 @@ class Workspace:
         (self.folder / "bought" / f"{part.part.id}-{new_id()[:8]}{_CHECKPOINT}").write(data)
 
     def collected(
-        self, part: PartState, file: Path, doubtful_codes: Sequence[str], most: int | None = None
+        self,
+        part: PartState,
+        file: Path,
+        doubtful_codes: Sequence[str],
+        most: int | None = None,
+        *,
+        moved: bool = False,
     ) -> Collected:
-        """Store a part's answers and describe them. Up to `most` errors with these codes may have been billed."""
-        totals, answers = totals_of(file), Segment(Location.local(file)).read(["row", "error_code"])
+        """Store a part's answers and describe them. Up to `most` errors with these codes may have been billed.
+
+        With `moved`, the requests that a job did not reach get no outcome, since they are sent another way.
+        """
+        answers = Segment(Location.local(file)).read(["row", "error_code"])
         rows = answers["row"].filter(pc.is_in(answers["error_code"], pa.array(doubtful_codes))).combine_chunks()
         doubtful_usd = 0.0
         if len(rows) and most != 0:
             index = self.part_index(part.part)
             dearest = index.filter(pc.is_in(index["row"], rows)).sort_by([("max_input_tokens", "descending")])
             doubtful_usd = bound_of(part.owner.planned, dearest.slice(0, most), live=part.part.live) or 0.0
+        if moved:
+            with TableWriter(file.with_name("reached.parquet"), SEGMENT) as reached:
+                for block in Segment(Location.local(file)).blocks():
+                    reached.write(block.filter((pc.field("status") != "error") | ~pc.field("retry")))
+            file = reached.file
+        totals = totals_of(file)
         # A name of its own for each writer: a try that lost a race must not overwrite the winner's.
         segment = self.folder / "bought" / f"{part.part.id}-{new_id()[:8]}.parquet"
         segment.upload(file)
@@ -126,8 +165,10 @@ class Workspace:
         )
 
     def part_index(self, part: Part) -> pa.Table:
-        way_out = f"Restore it, or delete {self.folder} once none of its jobs is running."
-        return StoredTable(self._part_file(part), way_out).read()
+        return self._read(self._part_file(part))
+
+    def _read(self, file: Location) -> pa.Table:
+        return StoredTable(file, f"Restore it, or delete {self.folder} once none of its jobs is running.").read()
 
     def store_parts(self, cutter: PartCutter) -> tuple[Part, ...]:
         for part in cutter.parts:

@@ -194,6 +194,16 @@ def cache_use(receipt: Mapping[str, Any]) -> str:
     return f"{counted(read, 'token')} read, {written:,} written{worth}"
 
 
+def steps_in_words(receipt: Mapping[str, Any]) -> list[str]:
+    """A sentence for each step of a fallback."""
+    return [
+        f"{step['model']} answered {step['counts']['ok']:,} of {counted(step['rows'], 'row')}"
+        f"{' before it went down' * step['down']}: {counted(step['sent'] + step['resent'], 'request')}, costing "
+        f"{'an unknown amount' if step['cost_usd'] is None else dollars(step['cost_usd'])}."
+        for step in receipt.get("steps", ())
+    ]
+
+
 def prediction_in_words(receipt: Mapping[str, Any]) -> str:
     """Empty where this run predicted nothing and had no reason to say why."""
     if not (made := receipt.get("prediction")):

@@ -37,6 +37,14 @@ class TaskRun(Strict):
     def label(self) -> str:
         return f"{self.dag_id}.{self.task_id}"
 
+    def stage(self, name: str) -> TaskRun:
+        """Only the run's id differs, so the scope of its answers and the line in `spend` are the task's."""
+        return self.model_copy(update={"run_id": f"{self.run_id}/{name}"})
+
+    def step(self, number: int) -> TaskRun:
+        """The run of a fallback's entry, counted from 1."""
+        return self.stage(f"fallback-{number}") if number else self
+
     def task_folder(self, work_dir: Location) -> Location:
         return work_dir / "runs" / folder_name(self.dag_id) / folder_name(self.task_id)
 

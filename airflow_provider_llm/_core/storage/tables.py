@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.contract.requests import KEY_BYTES
 from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.scratch import scratch_folder
 from airflow_provider_llm._core.storage.versions import FORMAT_VERSION, newer_format
 
 KEY = pa.binary(KEY_BYTES)
@@ -194,6 +195,15 @@ class ArrowFile:
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         return (batch for table in self.tables() for batch in table.to_batches())
+
+
+def mapped(table: pa.Table) -> pa.Table:
+    """The same table, read from disk as it is used. A mapping outlives its file's name."""
+    with scratch_folder() as scratch:
+        with pa.ipc.new_stream(file := str(scratch / "table.arrow"), table.schema) as writer:
+            writer.write_table(table)
+        with pa.memory_map(file) as source:
+            return pa.ipc.open_stream(source).read_all()
 
 
 def stretches(sizes: pa.Array | pa.ChunkedArray, limit: int) -> list[slice]:

@@ -95,7 +95,7 @@ def test_a_ledger_still_names_its_running_job_and_requests(sample):
     handle = Handle.model_validate(stored["handle"]).model_copy(update={"work_dir": str(sample / "work")})
     run = handle.open()
     [part] = run.space.state.open_parts
-    requests = run.space.plan_files(run.current.planned).select(run.space.part_index(part.part)["row"])
+    requests = run.space.plan_files(run.current).select(run.space.part_index(part.part)["row"])
     assert [request.content for request in requests] == [f"ticket {n}" for n in range(12, 24)]
 
     path, arguments = stored["trigger"]

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_provider_llm._core.cache import files
-from airflow_provider_llm._core.output import join
+from airflow_provider_llm._core.output import outcomes
 from airflow_provider_llm._core.sources import Batch, joined, limits
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.spool import Spool
@@ -68,7 +68,7 @@ def test_joined_batches_keep_their_limits_order_and_faults(monkeypatch, limit, v
 @pytest.mark.parametrize("mode", ["batch", "live"])
 @pytest.mark.parametrize("distinct", [60, 7, 1])
 def test_output_parts_are_bounded_by_the_bytes_of_their_answers(memory, monkeypatch, mode, distinct):
-    monkeypatch.setattr(join, "OUTPUT_ANSWER_BYTES", 10_000)
+    monkeypatch.setattr(outcomes, "OUTPUT_ANSWER_BYTES", 10_000)
     memory.service.respond = lambda call: call.prompt.ljust(1_000, ".")
     rows = [{"id": n, "text": None if n % 11 == 5 else f"ticket {n % distinct}"} for n in range(60)]
     for bought in (distinct - 5 * (distinct == 60), 0):

@@ -31,13 +31,14 @@ def backend_for(model, options=None, **generation):
 
 @settings(max_examples=400)
 @given(prompt=TEMPLATES, system=st.none() | TEMPLATES, rows=st.lists(ROWS, min_size=1, max_size=5))
-def test_rendering_by_column_plans_the_same_requests(prompt, system, rows):
+def test_rendering_by_column_plans_the_same_requests(tmp_path_factory, prompt, system, rows):
     def planned(in_bulk):
         prompter = Prompter(prompt, system, CONTEXT)
         if not in_bulk:
             prompter.in_bulk = lambda table: None
-        builder = _RequestBuilder(prompter, backend_for("bedrock:m", {"limits": {"max_bytes": 2_000}}), "settings", 100)
-        [(_, requests)] = builder.chunks(Batch(pa.Table.from_pylist(rows, SCHEMA), {}))
+        backend = backend_for("bedrock:m", {"limits": {"max_bytes": 2_000}})
+        builder = _RequestBuilder(0, prompter, backend, tmp_path_factory.mktemp("scratch") / "plan")
+        requests = builder.table(list(builder.lines(Batch(pa.Table.from_pylist(rows, SCHEMA), {}))))
         return requests.to_pylist(), builder.skipped, builder.errors
 
     assert planned(in_bulk=True) == planned(in_bulk=False)
