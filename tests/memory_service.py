@@ -137,7 +137,7 @@ class MemoryService:
         question = Question([tuple(turn) for turn in body["turns"]], max_tokens=body["asked"]["max_tokens"])
         prompt = question.prompt
         self._attempts[prompt] += 1
-        facts = {"turns": question.turns, "attempt": self._attempts[prompt]}
+        facts = {"turns": question.turns, "attempt": self._attempts[prompt], "feedback": question.feedback}
         call = Call(prompt, batch=batch, **facts, **body["asked"])
         said = self.respond(call)
         answer = measure(question, said if isinstance(said, Reply) else Reply(said))

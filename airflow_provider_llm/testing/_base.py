@@ -298,6 +298,7 @@ class StandIn(ABC):
                 body=body,
                 batch=batch,
                 attempt=self._attempts.get(prompt, 0) + 1,
+                feedback=question.feedback,
                 flex=question.flex,
             )
             if self.keep_calls:

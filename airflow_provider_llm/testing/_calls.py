@@ -17,6 +17,7 @@ from typing import Any, Literal
 Json = dict[str, Any]
 
 _BYTES_PER_TOKEN = 4
+_REPAIR = "That answer was rejected."
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,10 @@ def count_tokens(text: str) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """One request to a model. `prompt` is the text of the last user turn."""
+    """One request to a model. `prompt` is the text of the last user turn.
+
+    A repair is another attempt at its row's `prompt`, and `feedback` is what it says of the answer before.
+    """
 
     prompt: str
     system: str | None = None
@@ -58,6 +62,7 @@ class Call:
     body: Json = field(default_factory=dict)
     batch: bool = False
     attempt: int = 1
+    feedback: str | None = None
     flex: bool = False
 
 
@@ -98,10 +103,12 @@ class Question:
 
     @property
     def prompt(self) -> str:
-        for role, text in reversed(self.turns):
-            if role == "user":
-                return text
-        return ""
+        asked = [text for role, text in self.turns if role == "user"][: -1 if self.feedback else None]
+        return asked[-1] if asked else ""
+
+    @property
+    def feedback(self) -> str | None:
+        return self.turns[-1][1] if len(self.turns) > 2 and self.turns[-1][1].startswith(_REPAIR) else None
 
     @property
     def tokens(self) -> int:
