@@ -63,6 +63,7 @@ def test_every_block_builds_tasks_with_valid_settings(page, tmp_path, monkeypatc
             assert f"{memory.kv_cache_bytes / 1e9:.1f} GB" in code
         for built in dag.tasks:
             if isinstance(built, package.LLMTableOperator) and not built.upstream_task_ids:
+                built.batch_until = built.render_template(built.batch_until, {"ds": "2026-01-01"})
                 settings = settings_of(describe(built))
                 assert backends(AirflowAccess()).get(settings.target, settings.generation)
                 assert describe(built).table.output_column
