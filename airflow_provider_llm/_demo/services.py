@@ -195,10 +195,19 @@ def respond(call: Call) -> str | Reply:
         return Reply("I cannot help with that.", finish="refusal")
     triage = triage_of(call.prompt)
     if call.schema:
-        return json.dumps({name: triage.get(name) for name in call.schema.get("properties", {})})
+        # A value with no fields travels under a key of its own.
+        plain = {
+            "label": triage["category"],
+            "answer": triage["urgent" if _asks_for_truth(call.schema) else "category"],
+        }
+        return json.dumps({name: (plain | triage).get(name) for name in call.schema.get("properties", {})})
     if "reply" in call.prompt:
         return f"We are sorry about this. Our {triage['category']} team is on it and will write to you today."
     return triage["summary"]
+
+
+def _asks_for_truth(schema: dict[str, Any]) -> bool:
+    return bool(schema.get("properties", {}).get("answer", {}).get("type") == "boolean")
 
 
 def hugging_face(request: Request) -> Response:

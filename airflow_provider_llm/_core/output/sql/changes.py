@@ -173,8 +173,10 @@ def _is_same_row(
     if last is None and reading.reads != "no" and not (carries and found.drifted):
         return True  # a repair, which took the row from this table
     now = row.entry
+    # A check may read values that the request does not hold.
+    request = NOTHING if row.status == "invalid" else now.request
     return any(
-        now.values == then.values or now.asked == then.asked or now.request == then.request != NOTHING
+        now.values == then.values or now.asked == then.asked or request == then.request != NOTHING
         for then in ([last] if last else state.entries)
     )
 

@@ -32,7 +32,7 @@ _ALSO_FITS: dict[Kind, set[Kind]] = {
     Kind.NULL: set(Kind),
     Kind.INT: _NUMBERS,
     Kind.FLOAT: {Kind.DECIMAL},
-    Kind.DECIMAL: {Kind.FLOAT},
+    Kind.DECIMAL: {Kind.FLOAT, Kind.TEXT},
     Kind.TEXT: {Kind.JSON},
     Kind.DATE: _MOMENTS,
     Kind.TIMESTAMP: _MOMENTS,
@@ -172,6 +172,8 @@ def _sql_type(type_: pa.DataType, dialect: Dialect) -> str:
 def takes(column: Column, type_: pa.DataType, role: Role, dialect: Dialect) -> bool:
     """Whether values of that type may go into the column. A source's are then tried one by one."""
     kind, from_source = kind_of(type_), role in (Role.KEY, Role.SOURCE)
+    if pa.types.is_list(type_) and pa.types.is_decimal(type_.value_type) and column.item is Kind.TEXT:
+        return True
     if kind is Kind.ARRAY and column.kind in (Kind.ARRAY, Kind.VECTOR):
         item, size, wanted = kind_of(type_.value_type), getattr(type_, "list_size", None), column.item or Kind.FLOAT
         as_text = from_source and wanted is Kind.TEXT
