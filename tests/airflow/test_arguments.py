@@ -29,7 +29,7 @@ SETTINGS = [name for name, argument in declared(LLMTableOperator).items() if arg
         ({"retry_failed": "maybe"}, "retry_failed"),
         ({"model": "bedrok:x"}, "Unknown service"),
         ({"model": "gpt-5"}, "service:model"),
-        ({"output_type": dict}, "output_type"),
+        ({"output_type": "dict"}, "output_type"),
         ({"output_type": Literal["only"]}, "two labels"),
         ({"output_format": "orc"}, "output_format"),
         ({"prompt": "{{ row.text"}, "broken"),

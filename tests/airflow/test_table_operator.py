@@ -237,7 +237,7 @@ class Open(BaseModel):
         ({"options": {"role_arn": None}}, "role_arn"),
         ({"options": {"limits": {"max_rows": 5}}}, "options.limits.max_rows"),
         ({"options": {"structured_output": "native"}, "output_type": Open}, "scores is a dict"),
-        ({"output_type": dict}, "output_type"),
+        ({"output_type": "dict"}, "output_type"),
         ({"mode": "fast"}, "mode"),
         ({"task": "painting"}, "painting"),
         ({"max_tokens": 0}, "max_tokens"),
