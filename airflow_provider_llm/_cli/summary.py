@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from airflow_provider_llm._cli.terminal import printable
-from airflow_provider_llm._core.contract.words import cost_in_words, dollars
-from airflow_provider_llm._core.status.account import cache_use, prediction_in_words
+from airflow_provider_llm._core.contract.words import cost_in_words, counted, dollars
+from airflow_provider_llm._core.status.account import cache_use, prediction_in_words, steps_in_words
 
 _TABLE_COUNTS = {
     **{name: name for name in ("unchanged", "added", "rewritten", "deleted")},
@@ -30,6 +30,7 @@ def _outcome(receipt: Mapping[str, Any]) -> dict[str, str]:
         "Answers": f"{receipt['sent']:,} sent{resent}, {receipt['reused']:,} reused",
         "Tokens": f"{receipt['input_tokens']:,} in, {receipt['output_tokens']:,} out",
         "Cost": dollars(receipt["cost_usd"]),
+        **{f"Step {number}": words for number, words in enumerate(steps_in_words(receipt), 1)},
         "Saved": f"{dollars(saved)} by reuse" if (saved := receipt.get("saved_usd")) else "",
         "Predicted": prediction_in_words(receipt),
         "Cache": cache_use(receipt),
@@ -46,6 +47,11 @@ def _estimate(receipt: Mapping[str, Any]) -> dict[str, str]:
         "Answers": f"{estimate['to_send']:,} to send, {receipt['reused']:,} reused",
         "Tokens": f"about {estimate['input_tokens']:,} in",
         "Cost": cost_in_words(estimate["expected_cost_usd"], estimate["max_cost_usd"]),
+        **{
+            f"Step {number}": f"if every row failed until then, {counted(step['to_send'], 'request')} to "
+            f"{step['model']}: {cost_in_words(step['expected_cost_usd'], step['max_cost_usd'])}"
+            for number, step in enumerate(estimate.get("steps", ())[1:], 2)
+        },
         "Basis": estimate["expected_from"],
         "Output": "none: this is an estimate",
     }

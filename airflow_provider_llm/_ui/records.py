@@ -14,7 +14,8 @@ from airflow_provider_llm._airflow.access import AirflowAccess
 from airflow_provider_llm._airflow.handle import Handle
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.output.samples import read_samples
-from airflow_provider_llm._core.status.overview import Overview, read_overview
+from airflow_provider_llm._core.status.joint import read_job
+from airflow_provider_llm._core.status.overview import Overview
 from airflow_provider_llm._ui.database import Task
 
 log = logging.getLogger(__name__)
@@ -141,6 +142,6 @@ def _read(handle: Handle, samples: bool) -> Records | None:
     work_dir = AirflowAccess(handle.conn_id).location(handle.work_dir)
     work_dir.fs.invalidate_cache()  # s3fs would take a listing from an earlier refresh as proof that nothing is new
     folder = handle.task.folder(work_dir)
-    if (run := read_overview(work_dir, folder)) is None:
+    if (run := read_job(work_dir, handle.task)) is None:
         return None
     return Records(run, read_samples(folder, run.pass_id) if samples and run.receipt else None)

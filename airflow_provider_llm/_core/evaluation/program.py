@@ -20,17 +20,17 @@ from airflow_provider_llm._core.evaluation.metrics import Variant, VariantRun, W
 from airflow_provider_llm._core.evaluation.projection import (
     FullRun,
     Survey,
-    Usage,
     estimate_in_words,
     estimate_of,
     full_run,
-    projected_cost,
-    stored_results,
+    projected_total,
+    usage_of,
 )
 from airflow_provider_llm._core.evaluation.report import page, terminal_table
 from airflow_provider_llm._core.evaluation.report_folder import ReportFolder, labelling_sheet
 from airflow_provider_llm._core.evaluation.sample import Sample, columns_read, draw, drawn_by, open_whole, spelled_as_in
 from airflow_provider_llm._core.evaluation.verdict import judge
+from airflow_provider_llm._core.job.estimate import estimate
 from airflow_provider_llm._core.job.inputs import Opened, plan_job, settings_of
 from airflow_provider_llm._core.job.program import Bookmark, Forecast, Program, Stage, run_program
 from airflow_provider_llm._core.job.receipt import Receipt
@@ -64,7 +64,7 @@ class _Drawn(NamedTuple):
 class _Answered(NamedTuple):
     variant: Variant
     kept: VariantRun
-    gaps: int  # rows whose last outcome is a passing fault
+    gaps: int
 
 
 def execute(job: EvaluationJob, runtime: Runtime, bookmark: Bookmark | None = None) -> Findings:
@@ -75,6 +75,10 @@ def in_words(summary: Mapping[str, Any]) -> str:
     if "estimate" in summary:
         return estimate_in_words(summary)
     lines = [terminal_table(summary)]
+    for name, variant in summary["variants"].items():
+        each = (f"{s['model']} answered {s['answered']:,} of {s['rows']:,}" for s in variant.get("steps", ()))
+        if steps := ", then ".join(each):
+            lines.append(f"{name}: {steps}.")
     if summary["report"]:
         lines.append(f"Report: {summary['report']}")
     if sheet := summary.get("sheet"):
@@ -97,7 +101,9 @@ def _evaluate(job: EvaluationJob, program: Program) -> Findings:
             forecasts = program.plan(stages)
             _warn(job, runtimes, drawn)
             if job.shared.table.estimate_only:
-                return Findings(estimate_of(drawn.sample, forecasts))
+                falling_back = {name: stage for name, stage in stages.items() if stage.fallback}
+                steps = {name: estimate(own, runtimes[name])["estimate"]["steps"] for name, own in falling_back.items()}
+                return Findings(estimate_of(drawn.sample, forecasts, steps))
             require_conditional_create(program.runtime.work_dir)
             if destination:
                 destination.admit(without_own(drawn.sample.batch.table))
@@ -143,7 +149,8 @@ def _require_judgeable(job: TableSpec, runtime: Runtime) -> None:
 def _warn(job: EvaluationJob, runtimes: Mapping[str, Runtime], drawn: _Drawn) -> None:
     labels = label_columns(drawn.expected).values() if drawn.expected else ()
     for name, variant in job.variants.items():
-        read = columns_read(variant, runtimes[name], drawn.whole.rows)
+        steps = (variant, *variant.fallback)
+        read = {column for step in steps for column in columns_read(step, runtimes[name], drawn.whole.rows)}
         if shown := [column for column in labels if column in read]:
             drawn.warnings.append(
                 f"The prompt of {name} reads the labels in {shown[0]!r}, which flatters its accuracy."
@@ -162,8 +169,12 @@ def _survey(
         with naming(name), scratch_folder() as scratch:
             if sample.size < sample.source_rows:
                 files = plan_job(replace(job.variants[name], source=drawn.whole), settings, runtime, scratch)
-            backend = runtime.backends.get(settings.target, settings.generation)
-            full_runs[name] = full_run(files, backend, settings.policy.mode, scratch)
+            each = [settings, *map(settings_of, job.variants[name].fallback)]
+            first, *later = (
+                full_run(plan, runtime.backends.get(own.target, own.generation), own.policy.mode, scratch)
+                for plan, own in zip((files, *files.fallback), each, strict=True)
+            )
+            full_runs[name] = first.model_copy(update={"fallback": tuple(later)})
     return Survey(
         rows=sample.source_rows,
         labelled_rows=sample.labelled_rows,
@@ -175,26 +186,23 @@ def _survey(
 
 def _answered(job: TableSpec, stage: Stage, whole: FullRun) -> _Answered:
     table, run, receipt = stage
-    planned, status = run.current.planned, f"{ANSWER_COLUMN}_status"
-    files = run.space.plan_files(run.current)
-    requests = pa.concat_tables(files.requests(chunk, ["key", "max_input_tokens"]) for chunk in files.chunks)
-    keys, (results, faulty) = requests["key"].to_pylist(), stored_results(run)
-    sizes = dict(zip(keys, requests["max_input_tokens"].to_pylist(), strict=True))
-    usage = [Usage(size, results[key]) for key, size in sizes.items() if key]
-    statuses = [
-        "truncated" if results[key] and results[key][-1].status == "truncated" else given
-        for key, given in zip(keys, table[status].to_pylist(), strict=True)
-    ]
-    used = [result for each in usage for result in each.results]
+    status = f"{ANSWER_COLUMN}_status"
+    steps, statuses, gaps = usage_of(run, table[status].to_pylist())
+    used = [result for step in steps for each in step.usage.values() for result in each.results]
     figures = {
-        "model": model_named(planned),
+        "model": model_named(run.current.planned),
         **{kind: sum(getattr(result, kind) or 0 for result in used) for kind in ("input_tokens", "output_tokens")},
         **{figure: receipt[figure] for figure in ("sent", "reused", "cost_usd")},
-        "projected_cost_usd": projected_cost(planned, whole, usage),
+        "projected_cost_usd": projected_total(whole, steps),
     }
+    if "steps" in receipt:
+        figures["steps"] = [
+            {name: step[name] for name in ("model", "rows", "sent", "cost_usd")} | {"answered": step["counts"]["ok"]}
+            for step in receipt["steps"]
+        ]
     table = table.select([ANSWER_COLUMN]).append_column(status, pa.array(statuses, pa.string()))
-    kept = VariantRun(run.space.folder, run.current.id, marks_of(files))
-    return _Answered(Variant(table, job.output_type, figures, ANSWER_COLUMN), kept, sum(key in faulty for key in keys))
+    kept = VariantRun(run.space.folder, run.current.id, marks_of(replace(run.space.plan_files(run.current), only=None)))
+    return _Answered(Variant(table, job.output_type, figures, ANSWER_COLUMN), kept, gaps)
 
 
 def _require_no_gaps(answers: Mapping[str, _Answered]) -> None:

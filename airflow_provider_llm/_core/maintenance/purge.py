@@ -91,7 +91,8 @@ class _Purge:
     def _is_due(self, run: RunFolder, ledger: Ledger) -> bool:
         state = ledger.state
         if in_use(state, self._now()) or _is_starting(state, run.files, self._now()):
-            self._report.in_use.append(str(run.folder))
+            if (job := self._job_of(run, state)) not in self._report.in_use:
+                self._report.in_use.append(job)
             return False
         # A ledger that ends in an interrupted purge has no age that matters.
         dated = [file for file in run.files if state.passes or not file.is_within(run.folder / "ledger")]
@@ -103,12 +104,19 @@ class _Purge:
     def _remove(self, run: RunFolder, ledger: Ledger) -> bool:
         if not _is_as_listed(run, ledger):
             return False
-        size = sum(map(size_of, run.files))
+        size, job = sum(map(size_of, run.files)), self._job_of(run, ledger.state)
         if not self._dry_run and not self._delete(run, ledger):
             return False
-        self._report.runs += 1
+        self._report.runs += job == str(run.folder)
         self._report.bytes += size
         return True
+
+    def _job_of(self, run: RunFolder, state: State) -> str:
+        """The folder of its first step, since the steps of a fallback are reported as one run."""
+        if not (state.passes and state.current.planned.settings.follows):
+            return str(run.folder)
+        task = state.current.planned.task
+        return str(task.model_copy(update={"run_id": task.run_id.rpartition("/")[0]}).folder(self._work_dir))
 
     def _delete(self, run: RunFolder, ledger: Ledger) -> bool:
         state, files = ledger.state, run.files

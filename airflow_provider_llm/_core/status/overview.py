@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
@@ -22,9 +23,10 @@ from airflow_provider_llm._core.ledger.events import Totals
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import PartState, PartStatus, Pass, State, Turn
 from airflow_provider_llm._core.migrations.work_dir import migrate
+from airflow_provider_llm._core.run.decisions import OUTAGE_SECONDS, is_silent
 from airflow_provider_llm._core.run.progress import JobProgress, read_progress
 from airflow_provider_llm._core.run.workspace import checkpoints_of
-from airflow_provider_llm._core.status.account import RunFigures, Uncollected, account, cost_of, figures_of
+from airflow_provider_llm._core.status.account import RunFigures, Uncollected, account, cost_of, figures_of, model_named
 from airflow_provider_llm._core.storage.locations import Location
 
 Phase = Literal["planning", "running", "waiting", "refused", "stopped", "finished"]
@@ -89,11 +91,13 @@ def _rows(owner: Pass, outcomes: Mapping[str, _Outcomes]) -> Rows:
     """`outcomes` are by part id."""
     if owner.receipt:
         return rows_in(owner.receipt)
-    plan = owner.planned.plan
+    plan, settings = owner.planned.plan, owner.planned.settings
+    # A later step of a fallback is given no row that has nothing to send.
+    rows, unsent = owner.narrowed.rows if owner.narrowed else plan.rows, 0 if settings.follows else plan.unsent
     # Another run may have ended a turn before it looked anything up.
     lookups = [(opened.found, opened.cut_short) for opened in owner.rounds if opened.found]
     if not lookups:
-        return Rows(plan.rows, skipped=plan.unsent)
+        return Rows(rows, skipped=unsent)
     first, last = lookups[0][0], lookups[-1][0]
     # A refused turn keeps nothing, so the next one finds its stored answers again.
     kept = [*(found for found, refused in lookups[:-1] if not refused), last]
@@ -103,12 +107,12 @@ def _rows(owner: Pass, outcomes: Mapping[str, _Outcomes]) -> Rows:
     # What failed in a turn that was cut short is left to the next.
     failed = sum(_failed(turn, outcomes) for turn in owner.turns if not turn.cut_short or turn is owner.turns[-1])
     return Rows(
-        plan.rows,
+        rows,
         ok=reused - reused_failures + bought + predicted,
         failed=reused_failures + failed,
-        skipped=plan.unsent,
-        repeats=plan.rows - plan.unsent - first.stored - first.pending,
-        reused=reused,
+        skipped=unsent,
+        repeats=rows - unsent - first.stored - first.pending,
+        reused=reused - reused_failures if settings.steps_left else reused,
         predicted=predicted,
         withheld=0 if predicted else last.withheld,
     )
@@ -119,7 +123,13 @@ def _failed(turn: Turn, outcomes: Mapping[str, _Outcomes]) -> int:
     parts = [(part.part, outcomes[part.part.id]) for part in turn.parts if not part.handed_on]
     last_round = max((part.round for part, _ in parts), default=1)
     not_ok = sum(each.failed + each.unreached * (part.round < last_round) for part, each in parts)
-    return not_ok - sum(part.requests for part, _ in parts if part.round > 1)
+    # What a round did not get to is in a later one, and what is held back waits for one.
+    again = sum(
+        part.outcomes if part.left_rows and part.opened is not turn.rounds[-1] else part.part.requests
+        for part in turn.parts
+        if part.part.round > 1 and not part.handed_on
+    )
+    return not_ok - again - sum(part.requests for part in turn.rounds[-1].held)
 
 
 class JobLine(NamedTuple):
@@ -131,6 +141,7 @@ class JobLine(NamedTuple):
     round: int
     created_at: float | None
     ended_at: float | None  # when it was collected
+    line: str = ""  # the name of its run, among several
 
     @property
     def cancelled_uncollected(self) -> bool:
@@ -143,6 +154,14 @@ class TryCost(NamedTuple):
     first: int
     last: int
     usd: float | None
+
+
+class RunLine(NamedTuple):
+    """One of several runs that are shown as one."""
+
+    name: str
+    run: Overview
+    rows: Rows | None  # None until it is known which it takes
 
 
 @dataclass(frozen=True)
@@ -164,6 +183,14 @@ class Overview:
     waiting_until: float | None
     deadline: float
     receipt: dict[str, Any] | None
+    remarks: list[str]  # sentences on where the run has left its usual course
+    answered: bool  # it has nothing more to send
+    planned_rows: int  # of the whole table, of which a step of a fallback takes some
+    has_rows: bool  # whether it is settled which
+    follows: str | None  # the pass of the step before it
+    steps_left: int
+    most_steps_left: int  # in any try
+    lines: list[RunLine] = field(default_factory=list)
 
 
 def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollected) -> Overview:
@@ -179,7 +206,8 @@ def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollec
         for name, part in state.parts.items()
         if part.job_id and (part.owner is current or part.stage is PartStatus.RUNNING)
     ]
-    waiting = bool(state.waiting_for and current.active)
+    waiting, silence = bool(state.waiting_for and current.active), _silence(current)
+    held_until = max(state.quota_until, *(p.not_before for p in state.open_parts), 0.0) if waiting else None
     return Overview(
         pass_id=current.id,
         phase=_phase(state),
@@ -194,10 +222,17 @@ def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollec
         tries=[TryCost(owner.planned.by.number, owner.by.number, cost_of(entries, owner)) for owner in state.passes],
         under_way_usd=_under_way_usd(state, {job.id for job in jobs if job.cancelled_uncollected}),
         cap_usd=current.policy.max_cost_usd,
-        waiting_for=state.waiting_for if waiting else _other_wait(state),
-        waiting_until=max(state.quota_until, *(p.not_before for p in state.open_parts), 0.0) if waiting else None,
+        waiting_for=silence or (state.waiting_for if waiting else _other_wait(state)),
+        waiting_until=current.silence.until if silence and current.silence else held_until,
         deadline=current.deadline,
         receipt=current.receipt,
+        remarks=_remarks(current),
+        answered=current.answered,
+        planned_rows=current.planned.plan.rows,
+        has_rows=current.narrowed is not None,
+        follows=current.planned.settings.follows,
+        steps_left=current.planned.settings.steps_left,
+        most_steps_left=max(owner.planned.settings.steps_left for owner in state.passes),
     )
 
 
@@ -206,7 +241,7 @@ def _phase(state: State) -> Phase:
         return "stopped" if state.current.stop else "finished"
     if _refusal(state.current):
         return "refused"
-    if state.waiting_for and not state.running_jobs:
+    if (state.waiting_for or _silence(state.current)) and not state.running_jobs:
         return "waiting"
     return "running" if state.current.rounds or state.running_jobs else "planning"
 
@@ -219,6 +254,45 @@ def _why_stopped(owner: Pass) -> str | None:
 
 def _refusal(owner: Pass) -> str | None:
     return (owner.rounds[-1].refusal or None) if owner.rounds else None
+
+
+def _silence(owner: Pass) -> str | None:
+    if not (owner.active and owner.silence) or owner.left_service or owner.answered:
+        return None
+    since, leaves = owner.silence.since, owner.silence.since + OUTAGE_SECONDS
+    words = f"{model_named(owner.planned)} has given no answer since {_clock_time(since)}."
+    if not owner.planned.settings.steps_left:
+        return words
+    leaves = min(leaves, owner.planned.batch_until or leaves)
+    return f"{words} If that lasts until {_clock_time(leaves)}, its rows go to the fallback."
+
+
+def _remarks(owner: Pass) -> list[str]:
+    model, remarks = model_named(owner.planned), []
+    parts = [part for turn in owner.turns for part in turn.parts]
+    if owner.left_batch_at and owner.policy.mode != "live" and parts:
+        goes = "goes" if owner.active and not owner.answered else "went"
+        when = _clock_time(owner.planned.batch_until or owner.left_batch_at)
+        remarks.append(f"The run left batch at {when} (batch_until). What had no answer by then {goes} on demand.")
+    if owner.left_service:
+        remarks.append(f"{model} was down, so its rows went to the fallback.")
+    elif owner.active and not owner.answered and owner.rounds and (held := owner.rounds[-1].held):
+        few, others = (sum(part.requests for part in some) for some in (owner.rounds[-1].parts, held))
+        if is_silent(owner):
+            remarks.append(f"{model} has given only errors, so {few:,} requests are sent again before {others:,} more.")
+        elif any(part.repair for part in held):
+            few = sum(part.requests for part in owner.rounds[-1].parts if part.repair)
+            remarks.append(
+                f"Most answers of {model} were invalid, so a repair is being tried on {counted(few, 'row')} "
+                f"before it is bought for {others:,} more."
+            )
+    if any(opened.futile for opened in owner.rounds):
+        remarks.append(f"A repair by {model} was tried on a few rows and mended too few, so the rest were not sent.")
+    return remarks
+
+
+def _clock_time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%H:%M} UTC"
 
 
 def _other_wait(state: State) -> str | None:

@@ -44,3 +44,18 @@ with DAG("tab_evaluated"):
     LLMEvaluateOperator(
         task_id="evaluate", expected="label", variants=variants, **job | {"destination": FOLDER + "/report"}
     ) >> LLMTableOperator(task_id="triage", **job)
+
+with DAG("fallback"):
+    dear = {
+        "model": "bedrock:us.anthropic.claude-sonnet-4-5-20250929-v1:0",
+        "conn_id": "{{ dag_run.conf.dear.conn_id }}",
+        "options": {name: f"{{{{ dag_run.conf.dear.{name} }}}}" for name in ("role_arn", "staging_uri")},
+    }
+    LLMTableOperator(
+        task_id="ask",
+        source=FOLDER + "/tickets.jsonl",
+        fallback=[dear],
+        retries=2,
+        retry_delay=1,
+        **ASK | {"destination": FOLDER + "/out/ask", "work_dir": FOLDER + "/work", "deferrable": True},
+    )

@@ -1,0 +1,116 @@
+"""Several runs as one, with a line for each: the steps of a fallback, or the stages of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+from airflow_provider_llm._core.contract.prices import total
+from airflow_provider_llm._core.status.account import RunFigures
+from airflow_provider_llm._core.status.overview import Overview, Phase, Rows, RunLine, TryCost, read_overview, rows_in
+from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm._core.storage.names import TaskRun
+
+_BY_URGENCY: tuple[Phase, ...] = ("stopped", "refused", "running", "waiting", "planning", "finished")
+_COUNTS = ("sent", "resent", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+
+
+def joined(lines: Sequence[RunLine], rows: Rows, earlier: Sequence[Overview] = ()) -> Overview:
+    """The first line's run lends the model, the limits and the receipt. A line's run may be a joint one itself.
+
+    Only the caller knows how the lines' `rows` make those of the whole. `earlier` are runs that only earlier tries
+    had, whose dollars and open jobs still count.
+    """
+    runs = [line.run for line in lines]
+    head, paid = runs[0], [*runs, *earlier]
+    at_work = [line.run for line in lines if line.rows and not line.run.answered]
+    phases = {run.phase for run in at_work} | {run.phase for run in runs if run.phase == "stopped"}
+    phase = min(phases, key=_BY_URGENCY.index, default=head.phase)
+    shown = next((run for run in at_work if run.waiting_for), at_work[0] if at_work else head)
+    each: list[Any] = [run.figures for run in runs]
+    figures = {
+        **head.figures,
+        **{name: sum(one[name] for one in each) for name in _COUNTS},
+        **{name: total([one[name] for one in each]) for name in ("cost_usd", "cache_saved_usd")},
+        "run_cost_usd": total([run.figures["run_cost_usd"] for run in paid]),
+        "doubtful_usd": total([run.figures["doubtful_usd"] for run in paid]),
+    }
+    return replace(
+        head,
+        phase="running" if phase == "planning" and head.answered else phase,
+        why_stopped=next((run.why_stopped for run in runs if run.why_stopped), None),
+        rows=rows,
+        figures=cast(RunFigures, figures),
+        sent=sum(run.sent for run in runs),
+        to_send=sum(run.to_send for run in runs),
+        round=shown.round,
+        max_rounds=shown.max_rounds,
+        jobs=[job._replace(line=_within(line.name, job.line)) for line in lines for job in line.run.jobs]
+        + [job for run in earlier for job in run.jobs if job.ended_at is None],
+        tries=_tries(head.tries, [one for run in paid for one in run.tries]),
+        under_way_usd=total([run.under_way_usd for run in paid]),
+        waiting_for=shown.waiting_for,
+        waiting_until=shown.waiting_until,
+        remarks=list(dict.fromkeys(remark for run in runs for remark in run.remarks)),
+        answered=all(run.answered for run in runs),
+        lines=[
+            flat
+            for line in lines
+            for flat in [own._replace(name=_within(line.name, own.name)) for own in line.run.lines] or [line]
+        ],
+    )
+
+
+def _within(outer: str, inner: str) -> str:
+    return f"{outer}, {inner.lower()}" if inner else outer
+
+
+def _tries(tries: Sequence[TryCost], costs: Sequence[TryCost]) -> list[TryCost]:
+    """Each cost goes to the latest of `tries` that had begun by then."""
+    places = [max((n for n, one in enumerate(tries) if one.first <= cost.first), default=0) for cost in costs]
+    return [
+        one._replace(usd=total([cost.usd for cost, place in zip(costs, places, strict=True) if place == n]))
+        for n, one in enumerate(tries)
+    ]
+
+
+def with_fallback(runs: Sequence[Overview]) -> Overview:
+    """`runs` are those of every step that any try has begun, in order. No I/O."""
+    steps = [head := runs[0]]
+    for run in runs[1:]:
+        if run.follows != steps[-1].pass_id:
+            break
+        steps.append(run)
+    if head.receipt:
+        taken: list[Rows | None] = [rows_in(step | {"reused": 0}) for step in head.receipt.get("steps", [head.receipt])]
+    else:
+        taken = [step.rows if step.has_rows or step is head else None for step in steps]
+    lines = [
+        RunLine(f"Fallback {number}" if number else "First choice", step, rows)
+        for number, (step, rows) in enumerate(zip(steps, taken, strict=False))
+    ]
+    whole = joined(lines, head.rows if head.receipt else _rows_so_far(steps), runs[len(steps) :])
+    # A try can die between the first step's record of the end and the others'.
+    return replace(whole, phase=head.phase, why_stopped=head.why_stopped) if head.receipt else whole
+
+
+def _rows_so_far(steps: Sequence[Overview]) -> Rows:
+    """A row that fails is open again, until the last step has had it."""
+    rows = replace(
+        steps[0].rows,
+        total=steps[0].planned_rows,
+        ok=sum(step.rows.ok for step in steps),
+        failed=0 if steps[-1].steps_left else steps[-1].rows.failed,
+        reused=sum(step.rows.reused for step in steps),
+    )
+    return replace(rows, repeats=min(max(step.rows.repeats for step in steps), rows.total - rows.done))
+
+
+def read_job(work_dir: Location, task: TaskRun) -> Overview | None:
+    """A job with all steps of its fallback. None if there are no records."""
+    head = read_overview(work_dir, task.folder(work_dir))
+    if head is None or not head.most_steps_left:
+        return head
+    later = (read_overview(work_dir, task.step(n + 1).folder(work_dir)) for n in range(head.most_steps_left))
+    return with_fallback([head, *filter(None, later)])

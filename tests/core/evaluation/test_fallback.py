@@ -1,0 +1,82 @@
+"""A variant with a fallback is judged and priced over all of its steps."""
+
+import pytest
+
+from airflow_provider_llm import LLMError, run_table
+from airflow_provider_llm._core.contract.errors import Unreachable
+from airflow_provider_llm._core.evaluation.program import in_words
+from airflow_provider_llm._core.run import decisions
+from airflow_provider_llm.testing import Reply
+from tests import memory_service
+from tests.core.evaluation.conftest import CHEAP, labelled, respond
+
+LARGE = {"model": "memory:large", "prompt": "{{ row.text }}, with care", "prices": {"input": 10, "output": 50}}
+CASCADE = {"cascade": CHEAP | {"fallback": [LARGE]}}
+
+
+def small_fails(desk, reply):
+    """On every tenth row. The fallback's prompt ends otherwise."""
+    desk.service.respond = lambda call: reply if call.prompt.endswith("0") else respond(call)
+
+
+def test_accuracy_tokens_and_projection_are_those_of_a_real_run(desk):
+    small_fails(desk, Reply("No.", finish="refusal"))
+    summary = desk.evaluate(labelled(40), variants=CASCADE)
+    variant = summary["variants"]["cascade"]
+    real = run_table(**desk.job(labelled(40), **CASCADE["cascade"], reuse=False)).receipt
+    assert variant["accuracy"] == 1
+    assert [variant[name] for name in ("input_tokens", "output_tokens", "sent", "projected_cost_usd")] == pytest.approx(
+        [real[name] for name in ("input_tokens", "output_tokens", "sent", "cost_usd")]
+    )
+    assert "cascade: memory:small answered 36 of 40, then memory:large answered 4 of 4." in in_words(summary)
+
+
+def test_a_step_is_projected_for_its_share_of_the_source(desk):
+    small_fails(desk, Reply("No.", finish="refusal"))
+    rows = labelled(1_000)[100:]  # all of one length
+    variant = desk.evaluate(rows, variants=CASCADE, sample=90)["variants"]["cascade"]
+    assert variant["steps"][1]["cost_usd"] > 0
+    assert variant["projected_cost_usd"] == pytest.approx(10 * variant["cost_usd"])
+
+
+def test_a_step_that_is_not_needed_adds_nothing_even_with_no_price(desk):
+    variants = {"alone": CHEAP, "cascade": CHEAP | {"fallback": [{"model": "memory:unpriced"}]}}
+    alone, cascade = desk.evaluate(labelled(6), variants=variants)["variants"].values()
+    assert cascade["projected_cost_usd"] == alone["projected_cost_usd"] > 0
+
+
+@pytest.mark.parametrize(("limit", "accuracy"), [(100, 1), (8, 0)])
+def test_more_tokens_count_the_same_when_the_answers_are_reused(desk, limit, accuracy):
+    desk.service.respond = lambda call: respond(call) + " " * 80
+    variants = {"roomy": {"max_tokens": 100}, "grows": {"max_tokens": 5, "fallback": [{"max_tokens": limit}]}}
+    first, again = (desk.evaluate(labelled(6), variants=variants)["variants"]["grows"] for _ in range(2))
+    assert first["accuracy"] == again["accuracy"] == accuracy
+
+
+def test_a_passing_fault_is_a_gap_only_if_no_step_mends_it(desk):
+    desk.service.respond = lambda call: Reply(error=500) if "ticket 0" in call.prompt else respond(call)
+    with pytest.raises(LLMError, match="1 row of cascade"):
+        desk.evaluate(labelled(6), variants=CASCADE, max_rounds=1)
+    small_fails(desk, Reply(error=500))
+    assert desk.evaluate(labelled(6), variants=CASCADE, max_rounds=1)["variants"]["cascade"]["accuracy"] == 1
+
+
+def test_a_fallback_is_not_judged_in_place_of_a_model_that_was_down(desk, monkeypatch):
+    monkeypatch.setitem(memory_service.FAULTS, "down", Unreachable)
+    monkeypatch.setattr(decisions, "OUTAGE_SECONDS", 0.1)
+    memory_service.MemoryService(desk.service.now, respond).install(monkeypatch, "other")
+    desk.service.fail_next("live", "down", times=100_000)
+    with pytest.raises(LLMError, match="6 rows of default"):
+        desk.evaluate(labelled(6), mode="live", fallback=[{"model": "other:large"}])
+
+
+def test_an_estimate_gives_every_step(desk):
+    summary = desk.evaluate(labelled(6), variants=CASCADE, estimate_only=True)
+    assert [step["to_send"] for step in summary["variants"]["cascade"]["steps"]] == [6, 6]
+    assert "memory:large would be sent 6 requests" in in_words(summary)
+    assert desk.bought == 0
+
+
+def test_a_fallback_that_reads_the_labels_is_pointed_out(desk):
+    summary = desk.evaluate(labelled(6), fallback=[{"prompt": "{{ row.text }} {{ row.label }}"}])
+    assert any("reads the labels" in warning for warning in summary["warnings"])
