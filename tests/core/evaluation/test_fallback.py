@@ -6,9 +6,13 @@ from airflow_provider_llm import LLMError, run_table
 from airflow_provider_llm._core.contract.errors import Unreachable
 from airflow_provider_llm._core.evaluation.program import in_words
 from airflow_provider_llm._core.run import decisions
+from airflow_provider_llm._ui.database import EvaluationTask
+from airflow_provider_llm._ui.pages import cards_page
 from airflow_provider_llm.testing import Reply
 from tests import memory_service
 from tests.core.evaluation.conftest import CHEAP, labelled, respond
+from tests.harness import execute
+from tests.tab import Tab, task_of
 
 LARGE = {"model": "memory:large", "prompt": "{{ row.text }}, with care", "prices": {"input": 10, "output": 50}}
 CASCADE = {"cascade": CHEAP | {"fallback": [LARGE]}}
@@ -80,3 +84,12 @@ def test_an_estimate_gives_every_step(desk):
 def test_a_fallback_that_reads_the_labels_is_pointed_out(desk):
     summary = desk.evaluate(labelled(6), fallback=[{"prompt": "{{ row.text }} {{ row.label }}"}])
     assert any("reads the labels" in warning for warning in summary["warnings"])
+
+
+def test_a_variant_that_is_under_way_has_one_card_with_its_steps(desk):
+    desk.service.hold()
+    execute(desk.task(labelled(30), variants=CASCADE, deferrable=True), ti := desk.bench.ti)
+    started = EvaluationTask(task_of(ti, "deferred"), ti.xcoms["llm_evaluation"], None)
+    page = Tab(cards_page([], {"run_id": ti.run_id}, [started]))
+    assert page.states == ["running"]
+    assert [row[1:3] for row in page.table_rows[1:3]] == [["memory:small", "running"], ["memory:large", "not begun"]]
