@@ -1,6 +1,7 @@
 """Where in work_dir each answer is, and has been. For use once the seed has been played."""
 
 import json
+import re
 from functools import cache, cached_property
 
 import pyarrow as pa
@@ -16,6 +17,12 @@ class Copies:
         """The files that ever held it, samples included."""
         versions = (version for version in self._storage.versions if version.path.startswith("work/"))
         return [version for version in versions if self._holds(version, answer)]
+
+    @cached_property
+    def events(self):
+        """(when, event) of every record that a ledger ever held."""
+        records = (version for version in self._storage.versions if re.search(r"/ledger/\d+\.json$", version.path))
+        return [(record.written_at, json.loads(record.data)["event"]) for record in records]
 
     def is_committed(self, answer):
         return any(self._holds(version, answer) for version in self._committed)
@@ -39,4 +46,5 @@ class Copies:
 
 def _answers_in(version):
     file = pq.ParquetFile(pa.BufferReader(version.data))
-    return file.read(["text"], use_threads=False)["text"].to_pylist() if "text" in file.schema_arrow.names else []
+    names = [name for name in ("text", "answer") if name in file.schema_arrow.names]  # a repair quotes an answer
+    return [answer for column in file.read(names, use_threads=False).columns for answer in column.to_pylist()]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import pairwise
 
 from airflow_provider_llm._core.run.live_worker import LEASE_SECONDS, SAVE_SECONDS
-from tests.simulation.scenario import MAX_DRIFT, SETTLE_SECONDS
+from tests.simulation.scenario import MAX_DRIFT, MAX_ROUNDS, SETTLE_SECONDS
 from tests.simulation.scheduler import EPOCH
 
 _SLACK = 1.0  # for the calls that a save makes, none of them stalled
@@ -15,6 +15,9 @@ KILLED = "in flight or unsaved when its worker was killed"
 STALLED = "in flight or unsaved when its worker was frozen, or cut off from storage, past its lease"
 NOT_STORED = "in flight or unsaved when storage began to refuse its worker's saves"
 LATE_CREATE = "a create took effect after settle_seconds"
+ABANDONED = "its job would not stop or could not be reached, and is on record as doubtful"
+NOT_AWAITED = "after batch_until, a run did not wait for another run's job"
+UNREPAIRED = "an invalid answer whose repair was cut short was asked for afresh"
 
 
 class Audit:
@@ -23,18 +26,33 @@ class Audit:
 
     def check(self):
         by_request, by_task = defaultdict(list), defaultdict(list)
-        for charge in self._world.service.charges:
-            by_request[charge.prompt].append(charge)
+        for charge in self._world.charges:
+            by_request[charge.service, charge.prompt, charge.repairs].append(charge)
+            if not charge.flaw:  # one good answer is enough, whichever round or step gave it
+                by_request[charge.service, charge.prompt].append(charge)
+                by_request[charge.task, charge.prompt].append(charge)
+            self._was_called_for(charge)
             if charge.trip.process.cap is not None:
                 by_task[charge.trip.process.task].append(charge)
-        for charges in by_request.values():
+        for charges in dict.fromkeys(map(tuple, by_request.values())):
             if len(charges) > 1:
                 self._billed_once(charges)
         for task, charges in by_task.items():
             self._within_cap(task, charges)
 
+    def _was_called_for(self, charge):
+        world, task, shown = self._world, charge.task, charge.repairs
+        if shown and (shown.flaw in (None, "refused") or shown.prompt != charge.prompt or _round(charge) > MAX_ROUNDS):
+            world.violate("needless repair", f"{charge.answer} repairs {shown.answer} in round {_round(charge)}")
+        step = task.arguments if charge.service is world.service else task.arguments["fallback"][0]
+        is_for_batch = step["mode"] == "batch" and not step.get("canary_rows")
+        if is_for_batch and not charge.job and not _is_late(charge):
+            world.violate("left batch early", f"{charge.answer} was bought on demand at {charge.at:.1f}")
+
     def _billed_once(self, charges):
-        excuses = {charge: self._excuse(charge) for charge in charges}
+        excuses = {charge: self._excuse(charge) or self._not_awaited(charge, charges) for charge in charges}
+        for charge, following in pairwise([charge for charge in charges if not excuses[charge]]):
+            excuses[charge] = self._unrepaired(charge, following)
         for charge, following in pairwise([charge for charge in charges if not excuses[charge]]):
             if not self._world.copies.is_committed(charge.answer) and self._world.upkeep.deleted(charge, following.at):
                 del excuses[charge]  # a person asked for that
@@ -59,11 +77,11 @@ class Audit:
 
     def _excuse(self, charge):
         if charge.job:
-            return LATE_CREATE if _created_late(charge) else None
+            return LATE_CREATE if _created_late(charge) else self._abandoned(charge)
         trip, process = charge.trip, charge.trip.process
         if trip.fault in ("fails after", "fails, and lands late"):
             return LOST_REPLY
-        saved_at = min((copy.written_at for copy in self._world.copies.of(charge.answer)), default=float("inf"))
+        saved_at = self._saved_at(charge)
         for start, end in _joined(process.stalls):
             if end - start >= _LEAST_STALL and trip.sent_at <= start + LEASE_SECONDS and saved_at > start:
                 return STALLED
@@ -79,6 +97,43 @@ class Audit:
             return KILLED
         return None
 
+    def _abandoned(self, charge):
+        job, events = charge.job, self._world.copies.events
+        doubted = (
+            at for at, e in events if e["kind"] == "replaced" and e["part_id"] == job.token and e.get("doubtful_usd")
+        )
+        failed = charge.service.failed_calls
+        for at in doubted:
+            if job.deaf or any(job.trip.sent_at <= failed_at <= at for failed_at in failed):
+                return ABANDONED
+        return None
+
+    def _not_awaited(self, charge, charges):
+        """Whether a late run bought it too, while this one's run had a job out and had not stored the answer."""
+        jobs = [job for job in charge.service.jobs if job.trip.process.task is charge.task]
+        for other in charges:
+            is_another_run = other.task is not charge.task or (other is not charge and charge.task.plan.twins)
+            late_at = other.task.plan.late_at - MAX_DRIFT
+            was_out = any(job.trip.sent_at < other.at and job.cleaned_up_at > late_at for job in jobs)
+            if is_another_run and _is_late(other) and not other.job and was_out and self._saved_at(charge) > late_at:
+                return NOT_AWAITED
+        return None
+
+    def _unrepaired(self, charge, following):
+        """Whether a wrong answer still had rounds to go when its turn was ended or another run took it up."""
+        if charge.flaw in (None, "refused") or charge.repairs:
+            return None
+        later = [c for c in self._world.charges if _first(c) is charge and c.at < following.at and not self._excuse(c)]
+        if any(not c.flaw or _round(c) == MAX_ROUNDS for c in later):
+            return None
+        between = (e for at, e in self._world.copies.events if charge.trip.sent_at < at < following.at)
+        if following.task is not charge.task or any(e["kind"] == "planned" or e.get("cut_short") for e in between):
+            return UNREPAIRED
+        return None
+
+    def _saved_at(self, charge):
+        return min((copy.written_at for copy in self._world.copies.of(charge.answer)), default=float("inf"))
+
     def _last_write(self, process, before):
         versions = self._world.storage.versions
         return max(
@@ -88,6 +143,18 @@ class Audit:
 
 def _usd(charges):
     return sum(charge.usd for charge in charges)
+
+
+def _first(charge):
+    return _first(charge.repairs) if charge.repairs else charge
+
+
+def _round(charge):
+    return 1 + _round(charge.repairs) if charge.repairs else 1
+
+
+def _is_late(charge):
+    return charge.trip.sent_at >= charge.task.plan.late_at - MAX_DRIFT
 
 
 def _created_late(charge):

@@ -40,8 +40,12 @@ class Outputs:
         self.successes.append((self._world.scheduler.now, self._answers.get(table, ())))
         self.tries.append((started_at, self._answers.get(table, ())))
 
+    def answers_of(self, task):
+        """Those of its newest table."""
+        return self._answers.get((task.name, len(task.tables) - 1), ())
+
     def read(self, destination):
-        world, newest = self._world, dict(self._newest_reported)
+        world, newest, flaws = self._world, dict(self._newest_reported), self._world.scenario.habits.flaws
         try:
             with scratch_folder() as scratch:
                 source = open_source(world.location(destination), needed=(), scratch=scratch, options=SourceOptions())
@@ -50,11 +54,19 @@ class Outputs:
             return None
         run, edit = table = rows[0]["run"], rows[0]["edit"]
         found = [(row["run"], row["edit"], row["text"]) for row in rows]
-        answers = {(charge.prompt, charge.answer) for charge in world.service.charges}
+        good = {(c.prompt, c.answer, c.service.model.partition(":")[2]) for c in world.charges if not c.flaw}
+        ok = {(row["text"], row["answer"], row["answer_model"]) for row in rows if row["answer_status"] == "ok"}
+        failed = {row["text"]: row["answer_status"] for row in rows if row["answer_status"] != "ok"}
+        # The second model is never wrong, so only its error can keep a row from a good answer.
+        left = [text for text in failed if not world.services["dear"].has_failed(text)]
         if found != [(run, edit, text) for text in world.tasks[run].tables[edit]]:
             world.violate("output", f"{destination} was read as {found}, which is no one's whole table")
-        elif any(row["answer_status"] == "ok" and (row["text"], row["answer"]) not in answers for row in rows):
-            world.violate("output", f"{destination} gives a row an answer that is not its own")
+        elif ok - good:
+            world.violate("output", f"{destination} gives a row an answer that is wrong, or not its own or its model's")
+        elif left and "fallback" in world.tasks[run].arguments:
+            world.violate("output", f"{destination} has {left} with no good answer, which the fallback would give")
+        elif lost := [text for text, status in failed.items() if status != "error" and text not in flaws]:
+            world.violate("output", f"{destination} rejects the good answers of {lost}")
         elif edit < newest.get(run, 0):
             world.violate("output", f"{destination} went back to {table} after a newer table was reported")
         if not world.scheduler.process:  # a reader's view may be out of date

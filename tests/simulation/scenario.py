@@ -1,15 +1,33 @@
 """What a seed decides before anything runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+from pydantic import AfterValidator
 
 from tests.simulation.network import FAULTS
-from tests.simulation.service import BATCH_USD, LIVE_USD, MAX_TOKENS, PRICES
+from tests.simulation.scheduler import EPOCH
+from tests.simulation.service import BATCH_USD, LIVE_USD, MAX_TOKENS, PRICES, Habits
 
 SETTLE_SECONDS = 30.0
 MAX_DRIFT = 1.5  # either way, of a clock that has been set by the store
 IN_THE_OUTPUT = ("/answers-0000", "_manifest", "_claims")
 WEAK_SPOTS = (*IN_THE_OUTPUT, "/ledger/", "/catalog/", "/parts/", "/bought/", "store/", "job", "ask")
 DEEDS = ("clear", "edit", "mark failed", "cancel at the vendor", "purge", "evict", "lose touch", "read")
+FIRST, SECOND = "memory:echo", "dear:large"
+MAX_ROUNDS = 3
+# The core's own figures, shrunk to fit a history of a few rows and minutes.
+SMALL = {"FEW": 2, "CANCEL_SECONDS": 40.0, "OUTAGE_SECONDS": 60.0}
+
+
+def _is_about_its_row(answer, info):
+    if not answer.startswith(start := f"{info.context['row']['text']}#"):
+        raise ValueError(f"It must begin with {start}")
+    return answer
+
+
+CHECKED = Annotated[str, AfterValidator(_is_about_its_row)]
 
 
 @dataclass
@@ -21,6 +39,14 @@ class RunPlan:
     retries: int
     arguments: dict
     twins: tuple = ()  # for `run_table`: (seconds later, other arguments) of each separate call that does the same work
+
+    @property
+    def late_at(self):
+        """The earliest that its batch_until can come."""
+        given = self.arguments.get("batch_until")
+        if isinstance(given, timedelta):
+            return self.starts_at + given.total_seconds()
+        return given.timestamp() - EPOCH if given else float("inf")
 
 
 @dataclass
@@ -37,6 +63,9 @@ class Scenario:
     skew: float = 0.0  # each machine's clock is off by up to this, either way
     coarse_stamps: bool = False  # whether the store rounds a file's time down to the second, as S3 does
     script: tuple = ()  # (process, call, fault, seconds): the first call with these in its names meets that fault
+    habits: Habits = field(default_factory=Habits)  # of the first service
+    figures: dict = field(default_factory=SMALL.copy)
+    reruns: bool = False  # whether each table is run once more at the end, as on the next night
 
 
 def draw(random):
@@ -72,15 +101,70 @@ def draw(random):
     )
 
 
+def add_second_attempts(scenario, random):
+    """Repair, a fallback and batch_until. A seed that draws none of them plays as it would without."""
+    features = [add for add in (_add_repair, _add_fallback, _add_batch_until) if random.random() < 0.55]
+    if random.random() < 0.5 or not features:
+        return scenario
+    habits = {}
+    for add in features:
+        habits |= add(scenario, random, habits.get("flaws", {}))
+    for run in scenario.runs:
+        if "max_cost_usd" in run.arguments:
+            run.arguments["max_cost_usd"] += random.choice((0, 1, 3, 8))
+        if run.arguments["mode"] == "batch" and random.random() < 0.3:
+            run.arguments["mode"] = "auto"
+    scenario.habits, scenario.reruns = Habits(**habits), True
+    return scenario
+
+
+def _add_repair(scenario, random, flaws):
+    share = random.choice((0.3, 0.3, 1.0))  # where most answers are wrong, repair is first tried on a few
+    kinds = random.choice((["wrong once"], ["always wrong"], ["wrong once", "wrong once", "always wrong"]))
+    for run in scenario.runs:
+        run.arguments |= {"output_type": CHECKED, "max_failed_fraction": 1.0}
+        if share == 1:
+            run.texts = run.texts + [f"q{n}" for n in random.sample(range(9), 5)]
+    return {"flaws": flaws | {f"q{n}": random.choice(kinds) for n in range(12) if random.random() < share}}
+
+
+def _add_fallback(scenario, random, flaws):
+    for run in scenario.runs:
+        run.arguments["max_failed_fraction"] = 1.0
+        if run is scenario.runs[0] or random.random() < 0.8:
+            run.arguments["fallback"] = [fallback_of(random.choice((run.arguments["mode"], "live", "batch")))]
+    start = random.uniform(0, random.choice((1, 10, 40)))
+    return {
+        "flaws": flaws | {f"q{n}": "refused" for n in range(12) if random.random() < 0.25},
+        "down": (start, start + random.choice((0, 0, 10, 45, 300))),
+    }
+
+
+def _add_batch_until(scenario, random, flaws):
+    everyone = random.random() < 0.7  # or else some run would wait for a stuck job until its deadline
+    for run in scenario.runs if everyone else scenario.runs[:1]:
+        seconds = random.uniform(1, random.choice((5, 30, 100)))
+        at = datetime.fromtimestamp(EPOCH + run.starts_at + seconds - 2, UTC)
+        run.arguments["batch_until"] = random.choice((timedelta(seconds=seconds), at))
+        if random.random() < 0.7:
+            run.arguments["mode"] = "batch"
+    return {"stuck": random.choice((0.3, 0.7)) * everyone, "deaf": random.choice((0, 0, 0.5))}
+
+
+def fallback_of(mode):
+    return {"model": SECOND, "mode": mode, "prices": PRICES, "options": {"limits": {"settle_seconds": SETTLE_SECONDS}}}
+
+
 def arguments_of(destination, mode, max_records=100):
     return {
-        "model": "memory:echo",
+        "model": FIRST,
         "prompt": "{{ row.text }}",
         "destination": f"sim://out/{destination}",
         "mode": mode,
         "output_type": str,
         "max_tokens": MAX_TOKENS,
         "prices": PRICES,
+        "max_rounds": MAX_ROUNDS,
         "poll_interval": 10,
         "concurrency": 1,
         "cancel_on_kill": True,

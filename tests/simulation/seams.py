@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
 from airflow_provider_llm._core.parsing.types import AnswerType
+from airflow_provider_llm._core.run import decisions, retries
 from airflow_provider_llm._core.storage import locations
 
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
@@ -42,6 +43,8 @@ def sealed(world):
             (locations, "ThreadPoolExecutor", lambda size: nullcontext(world.scheduler)),
             (locations._patiently, "sleep", world.scheduler.wait),
             (AnswerType, "chunk_rows", world.scenario.rows_per_output_part),
+            *((decisions, name, value) for name, value in world.scenario.figures.items()),
+            (retries, "FEW", world.scenario.figures.get("FEW", retries.FEW)),
             (log, "handlers", [_ToHistory(world.scheduler)]),
             (log, "propagate", False),
         ):

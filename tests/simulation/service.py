@@ -1,6 +1,7 @@
 """The service in memory, behind the network, with a bill that names who bought what."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 from airflow_provider_llm._core.contract.errors import Busy, TransientError, Unreachable
 from airflow_provider_llm.testing import Reply
@@ -13,13 +14,32 @@ PRICES = {"input": 0, "output": 1e6 / MAX_TOKENS}
 LIVE_USD, BATCH_USD = 1.0, 0.5
 
 
+@dataclass(frozen=True)
+class Habits:
+    """How a service behaves, beside the network's faults."""
+
+    flaws: dict = field(default_factory=dict)  # by prompt: "wrong once", "always wrong" or "refused"
+    down: tuple = (0.0, 0.0)  # from, until
+    job_seconds: tuple = (2, 15, 40)  # each give or take a half
+    stuck: float = 0.0  # the share of jobs that never end
+    stuck_at: tuple = (0.0, 0.5, 1.0)  # the shares of its requests that such a job may have answered
+    deaf: float = 0.0  # the share of jobs that will not stop
+
+
 @dataclass(eq=False)
 class Charge:
-    prompt: str
+    prompt: str  # the row's, also in a repair
     answer: str  # no other charge has the same
     at: float
     trip: object  # the on-demand call, or the create
     job: object
+    service: object
+    repairs: object  # the charge whose answer the model was shown
+    flaw: str | None
+
+    @property
+    def task(self):
+        return self.trip.process.task
 
     @property
     def usd(self):
@@ -27,21 +47,38 @@ class Charge:
 
 
 class Service(MemoryService):
-    def __init__(self, scheduler, network, random, max_active_jobs):
+    def __init__(self, scheduler, network, random, max_active_jobs, model, habits, charges):
+        """All services add to the same `charges`."""
         super().__init__(lambda: EPOCH + scheduler.now, self._respond, max_active_jobs=max_active_jobs)
         self.scheduler, self.network, self.random = scheduler, network, random
-        self.charges = []
+        self.model, self.habits, self.charges = model, habits, charges
+        self.failed_calls, self.errors = [], set()  # when, and for which prompts
         self._working_on = None
 
     def submit(self, token, staged):
         if staged not in self.files:
             raise Unreachable("The input file is gone.")
         job = self.job(super().submit(token, staged))
-        job.trip, job.seconds = self.network.trip, self.random.choice((2, 15, 40)) * self.random.uniform(0.5, 1.5)
+        habits, random = self.habits, self.random
+        job.trip, job.seconds = self.network.trip, random.choice(habits.job_seconds) * random.uniform(0.5, 1.5)
+        job.stuck, job.deaf = (bool(share) and random.random() < share for share in (habits.stuck, habits.deaf))
+        job.cleaned_up_at = math.inf
+        if job.stuck:
+            job.reach = int(job.records * random.choice(habits.stuck_at))
         if self.network.rate and self.random.random() < 0.1:
             job.ending, job.reach = "expired", self.random.randrange(job.records)
-        self.scheduler.note(f"  {job.id}: {' '.join(body['turns'][-1][1] for body in job.bodies)}", job.trip.process)
+        asked = " ".join(body["turns"][0][1] for body in job.bodies)
+        self.scheduler.note(f"  {job.id}: {asked}{' (stuck)' * job.stuck}{' (deaf)' * job.deaf}", job.trip.process)
         return job.id
+
+    def cancel(self, job_id):
+        if not self.job(job_id).deaf:
+            super().cancel(job_id)
+
+    def has_failed(self, prompt):
+        """Whether a request for it has ever ended in an error."""
+        cut_off = (job for job in self._jobs.values() if job.state in ("expired", "cancelled"))
+        return prompt in self.errors or any(body["turns"][0][1] == prompt for job in cut_off for body in job.bodies)
 
     def _advance(self):
         for job in self._jobs.values():
@@ -50,18 +87,27 @@ class Service(MemoryService):
                 self._working_on = job
                 due = job.bodies[len(job.results) : int(job.reach * share)]
                 job.results += [self.answer(body, batch=True) for body in due]
-                if share == 1:
+                if share == 1 and not job.stuck:
                     self._end(job, job.ending)
 
     def _respond(self, call):
+        prompt, *shown = (text for _, text in call.turns)
         if self.network.rate and self.random.random() < 0.04:
+            self.errors.add(prompt)
             return Reply(error=self.random.choice((429, 500)))
         job = self._working_on if call.batch else None
-        answer = f"{call.prompt}#{len(self.charges)}".ljust(4 * MAX_TOKENS, ".")
-        charge = Charge(call.prompt, answer, self.scheduler.now, job.trip if job else self.network.trip, job)
+        repairs = next(charge for charge in self.charges if charge.answer == shown[0]) if shown else None
+        flaw = self.habits.flaws.get(prompt)
+        # Only the right answer and its own reason teach the model anything.
+        if flaw == "wrong once" and repairs and repairs.prompt == prompt and f"begin with {prompt}#" in shown[1]:
+            flaw = None
+        answer = f"{'not ' * bool(flaw)}{prompt}#{len(self.charges)}".ljust(4 * MAX_TOKENS, ".")
+        trip = job.trip if job else self.network.trip
+        charge = Charge(prompt, answer, self.scheduler.now, trip, job, self, repairs, flaw)
         self.charges.append(charge)
-        self.scheduler.note(f"  BILLED {answer.rstrip('.')} {job.id if job else ''}", charge.trip.process)
-        return answer
+        how = f"{self.model} {job.id if job else ''}{' as a repair' * bool(repairs)}"
+        self.scheduler.note(f"  BILLED {answer.rstrip('.')} {how}", trip.process)
+        return Reply(answer, finish="refusal" if flaw == "refused" else "stop")
 
 
 class Backend(MemoryBackend):
@@ -71,7 +117,12 @@ class Backend(MemoryBackend):
 
     def send(self, requests):
         seconds = self.service.random.choice((0.1, 0.5, 1.5, 5.0))
-        return self._call(f"ask {requests[0].content}", super().send, requests, risk="paid", seconds=seconds)
+        prompt = requests[0].turns[0]["parts"][0]
+        try:
+            return self._call(f"ask {prompt}", super().send, requests, risk="paid", seconds=seconds)
+        except TransientError:
+            self.service.errors.add(prompt)
+            raise
 
     def stage(self, submission, lines):
         data = lines.read_bytes()  # the file may be gone when the call lands
@@ -102,11 +153,21 @@ class Backend(MemoryBackend):
         return self._call(f"download {job.id}", super().results, job, risk="write")
 
     def clean_up(self, submission, staged, job_id):
+        if job_id:
+            job = self.service.job(job_id)
+            job.cleaned_up_at = min(job.cleaned_up_at, self.service.scheduler.now)
         return self._call(f"clean_up {staged} {job_id}", super().clean_up, submission, staged, job_id, risk="write")
 
     def _call(self, label, method, *arguments, **how):
+        service = self.service
+
         def error(had_effect):
+            service.failed_calls.append(service.scheduler.now)
             kind = TransientError if had_effect else self.service.random.choice((TransientError, Unreachable, Busy))
             return kind(f"The call failed: {label}")
 
-        return self.service.network.call(label, lambda: method(*arguments), error, **how)
+        if service.habits.down[0] <= service.scheduler.now < service.habits.down[1]:
+            service.scheduler.wait(0.5)
+            service.failed_calls.append(service.scheduler.now)
+            raise Unreachable(f"The service is down: {label}")
+        return service.network.call(label, lambda: method(*arguments), error, **how)

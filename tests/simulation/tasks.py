@@ -10,12 +10,11 @@ from airflow_provider_llm._core.contract.backend import Backends
 from airflow_provider_llm._core.contract.errors import FinalError, LLMError
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.job import execute
+from airflow_provider_llm._core.job.inputs import run_named
 from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.ledger.events import Try
-from airflow_provider_llm._core.parsing.types import answer_type_for
-from airflow_provider_llm._core.run.loop import Overtaken, Run
+from airflow_provider_llm._core.run.loop import Overtaken
 from airflow_provider_llm._core.run.waiting import Poller
-from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.names import TaskRun, new_id
 from tests.simulation.scheduler import SimulatedClock
 from tests.simulation.service import Backend
@@ -33,8 +32,8 @@ class Deferred(BaseException):
 
 class SimulatedRuntime(Runtime):
     def __init__(self, world, task, process):
-        access = SimpleNamespace(location=world.location)
-        backends = Backends(lambda target, generation: Backend(world.service, target, generation, access))
+        access = SimpleNamespace(location=world.location, connection=lambda conn_id: None)
+        backends = Backends(lambda target, asked: Backend(world.services[target.service], target, asked, access))
         by = Try(id=new_id(), number=task.try_number, max_tries=task.max_tries)
         self.repeats = process.is_call = bool(task.plan.twins)
         by = Try(id=by.id) if self.repeats else by
@@ -60,9 +59,12 @@ class SimulatedRuntime(Runtime):
         elif wait := run.advance():
             raise Deferred(wait, run.current.id, run.current.by.id)
 
-    def open(self, pass_id=None, clock=None):
-        space = Workspace(self.work_dir, self._name, self.backends, answer_type_for(str), clock or self.clock)
-        return Run(space, pass_id)
+    def open(self, job, pass_id=None):
+        return run_named(self._name, job, self, pass_id)
+
+    def stop(self, job, try_id):
+        for step in self.open(job).steps:
+            step.stop("killed", "Failed.", cancel=True, try_id=try_id)
 
 
 class Task:
@@ -100,9 +102,8 @@ class Task:
             # In a worker this is a thread that the exit waits for, so it shares only the SIGKILL.
             process = self.world.process(f"{self.name}.stop", self)
             stopper = SimulatedRuntime(self.world, self, process)
-            self.world.start(
-                process, lambda: stopper.open().stop("killed", "Failed.", cancel=True, try_id=runtime.try_id)
-            )
+            job = TableSpec.of({**self.arguments, "source": self.tables[-1]})
+            self.world.start(process, lambda: stopper.stop(job, runtime.try_id))
             if not self._is_trigger:
                 scheduler.after(GRACE_SECONDS, lambda: scheduler.end(process, killed=True))
         self.evict()
@@ -182,7 +183,7 @@ class Task:
         runtime.try_id = deferred.try_id
 
         def resume(job, runtime):
-            return execute.go_on(job, runtime, runtime.open(deferred.pass_id))
+            return execute.go_on(job, runtime, runtime.open(job, deferred.pass_id))
 
         def on_end():
             if self.runtime is runtime:

@@ -40,29 +40,38 @@ def test_the_tabs_figures_are_the_outputs_and_the_bills(seeds):
 
 
 def compare(world, task, where):
-    folder = TaskRun(dag_id="dag", task_id="task", run_id=task.name).folder(world.work_dir)
+    name = TaskRun(dag_id="dag", task_id="task", run_id=task.name)
+    folders = [name.step(number).folder(world.work_dir) for number in range(1 + ("fallback" in task.arguments))]
     try:
-        run = overview.read_overview(world.work_dir, folder)
+        steps = [overview.read_overview(world.work_dir, folder) for folder in folders]
     except RecordError:
         assert world.storage.purges_of(task.name), where
         return
-    if run is None or world.storage.purges_of(task.name):
+    if None in steps or world.storage.purges_of(task.name):
         return
 
-    if run.receipt and world.outputs.read(task.arguments["destination"]) == (task.name, len(task.tables) - 1):
+    if (run := steps[0]).receipt and world.outputs.read(task.arguments["destination"]) == (
+        task.name,
+        len(task.tables) - 1,
+    ):
         output = world.location(task.arguments["destination"])
         parts = [output / name for name in json.loads((output / "_manifest.json").read())["files"]]
         rows = [row for file in parts for row in pq.read_table(pa.BufferReader(file.read())).to_pylist()]
         ok, reused = sum(row["answer_status"] == "ok" for row in rows), sum(row["answer_reused"] for row in rows)
         assert (run.rows.ok, run.rows.failed, run.rows.reused) == (ok, len(rows) - ok, reused), where
-        assert run.tries[-1].usd == pytest.approx(sum(row["answer_cost_usd"] for row in rows)), where
+        usd = sum(step.tries[-1].usd for step in steps)
+        assert usd == pytest.approx(sum(row["answer_cost_usd"] for row in rows)), where
         yield "output"
+    for folder, step, service in zip(folders, steps, world.services.values(), strict=False):
+        charges = [charge for charge in world.charges if charge.task is task and charge.service is service]
+        yield from compare_step(world, folder, step, sum(charge.usd for charge in charges), where)
 
+
+def compare_step(world, folder, run, billed, where):
     lines, _ = run_lines(world.work_dir, folder)
     usd = run.figures["run_cost_usd"]
     assert usd == pytest.approx(sum(line.figures.cost_usd for line in lines)), where
     assert usd == pytest.approx(sum(one.usd for one in run.tries)), where
-    billed = sum(charge.usd for charge in world.service.charges if charge.trip.process.task is task)
     if not any(limit == LATE_CREATE for _, limit in world.excuses):
         assert usd - 1e-9 <= billed <= usd + run.figures["doubtful_usd"] + 1e-9, where
         yield "bill"
@@ -71,7 +80,8 @@ def compare(world, task, where):
     while data := ledger.file(state.records + 1).read():
         record = Record.model_validate_json(data)
         if isinstance(record.event, Finished):
-            before, counts = overview_of(state, {}, {}).rows, record.event.receipt["counts"]
+            receipt = record.event.receipt  # the first step's is the whole table's
+            before, counts = overview_of(state, {}, {}).rows, receipt.get("steps", [receipt])[0]["counts"]
             assert before.repeats or before.ok == counts["ok"], where
             assert before.failed <= before.total - counts["ok"], where
             yield "history"

@@ -5,11 +5,12 @@ from random import Random
 import pytest
 
 from airflow_provider_llm._core.cache.store import Cache
-from airflow_provider_llm._core.job import execute
+from airflow_provider_llm._core.job import execute, fallback
 from airflow_provider_llm._core.ledger.state import State
 from airflow_provider_llm._core.maintenance import retention
 from airflow_provider_llm._core.maintenance.forget_runs import Traces
-from airflow_provider_llm._core.run import decisions, turns
+from airflow_provider_llm._core.run import decisions, retries, turns
+from airflow_provider_llm._core.run.batch_jobs import BatchParts
 from airflow_provider_llm._core.run.decisions import PartStep
 from airflow_provider_llm._core.run.live_client import LiveEngine
 from airflow_provider_llm._core.run.reservations import Share
@@ -76,6 +77,18 @@ def a_purge_drops_answers_that_are_in_use(patch):
     patch(retention, "dropped", lambda answers, uses, wanted: (answers, uses))
 
 
+def the_answers_of_a_later_step_are_not_looked_for(patch):
+    patch(fallback, "rows_to_ask", lambda steps, rows, scratch: rows)
+
+
+def an_invalid_answer_is_asked_for_again_unchanged(patch):
+    patch(retries, "_repairs", lambda space, owner, index, invalid: index)
+
+
+def a_late_job_is_given_up_without_being_cancelled(patch):
+    patch(BatchParts, "withdraw", BatchParts.poll)
+
+
 def aims_at(seed, promise):
     """To save time, a fault is looked for only with the seeds that can show it."""
     if promise in ("erasure", "answer lost"):
@@ -90,6 +103,9 @@ def aims_at(seed, promise):
         (lost_replies_cost_nothing, "cap passed"),
         (the_lost_create_of_a_run_that_gave_up_is_not_looked_for, "billed twice"),
         (a_deadline_abandons_the_calls_in_flight, "billed twice"),
+        (the_answers_of_a_later_step_are_not_looked_for, "billed twice"),
+        (an_invalid_answer_is_asked_for_again_unchanged, "billed twice"),
+        (a_late_job_is_given_up_without_being_cancelled, "billed twice"),
         (a_superseded_try_writes_its_output, "output"),
         (readers_trust_any_part_that_the_manifest_names, "output"),
         (what_killed_writers_left_on_a_cache_stays, "erasure"),

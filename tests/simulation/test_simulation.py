@@ -9,14 +9,17 @@ from tests.simulation.scheduler import Process, Scheduler
 from tests.simulation.world import simulate
 
 ROOT = Path(__file__).parents[2]
-SEEDS, AT_A_TIME = 200, 50
+QUICK_SEEDS, SEEDS, AT_A_TIME = 100, 200, 50
+SWEEP = (pytest.mark.slow, pytest.mark.sweep)
 
 
 def failures(seeds):
     return {seed: violations[0] for seed in seeds if (violations := simulate(seed).violations)}
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, AT_A_TIME))
+@pytest.mark.parametrize(
+    "first", [pytest.param(n, marks=SWEEP * (n >= QUICK_SEEDS)) for n in range(0, SEEDS, AT_A_TIME)]
+)
 def test_every_promise_holds_whatever_goes_wrong(first):
     assert not failures(range(first, first + AT_A_TIME)), "See one with: python -m tests.simulation SEED"
 

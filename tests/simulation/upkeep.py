@@ -138,7 +138,7 @@ class Upkeep:
 
     def _stays_erased(self, erasure):
         world, ended_at = self._world, erasure.process.ended_at
-        for charge in world.service.charges:
+        for charge in world.charges:
             first_shown = world.outputs.first_shown
             runs = [run for run in world.tasks if first_shown.get((run, charge.answer), ended_at) < erasure.started_at]
             subjects = {self.subject_of(run, charge.prompt) for run in (charge.trip.process.task.name, *runs)}
@@ -158,7 +158,7 @@ class Upkeep:
         """Whether or not a later run happens to ask for them."""
         world = self._world
         delivered = set().union(*(answers for _, answers in world.outputs.successes))
-        kept = {charge.prompt for charge in world.service.charges if world.copies.is_committed(charge.answer)}
-        for charge in world.service.charges:
+        kept = {charge.prompt for charge in world.charges if world.copies.is_committed(charge.answer)}
+        for charge in world.charges:
             if charge.answer in delivered and charge.prompt not in kept and not self.deleted(charge, float("inf")):
                 world.violate("answer lost", f"{charge.answer} is on no cache")

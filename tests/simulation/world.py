@@ -1,8 +1,9 @@
 """One seed, from its first try to its verdict."""
 
+import re
 import traceback
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from random import Random
 
@@ -15,7 +16,7 @@ from tests.simulation.network import Network
 from tests.simulation.outputs import Outputs
 from tests.simulation.scheduler import Process, Scheduler
 from tests.simulation.seams import sealed
-from tests.simulation.service import Service
+from tests.simulation.service import Habits, Service
 from tests.simulation.storage import Storage, StorageDown
 from tests.simulation.tasks import Task
 from tests.simulation.upkeep import Upkeep
@@ -46,11 +47,20 @@ def simulate(seed, given=None, direct=lambda world: None):
 class World:
     def __init__(self, seed, given=None):
         self.seed, self.random = seed, Random(seed)
-        self.scenario = given or scenario.draw(self.random)
+        self.scenario = given or scenario.add_second_attempts(scenario.draw(self.random), Random(f"again {seed}"))
         self.scheduler = Scheduler()
         self.network = Network(self.scheduler, self.random, self.scenario)
         self.storage = Storage(self.scheduler, self.network, self.scenario.coarse_stamps)
-        self.service = Service(self.scheduler, self.network, self.random, self.scenario.max_active_jobs)
+        self.charges, first = [], self.scenario.habits
+        shared = (self.scheduler, self.network, self.random, self.scenario.max_active_jobs)
+        self.services = {
+            model.partition(":")[0]: Service(*shared, model, habits, self.charges)
+            for model, habits in (
+                (scenario.FIRST, first),
+                (scenario.SECOND, Habits(stuck=first.stuck, deaf=first.deaf)),
+            )
+        }
+        self.service = self.services["memory"]
         self.outputs, self.upkeep, self.copies = Outputs(self), Upkeep(self), Copies(self.storage)
         self.storage.on_change, self.network.on_stall = self.outputs.changed, self._give_up_on
         self.network.on_change = self._prompt_people
@@ -63,20 +73,25 @@ class World:
     def play(self):
         scheduler = self.scheduler
         for plan in self.scenario.runs:
-            scheduler.note(plan)
+            scheduler.note(re.sub(r" at 0x\w+", "", str(plan)))
+        scheduler.note(self.scenario.habits)
         scheduler.run(self.scenario.calm_at)
         self.network.rate = 0.0
         scheduler.note("The faults stop.")
         # Nobody clears a failed run yet: the others must end without it.
         if self._all_end():
-            scheduler.run(scheduler.now + _LONGEST_STALL)
+            scheduler.run(max(scheduler.now + _LONGEST_STALL, self.scenario.habits.down[1]))
             for task in self.tasks.values():
                 if task.state == "failed":
                     self._mend(task)
             self.upkeep.finish_erasures(self._all_end)
-        self.service.stored_files()  # bills what the jobs have answered since the last call
+        for service in self.services.values():
+            service.stored_files()  # bills what the jobs have answered since the last call
         Audit(self).check()
         self.upkeep.check()
+        if self.scenario.reruns and not self.violations:
+            for task in list(self.tasks.values()):
+                self._rerun(task)
 
     def location(self, uri):
         return Location(self.storage, str(uri).removeprefix("sim://"), "sim://")
@@ -141,6 +156,20 @@ class World:
                 break
         self.violate("never ends", f"{task.name} fails with no fault: {task.error!r}")
 
+    def _rerun(self, task):
+        """The next night's run of the same table buys nothing for a row that has its good answer."""
+        name, good = f"next{task.name}", self.outputs.answers_of(task)
+        arguments = {**task.arguments, "destination": f"sim://out/{name}"}
+        for limit in ("deadline", "max_cost_usd"):
+            arguments.pop(limit, None)
+        plan = replace(task.plan, name=name, starts_at=0.0, texts=task.tables[-1], arguments=arguments, twins=())
+        kept = {c.prompt for c in self.charges if c.answer in good and not self.upkeep.deleted(c, self.scheduler.now)}
+        self.tasks[name] = again = Task(self, plan)
+        if self._all_end() and again.state != "success":
+            self.violate("never ends", f"{name} fails with no fault: {again.error!r}")
+        if bought := [charge.answer for charge in self.charges if charge.task is again and charge.prompt in kept]:
+            self.violate("billed twice", f"{name} bought {bought}")
+
     def _prompt_people(self, changes):
         self.upkeep.prompt_people(changes)
         for after_changes, seconds, deed in self.scenario.deeds:
@@ -170,8 +199,9 @@ class World:
             case "edit":
                 task.edit([*task.tables[-1][random.randint(0, 2) :], f"q{random.randrange(12)}"])
             case "cancel at the vendor":
-                if running := [job for job in self.service.jobs if job.state == "running"]:
-                    self.service.cancel(random.choice(running).id)
+                jobs = [(service, job) for service in self.services.values() for job in service.jobs]
+                if running := [(service, job.id) for service, job in jobs if job.state == "running"]:
+                    Service.cancel(*random.choice(running))
             case "purge":
                 self.upkeep.purge(self.process("purge"), random.choice((0, 5, 20)))
             case "read":
