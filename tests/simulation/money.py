@@ -3,6 +3,7 @@
 from collections import defaultdict
 from itertools import pairwise
 
+from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.live_worker import LEASE_SECONDS, SAVE_SECONDS
 from tests.simulation.scenario import MAX_DRIFT, MAX_ROUNDS, SETTLE_SECONDS
 from tests.simulation.scheduler import EPOCH
@@ -48,6 +49,11 @@ class Audit:
         is_for_batch = step["mode"] == "batch" and not step.get("canary_rows")
         if is_for_batch and not charge.job and not _is_late(charge):
             world.violate("left batch early", f"{charge.answer} was bought on demand at {charge.at:.1f}")
+        first = world.service
+        if charge.service is not first and charge.prompt not in first.habits.flaws:
+            is_due = _is_late(charge) or charge.at >= task.plan.starts_at + decisions.OUTAGE_SECONDS - MAX_DRIFT
+            if not first.has_failed(charge.prompt) and not (is_due and (first.failed_calls or first.errors)):
+                world.violate("needless fallback", f"{charge.answer} was bought from {charge.service.model}")
 
     def _billed_once(self, charges):
         excuses = {charge: self._excuse(charge) or self._not_awaited(charge, charges) for charge in charges}

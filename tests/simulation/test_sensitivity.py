@@ -89,6 +89,26 @@ def a_late_job_is_given_up_without_being_cancelled(patch):
     patch(BatchParts, "withdraw", BatchParts.poll)
 
 
+def any_outage_moves_the_table(patch):
+    real = decisions.silence
+
+    def silence(*facts):
+        return (silent := real(*facts)) and silent.model_copy(update={"until": None})
+
+    patch(decisions, "silence", silence)
+
+
+NEEDS = {
+    the_answers_of_a_later_step_are_not_looked_for: "fallback",
+    any_outage_moves_the_table: "fallback",
+    a_late_job_is_given_up_without_being_cancelled: "batch_until",
+}
+
+
+def uses(seed, argument):
+    return any(argument in run.arguments for run in World(seed).scenario.runs)
+
+
 def aims_at(seed, promise):
     """To save time, a fault is looked for only with the seeds that can show it."""
     if promise in ("erasure", "answer lost"):
@@ -106,6 +126,7 @@ def aims_at(seed, promise):
         (the_answers_of_a_later_step_are_not_looked_for, "billed twice"),
         (an_invalid_answer_is_asked_for_again_unchanged, "billed twice"),
         (a_late_job_is_given_up_without_being_cancelled, "billed twice"),
+        (any_outage_moves_the_table, "needless fallback"),
         (a_superseded_try_writes_its_output, "output"),
         (readers_trust_any_part_that_the_manifest_names, "output"),
         (what_killed_writers_left_on_a_cache_stays, "erasure"),
@@ -116,7 +137,7 @@ def aims_at(seed, promise):
 )
 def test_the_simulation_finds_that(put_back, broken, monkeypatch):
     put_back(monkeypatch.setattr)
-    seeds = (seed for seed in range(2_000) if aims_at(seed, broken))
+    seeds = (seed for seed in range(2_000) if aims_at(seed, broken) and uses(seed, NEEDS.get(put_back, "model")))
     found = next((seed for seed in seeds if broken in dict(simulate(seed).violations)), None)
     assert found is not None
     print(f"Found by seed {found}.")
