@@ -120,7 +120,7 @@ class Audit:
         for other in charges:
             is_another_run = other.task is not charge.task or (other is not charge and charge.task.plan.twins)
             late_at = other.task.plan.late_at - MAX_DRIFT
-            was_out = any(job.trip.sent_at < other.at and job.cleaned_up_at > late_at for job in jobs)
+            was_out = any(self._claimed_at(job) < other.at and job.cleaned_up_at > late_at for job in jobs)
             if is_another_run and _is_late(other) and not other.job and was_out and self._saved_at(charge) > late_at:
                 return NOT_AWAITED
         return None
@@ -136,6 +136,10 @@ class Audit:
         if following.task is not charge.task or any(e["kind"] == "planned" or e.get("cut_short") for e in between):
             return UNREPAIRED
         return None
+
+    def _claimed_at(self, job):
+        """From then on, other runs must take it that the job may exist."""
+        return min(at for at, e in self._world.copies.events if e["kind"] == "claimed" and e["part_id"] == job.token)
 
     def _saved_at(self, charge):
         return min((copy.written_at for copy in self._world.copies.of(charge.answer)), default=float("inf"))

@@ -172,3 +172,11 @@ def test_a_job_that_never_ends_is_paid_for_twice_only_if_it_will_not_stop(deaf, 
     late = run(0, mode="batch", batch_until=timedelta(seconds=70))
     world, verdict = play([late], stuck=1, stuck_at=(0.5,), deaf=deaf)
     assert (len(world.charges), verdict.excuses["billed twice", ABANDONED]) == (len(TEXTS) + twice, twice)
+
+
+@pytest.mark.parametrize("trouble", [("kills before", 0), ("stalls before", 60)], ids=["dead", "slow"])
+def test_a_late_run_takes_over_a_job_that_another_run_has_not_made_yet(trouble):
+    late = run(1, 3, "batch", batch_until=timedelta(seconds=2))
+    world, _ = play([run(0, mode="batch"), late], ("run0", "stage", *trouble))
+    assert (bought(world), world.service.jobs) == (TEXTS, [])
+    assert max(charge.at for charge in world.charges) < 40

@@ -110,12 +110,18 @@ def is_late(planned: Planned, now: float) -> bool:
 
 def is_worth_awaiting(holder: Pass, waiter: Pass, now: float) -> bool:
     """After batch_until, nobody waits for another run's job, unless that is being cancelled too."""
-    if not is_late(waiter.planned, now) or all(part.part.live for part in holder.open_parts):
+    may_have_job = any(not part.part.live and part.stage is not PartStatus.NEW for part in holder.open_parts)
+    if not (is_late(waiter.planned, now) and may_have_job):
         return True
     return (
         is_late(holder.planned, now)
         and now < (holder.left_batch_at or holder.planned.batch_until or 0) + CANCEL_SECONDS
     )
+
+
+def takes_over(waiter: Pass, part: PartState, now: float) -> bool:
+    """After batch_until, a job that is not made yet is taken from its run, which would otherwise buy it as well."""
+    return is_late(waiter.planned, now) and not part.part.live and part.stage is PartStatus.NEW
 
 
 def is_overtaken(last: Pass | None, by: Try, started_at: float) -> bool:

@@ -141,7 +141,8 @@ class Neighbours:
             steps, expired = PartSteps(space, self._space.state.current.policy), clock.now() >= expired_at()
             try:
                 for part in owner.open_parts:
-                    steps.follow(part, expired=expired and not state.is_over(owner, reservation.turn))
+                    is_taken = expired or decisions.takes_over(self._space.state.current, part, clock.now())
+                    steps.follow(part, expired=is_taken and not state.is_over(owner, reservation.turn))
                 steps.clean_up(owner)
             except LLMError as error:
                 if given_up or isinstance(error, RecordError | UnreadableResults):
