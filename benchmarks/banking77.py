@@ -32,7 +32,9 @@ def recorded() -> list[dict[str, Any]]:
     """The test rows, with each label by its name."""
     rows, named = read("banking77-gpt-test.csv"), read("banking77-test.csv")
     names = {row["label"]: other["category"] for row, other in zip(rows, named, strict=True)}
-    return [{key: value.strip() if key == "text" else names[value] for key, value in row.items()} for row in rows]
+    return [
+        {key: names.get(value, "other") for key, value in row.items()} | {"text": row["text"].strip()} for row in rows
+    ]
 
 
 def is_a_candidate(label: str, info: ValidationInfo) -> str:

@@ -73,14 +73,15 @@ def test_answers_of_an_unfinished_job_are_kept(bench, ending):
     bench.assert_each_row_has_its_answer(tickets(50))
     lost = bench.billed_twice()
     assert lost in (0, bench.lost_on_cancel(38))
-    assert [job.records for job in bench.service.jobs][1:] == [receipt["resent"]]
+    in_jobs = [job.records for job in bench.service.jobs][1:]
+    assert (in_jobs, bench.service.bill.live) == (([], 12) if receipt["resent"] == 12 else ([50], 0))
     assert receipt["resent"] in (12, 12 + bench.lost_on_cancel(38))
 
 
 def test_results_that_vanished_are_bought_again_but_not_for_ever(bench):
     bench.service.after("get", bench.service.expire_files)
     with pytest.raises(AirflowException, match="no result file"):
-        bench.run(tickets(20), max_rounds=9)
+        bench.run(tickets(30), max_rounds=9)
     assert len(bench.service.jobs) == 2
 
 

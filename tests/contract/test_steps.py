@@ -78,7 +78,7 @@ def test_cancel_stops_the_jobs_and_only_a_clear_buys_the_rest(bench):
     assert execute(steps.then(LLMBatchCancelOperator)) == steps.job["jobs"]
     assert [job.state for job in bench.service.jobs] == ["cancelled"] * 2
     sensor, ti = steps.then(LLMBatchSensor, poke_interval=0.02), TaskInstance("next")
-    with pytest.raises(AirflowFailException, match="cancelled the jobs"):
+    with pytest.raises(AirflowFailException, match="stopped the run"):
         run_task(sensor, ti)
     bench.service.release()
     ti.clear()

@@ -6,25 +6,12 @@ share a cache, on any machine, with no lock.
 
 from __future__ import annotations
 
-import random
-import time
-from collections.abc import Callable
-from typing import Any
-
-from pydantic import Field
-
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.contract.settings import Generation, Strict, Target
 from airflow_provider_llm._core.parsing.types import question_of
 from airflow_provider_llm._core.storage.locations import Location
-from airflow_provider_llm._core.storage.names import TaskRun, new_id
-from airflow_provider_llm._core.storage.sequence import NumberedFiles
-from airflow_provider_llm._core.storage.versions import FORMAT_VERSION, parse_record
-
-# A number is freed only this far behind the newest, so a writer can tell that it may have taken a freed one.
-_KEPT = 8
-_LONGEST_PAUSE = 8.0
-_JITTER = random.SystemRandom()
+from airflow_provider_llm._core.storage.names import TaskRun
+from airflow_provider_llm._core.storage.sequence import Snapshot, Snapshots
 
 
 class CacheFile(Strict):
@@ -76,10 +63,7 @@ class AnswerKind(Strict):
         return cls(task=generation.task, typed=schema is not None, question=question_of(schema) if schema else None)
 
 
-class Catalog(Strict):
-    format_version: int = FORMAT_VERSION
-    number: int = Field(default=0, exclude=True)
-    change_id: str = ""
+class Catalog(Snapshot):
     # Raised by whoever deletes the files that no catalog names. A file begun in an earlier epoch is never added.
     epoch: int = 0
     kind: AnswerKind | None = None
@@ -88,9 +72,6 @@ class Catalog(Strict):
     examples: tuple[CacheFile, ...] = ()  # of the classifier
     reservations: tuple[Reservation, ...] = ()  # of two that hold a request, the earlier buys it
     litter: tuple[OrphanedFiles, ...] = ()
-
-    def but(self, **changes: Any) -> Catalog:
-        return self.model_copy(update=changes)
 
     @property
     def files(self) -> tuple[CacheFile, ...]:
@@ -103,48 +84,12 @@ class Catalog(Strict):
         return self.but(reservations=tuple(held for held in self.reservations if held.holder != holder))
 
 
-class CatalogFolder:
+class CatalogFolder(Snapshots[Catalog]):
     def __init__(self, folder: Location) -> None:
-        self.folder = folder
-        self.files = NumberedFiles(folder, digits=9)
+        super().__init__(folder, Catalog, Catalog())
 
-    def read(self) -> Catalog:
-        if (latest := self.files.latest()) is None:
-            return Catalog()
-        number, data = latest
-        if (catalog := parse_record(Catalog, data, self.files.file(number))) is None:
-            raise RecordError(
-                f"{self.files.file(number)} is damaged. It lists the stored answers, so nothing is sent. Restore it. "
-                "Or delete it while no run is under way, and the last run's answers may be bought again."
-            )
-        return catalog.but(number=number)
-
-    def change(self, base: Catalog, change: Callable[[Catalog], Catalog | None]) -> Catalog | None:
-        """Apply a change to the newest catalog, which `base` may be.
-
-        None if `change` declined or, after a long stall, if it cannot be told whether the change counted.
-        """
-        clashes, began = 0, time.monotonic()
-        while (changed := change(base)) is not None:
-            if changed == base:
-                return base
-            changed = changed.but(number=base.number + 1, change_id=new_id())
-            if self.files.create(changed.number, changed.model_dump_json().encode()):
-                numbers = self.files.numbers()
-                if max(numbers, default=0) >= changed.number + _KEPT:
-                    return None
-                if len(numbers) >= 2 * _KEPT:
-                    self.files.delete(number for number in numbers if number <= changed.number - _KEPT)
-                return changed
-            # Writers that come back at once would clash again, each with all the others.
-            clashes, took = clashes + 1, time.monotonic() - began
-            time.sleep(_JITTER.uniform(0, min(took * (4**clashes - 4), _LONGEST_PAUSE)))
-            began = time.monotonic()
-            base = self.read()
-        return None
-
-    def update(self, change: Callable[[Catalog], Catalog], base: Catalog | None = None) -> Catalog:
-        """For a change that is safe to apply twice."""
-        while (changed := self.change(base or self.read(), change)) is None:
-            base = None
-        return changed
+    def damaged(self, file: Location) -> RecordError:
+        return RecordError(
+            f"{file} is damaged. It lists the stored answers, so nothing is sent. Restore it. "
+            "Or delete it while no run is under way, and the last run's answers may be bought again."
+        )

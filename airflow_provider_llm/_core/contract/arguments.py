@@ -137,6 +137,11 @@ class JobArguments(Declared):
         Setting[float | None],
         "The most dollars that this task may spend in one DAG run, over all of its retries and clears.",
     ] = None
+    budget: Annotated[
+        Templated[Mapping[str, Any] | None],
+        'A cap that all runs with this name and work_dir share, as {"name": "support", "usd": 500, "per": "month"}. '
+        '`per` is "day" or "month" in UTC, or absent for one cap in all.',
+    ] = None
     max_requests: Annotated[
         Setting[int | None],
         "Refuse a run that would send more distinct requests than this. Reused answers and retry rounds do not count.",

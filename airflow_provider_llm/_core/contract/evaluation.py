@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
@@ -67,7 +67,7 @@ class EvaluationJob:
 def _answering(arguments: Mapping[str, Any]) -> TableSpec:
     kept = {name: value for name, value in arguments.items() if name not in _FOR_THE_FULL_RUN}
     reuse = bool(TableSpec.of(arguments).settings.policy.reuse)  # "any" would take the other variants' answers
-    return TableSpec.of(kept | _WHILE_EVALUATING).but(reuse=reuse)
+    return replace(TableSpec.of(kept | _WHILE_EVALUATING).but(reuse=reuse), is_judged=True)
 
 
 def check_evaluation(arguments: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     JsonValue,
     PlainValidator,
+    StringConstraints,
     TypeAdapter,
     ValidationError,
     field_validator,
@@ -21,6 +22,7 @@ from pydantic import (
 )
 
 from airflow_provider_llm._core.contract.arguments import JobArguments, Mode
+from airflow_provider_llm._core.contract.declarations import OR_DEFAULT
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.requests import find_setting
 
@@ -70,6 +72,10 @@ def _time_or_duration(value: object) -> datetime | timedelta:
     if isinstance(value, datetime) and value.utcoffset() is not None:
         return value
     raise ValueError('must be a time with a zone, as in "2027-01-31T06:00+01:00", or a timedelta that is not negative')
+
+
+def _in_lower_case(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _reuse(value: object) -> bool | str:
@@ -165,6 +171,17 @@ class Prices(Strict):
         return self
 
 
+Period = Literal["day", "month"]
+
+
+class Budget(Strict):
+    """A cap that all runs with this name and work_dir share."""
+
+    name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+    usd: Dollars
+    per: Annotated[Period | None, BeforeValidator(_in_lower_case), OR_DEFAULT] = None
+
+
 class Policy(Strict):
     """Pacing and money."""
 
@@ -186,11 +203,19 @@ class Policy(Strict):
     reuse_for: Duration | None = None
     retry_failed: bool = _DEFAULT.retry_failed
     max_cost_usd: Dollars | None = None
+    budget: Budget | None = None
     max_requests: Annotated[int, Field(ge=0)] | None = None
     prices: Prices | None = None
     canary_rows: Annotated[int, Field(ge=0, le=10_000)] = _DEFAULT.canary_rows
     min_agreement: Annotated[float, Field(ge=0.5, le=1)] | None = None
     embedding_column: Annotated[str, Field(min_length=1)] | None = None
+
+    @property
+    def cap_name(self) -> str | None:
+        """What messages call the limit on dollars, if there is one."""
+        if self.max_cost_usd is not None:
+            return "max_cost_usd"
+        return f"The budget {self.budget.name!r}" if self.budget else None
 
     @property
     def makes_jobs(self) -> bool:

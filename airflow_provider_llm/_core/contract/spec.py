@@ -37,7 +37,8 @@ _FIRST_STEP_ONLY = ("fallback", "min_agreement", "embedding_column", "canary_row
 # A variant of an evaluation cannot change these either.
 OF_THE_WHOLE_TASK = (
     *("source", "source_options", "limit", "subject_column", "work_dir", "reuse_scope", "incremental"),
-    *("destination", "output_format", "estimate_only", "max_cost_usd", "max_requests", "deadline", "cancel_on_kill"),
+    *("destination", "output_format", "estimate_only", "max_requests", "deadline", "cancel_on_kill"),
+    *("max_cost_usd", "budget"),
 )
 _OF_THE_WHOLE_TABLE = (*OF_THE_WHOLE_TASK, *_FIRST_STEP_ONLY, "output_column", "task", "max_failed_fraction")
 
@@ -135,6 +136,7 @@ class TableSpec:
     destination: Any = None
     work_dir: Any = None
     fallback: tuple[TableSpec, ...] = ()
+    is_judged: bool = False  # it is a variant of an evaluation
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:

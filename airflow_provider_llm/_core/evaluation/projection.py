@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_llm._core.budget.expected import expected_cost
 from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.contract.backend import Backend, BatchBackend
 from airflow_provider_llm._core.contract.errors import InputError, NoBatch
@@ -20,10 +21,10 @@ from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Strict
 from airflow_provider_llm._core.contract.words import cost_in_words, counted
 from airflow_provider_llm._core.evaluation.sample import Sample
-from airflow_provider_llm._core.job.estimate import expected_cost, recent_answers
 from airflow_provider_llm._core.job.program import Forecast
 from airflow_provider_llm._core.ledger.events import Planned
 from airflow_provider_llm._core.planning.plan import INDEX, PlanFiles
+from airflow_provider_llm._core.run.funding import recent_answers
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.status.account import model_named
 from airflow_provider_llm._core.storage.spool import Spool, partitions_for

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_llm._core.budget.bounds import output_bound, why_no_cap
+from airflow_provider_llm._core.budget.expected import expected_cost
+from airflow_provider_llm._core.budget.limits import fitting_max_tokens, too_many, waves
 from airflow_provider_llm._core.cache.files import SEGMENT
-from airflow_provider_llm._core.cache.lookup import Pending, segments_of
+from airflow_provider_llm._core.cache.lookup import Pending
 from airflow_provider_llm._core.cache.store import Cache
-from airflow_provider_llm._core.contract.errors import RecordError
+from airflow_provider_llm._core.contract.errors import InputError, RecordError
 from airflow_provider_llm._core.contract.prices import total
-from airflow_provider_llm._core.contract.results import PREDICTED
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.contract.sql import SQLTable
 from airflow_provider_llm._core.contract.words import cost_in_words, counted
@@ -26,19 +29,19 @@ from airflow_provider_llm._core.job.incremental import plan_of
 from airflow_provider_llm._core.job.inputs import destination_at, open_run, settings_of
 from airflow_provider_llm._core.job.receipt import Receipt, receipt
 from airflow_provider_llm._core.job.runtime import Runtime
-from airflow_provider_llm._core.ledger.events import Part, Planned, Try
+from airflow_provider_llm._core.ledger.events import Planned, Try
 from airflow_provider_llm._core.ledger.state import Pass
 from airflow_provider_llm._core.planning.plan import PlanFiles
-from airflow_provider_llm._core.run.budget import budget_problem, output_bound
-from airflow_provider_llm._core.run.earlier_caches import earlier_caches
+from airflow_provider_llm._core.run.earlier_caches import last_noted
+from airflow_provider_llm._core.run.funding import limits_of, need_of, recent_answers, wave_of
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.run.partition import PartCutter
 from airflow_provider_llm._core.run.turns import (
     changed_settings,
+    cut_for,
     find_stored,
     first_parts,
     job_limits,
-    last_noted,
     log_lookup,
     scope_of,
     warn_of_buying_again,
@@ -48,14 +51,10 @@ from airflow_provider_llm._core.status.account import model_named
 from airflow_provider_llm._core.storage.names import folder_name
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 from airflow_provider_llm._core.storage.spool import key_tags
-from airflow_provider_llm._core.storage.tables import MissingFile
 
 log = logging.getLogger(__name__)
 
 _MOST_SCOPES = 20  # besides its own, that an estimate looks in
-
-_TOKENS_PER_FIELD = 20
-_TOKENS_OF_FREE_TEXT = 200
 
 
 def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
@@ -75,6 +74,11 @@ def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
         changed = changed_settings(run.space, planned) if found.pending.count else ()
         warn_of_buying_again(run.space, files, found, changed, scratch)
         cutter = first_parts(run.space, planned, found.pending, scratch, whole_table=not found.reused)
+        problem = too_many(run.space.state, cutter.parts, run.space.elsewhere(), changed)
+        try:
+            paced = _pacing(run.space, cutter, found.pending, scratch)
+        except InputError as error:
+            problem, paced = problem or str(error), {}
         later = [_step_estimate(step, own, scratch) for step, _, own in steps[1:]]
         elsewhere = _other_scopes(run.space, planned, found.pending)
     parts, plan, to_send = cutter.parts, files.plan, found.pending.count
@@ -92,6 +96,7 @@ def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
         "expected_from": expected.basis,
         "scope": scope_of(planned),
         "other_scopes": elsewhere,
+        **paced,
     }
     if later:
         own = {name: figures[name] for name in ("to_send", "max_cost_usd", "expected_cost_usd")}
@@ -99,7 +104,7 @@ def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
     log.info(estimate_in_words(figures))
     if settings.policy.predicts and to_send:
         log.info("These figures are for buying every row. How many are predicted instead shows only in a real run.")
-    if problem := budget_problem(run.space.state, planned, parts, run.space.elsewhere(), changed):
+    if problem:
         verdict = "could be stopped between two rounds" if settings.policy.predicts else "would be refused"
         log.warning(f"A real run {verdict}. {problem}")
     skipped = {"unchanged": plan.reading.unchanged} if plan.reading else {}
@@ -120,6 +125,27 @@ def supposed(run: Run, job: TableSpec, files: PlanFiles, by: Try, scratch: Path)
         steps.append((step, step.current, replace(plan, only=rows_to_ask(plans[number:], left, scratch))))
         left = pc.and_not(left, stored_good(step, plan, left, scratch))
     return steps
+
+
+def _pacing(space: Workspace, whole: PartCutter, pending: Pending, scratch: Path) -> dict[str, Any]:
+    """How a run would keep to its caps, if no other held any money. Raises InputError if it would be refused."""
+    planned = whole.planned
+    if not (whole.parts and planned.settings.policy.cap_name):
+        return {}
+    if reason := why_no_cap(planned, whole.parts):
+        raise InputError(reason)
+    limits, jobs = [limit._replace(reserved=0.0) for limit in limits_of(space)], job_limits(space, planned)
+    recent, left = partial(recent_answers, space, planned), min(limit.left for limit in limits)
+    funded = wave_of(space, whole, jobs, cut_for(space, pending, scratch), limits, recent)
+    if not funded.wave:
+        return {"waves": 1}
+    need = need_of(space, whole, jobs, recent)
+    count = 1 if funded.cutter.parts[0].metered else waves(need, left) if funded.wave.expected_usd else None
+    return {
+        "waves": count,
+        "one_wave_max_tokens": fitting_max_tokens(planned, need, left) or None,
+        "pacing": funded.news,
+    }
 
 
 def rows_that_ask(files: PlanFiles) -> pa.BooleanArray:
@@ -150,6 +176,7 @@ def estimate_in_words(figures: Mapping[str, Any]) -> str:
             f"{cost_in_words(step['expected_cost_usd'], step['max_cost_usd'])}."
             for step in figures.get("steps", ())[1:]
         )
+        + (f" {figures['pacing']}" if figures.get("pacing") else "")
         + f" Stored answers were looked up in the scope {figures['scope']!r}."
         + "".join(
             f" The scope {scope!r} holds answers to {count:,} of these requests, which its tasks would not send."
@@ -178,64 +205,3 @@ def _other_scopes(space: Workspace, planned: Planned, pending: Pending) -> dict[
         if count := pending.count - len(lacking):
             found[last_noted(store / scope, "scope") or scope] = count
     return found
-
-
-def recent_answers(space: Workspace, planned: Planned) -> pa.Table:
-    """Those of today's settings. With none, those of the last settings that gave the same kind of answer."""
-    if len(found := _latest_of(space.cache(planned))):
-        return found
-    with suppress(RecordError):  # a guess will do
-        last, (others, _) = last_noted(space.scope(planned), "shelf"), earlier_caches(space, planned)
-        for other in sorted(others, key=lambda other: other.folder.name != last):
-            if len(found := _latest_of(other)):
-                break
-    return found
-
-
-def _latest_of(cache: Cache) -> pa.Table:
-    columns = ["status", "input_tokens", "output_tokens"]
-    found = SEGMENT.empty_table().select(columns)
-    for segment in reversed(segments_of(cache, cache.catalog.read())[-20:]):
-        if len(found) < 5_000:
-            with suppress(MissingFile):  # merged meanwhile
-                found = pa.concat_tables(
-                    [found, segment.read(columns).filter(pc.field("status") != PREDICTED)[-5_000:]]
-                )
-    return found
-
-
-class Expected(NamedTuple):
-    usd: float | None
-    basis: str | None  # for people
-
-
-def expected_cost(planned: Planned, parts: Sequence[Part], recent: pa.Table) -> Expected:
-    """Input is counted from the text to send, and output from the `recent` answers, or else guessed."""
-    if not parts:
-        return Expected(0.0, None)
-    if any(part.max_cost_usd is None for part in parts):
-        return Expected(None, None)
-    answer_tokens, basis = _answer_tokens(planned, recent)
-    costs = []
-    for part in parts:
-        price = planned.tariff.expected(live=part.live, flex=planned.settings.generation.flex)
-        assert price is not None
-        rate = price.rate(part.tokens // part.requests)
-        costs.append((part.tokens * rate.input + part.requests * answer_tokens * rate.output) / 1e6)
-    return Expected(total([*costs]), basis)
-
-
-def _answer_tokens(planned: Planned, recent: pa.Table) -> tuple[float, str]:
-    generation, most = planned.settings.generation, output_bound(planned) or 0
-    if generation.task == "embedding":
-        return 0, "no output tokens"
-    lengths = recent.filter(pc.field("status") != "error")["output_tokens"].drop_null()
-    if len(lengths):
-        mean = pc.mean(pc.min_element_wise(lengths, most)).as_py()
-        return mean, f"{counted(mean, 'output token')} a request, the mean of {counted(len(lengths), 'stored answer')}"
-    fields = len((generation.output_schema or {}).get("properties", ()))
-    guess = min(most, (fields * _TOKENS_PER_FIELD or _TOKENS_OF_FREE_TEXT) * max(1, planned.plan.bounds.answers))
-    return (
-        guess,
-        f"{counted(guess, 'output token')} a request, a guess that leaves out reasoning, since no answer is stored",
-    )

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from airflow_provider_llm._core.budget.limits import Spend
 from airflow_provider_llm._core.contract.errors import InputError, Interrupted, LLMError
 from airflow_provider_llm._core.contract.settings import Policy
 from airflow_provider_llm._core.contract.spec import TableSpec
@@ -36,7 +37,6 @@ from airflow_provider_llm._core.output.places import note_destination
 from airflow_provider_llm._core.output.sink import EachTable, Sink, deliver, is_withheld
 from airflow_provider_llm._core.parsing.types import AnswerType, answer_type_for, task_answer_type
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
-from airflow_provider_llm._core.run.budget import Spend
 from airflow_provider_llm._core.run.loop import Overtaken, Run, compact, name_leftovers
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.locations import Location, require_conditional_create
@@ -225,7 +225,7 @@ def deliver_output(
         answer_type.keep_file = partial(keep_in, scratch)
         tables = assembly.tables(steps, scratch)
         spelling = destination.spelling if destination else None
-        make_receipt = partial(receipt_of, run.states, assembly, spelling, space.clock.now)
+        make_receipt = partial(receipt_of, run, assembly, spelling, space.clock.now)
         require_current = partial(_require_current, run, current.id)
         made = deliver(
             tables, column, make_receipt, destination, each, scratch, space.clock, require_current, tolerated

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from pathlib import Path
 
 import pyarrow as pa
@@ -19,7 +19,6 @@ from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.output.outcomes import StepAnswers, rows_that_are
 from airflow_provider_llm._core.parsing.reasons import without_requests
 from airflow_provider_llm._core.planning.plan import PlanFiles
-from airflow_provider_llm._core.run.budget import Spend, spend_of
 from airflow_provider_llm._core.run.loop import Overtaken, Run
 from airflow_provider_llm._core.run.turns import find_stored
 from airflow_provider_llm._core.run.waiting import Poller, Wait
@@ -38,20 +37,10 @@ class RunWithFallback(Run):
         super().__init__(space, pass_id)
         self._later = later
         self._at_work: Run = self
-        self.share_limits(Spend)
 
     @property
     def steps(self) -> Sequence[Run]:
         return [self, *self._later]
-
-    def share_limits(self, elsewhere: Callable[[], Spend]) -> None:
-        def beside(step: Run) -> Spend:
-            return elsewhere().plus(
-                spend_of([other.space.ledger.refresh() for other in self.steps if other is not step])
-            )
-
-        for step in self.steps:
-            step.space.elsewhere = partial(beside, step)
 
     def prepare(self) -> None:
         if not self._narrow(0):
@@ -107,6 +96,8 @@ def answers_of(step: Run) -> StepAnswers:
 def rows_to_ask(steps: Sequence[tuple[Run, PlanFiles]], rows: pa.BooleanArray, scratch: Path) -> pa.BooleanArray:
     """Of `rows`, those that the first of these steps takes: all but what only a later one has a good answer for."""
     first, *later = steps
+    if first[0].space.is_judged:  # or the fallback's stored answers would be measured in this step's place
+        return rows
     stored = reduce(pc.or_, (stored_good(*step, rows, scratch) for step in later), pa.repeat(False, len(rows)))
     return pc.and_not(rows, pc.and_not(stored, stored_good(*first, stored, scratch)))
 

@@ -44,6 +44,7 @@ from airflow_provider_llm._core.output.sql.review import reviewed
 from airflow_provider_llm._core.output.sql.session import Session
 from airflow_provider_llm._core.output.sql.sink import TableSink
 from airflow_provider_llm._core.output.sql.statements import Statements
+from airflow_provider_llm._core.parsing.types import answer_type_for
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles, Reading
 from airflow_provider_llm._core.planning.prompt_digest import prompt_digest, validators_digest
 from airflow_provider_llm._core.planning.requests import identity_of
@@ -126,6 +127,8 @@ def _plan_for_table(job: TableSpec, settings: Settings, runtime: Runtime, sink: 
         return find_answers(run.space, run.current, files, scratch)[0].pending.blocks(["key"])
 
     holds = reading.incremental and settings.policy.reuse and not settings.policy.reuse_for
+    # That the table has an answer to a request does not show that it passes for the row as it is now.
+    holds = holds and not answer_type_for(job.output_type).reads_rows
     answer = job.table.output_column
     first = reviewed(files, reading, comparison, sink.connector, answer, uncached if holds else None, scratch)
     return replace(first, fallback=files.fallback)
@@ -327,11 +330,13 @@ class _Night:
         raise InputError(f"incremental names the column {name!r}, which the source lacks. It has: {listed(names)}.")
 
     def _marker(self, columns: Sequence[str]) -> Callable[[pa.Table], list[pa.Array]]:
-        """Gives the digests of each row's values and of those that its prompt uses, and its version."""
+        """Gives the digests of each row's values and of those that its prompt or checks use, and its version."""
         version = self._version_column(columns) if self._reading.version_column and columns else None
         asked = sorted(
             set(self._prompter.bind(columns).values()) - {version if self._prompter.uses_whole_row else None}
         )
+        if answer_type_for(self._job.output_type).reads_rows:
+            asked = sorted({*asked, *(name for name in columns if name != version)})
         attached = [match_column(name, columns) for name in self._job.table.file_columns]
         reader = file_reader(self._job, self.place, self._runtime)
 

@@ -10,6 +10,8 @@ from itertools import chain, pairwise, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from airflow_provider_llm._core.budget.bounds import why_unbounded
+from airflow_provider_llm._core.budget.limits import Spend
 from airflow_provider_llm._core.contract.backend import Access, Backend
 from airflow_provider_llm._core.contract.errors import InputError, needs_extra
 from airflow_provider_llm._core.contract.output_types import labels_of
@@ -31,7 +33,6 @@ from airflow_provider_llm._core.planning.attachments import BODY_PROMPTER, FileR
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
 from airflow_provider_llm._core.planning.prompts import Inputs, Prompter, with_labels
 from airflow_provider_llm._core.planning.requests import make_plan
-from airflow_provider_llm._core.run.budget import why_unbounded
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.sources import Source, open_source
@@ -78,10 +79,10 @@ def plan_job(job: TableSpec, settings: Settings, runtime: Runtime, scratch: Path
     )
     for number, (step, own, plan) in enumerate(zip(job.fallback, backends[1:], files.fallback, strict=True), 1):
         prices = PriceList.of(own.list_price(), own.batch_share, step.settings.policy.prices)
-        if why := step.settings.policy.max_cost_usd is not None and why_unbounded(
-            plan.plan, step.settings, prices.live
-        ):
-            raise InputError(f"Nothing was sent. Fallback {number}: max_cost_usd cannot be kept, because {why}")
+        if why := step.settings.policy.cap_name and why_unbounded(plan.plan, step.settings, prices.live):
+            raise InputError(
+                f"Nothing was sent. Fallback {number}: {settings.policy.cap_name} cannot be kept, because {why}"
+            )
     if settings.policy.predicts:
         with needs_extra("predict"):
             from airflow_provider_llm._core.run.prediction import check_plan
@@ -279,6 +280,7 @@ def run_named(task: TaskRun, job: TableSpec | None, runtime: Runtime, pass_id: s
     settings = Run(space, pass_id).current.planned.settings if pass_id or not job else job.settings
     later = [Run(replace(space, task=task.step(number + 1))) for number in range(settings.steps_left)]
     run = RunWithFallback(space, later, pass_id) if later else Run(space, pass_id)
+    run.share_limits(Spend)
     if job:
         give_types(run, job)
     return run
@@ -287,6 +289,7 @@ def run_named(task: TaskRun, job: TableSpec | None, runtime: Runtime, pass_id: s
 def give_types(run: Run, job: TableSpec) -> None:
     for step, own in zip(run.steps, chain([job], job.fallback, repeat(job)), strict=False):
         step.space.answer_type = answer_type_for(own.output_type)
+        step.space.is_judged = job.is_judged
 
 
 def begin_steps(run: Run, job: TableSpec, files: PlanFiles, by: Try) -> None:

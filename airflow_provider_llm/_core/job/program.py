@@ -21,6 +21,9 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from airflow_provider_llm._core.budget.bounds import why_no_cap
+from airflow_provider_llm._core.budget.expected import expected_cost
+from airflow_provider_llm._core.budget.limits import Spend, spend_of, within
 from airflow_provider_llm._core.contract.errors import InputError, LLMError, about
 from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.spec import TableSpec
@@ -35,7 +38,7 @@ from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import Pass, State
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run import decisions
-from airflow_provider_llm._core.run.budget import Spend, spend_of, why_no_cap, within
+from airflow_provider_llm._core.run.funding import limits_of, recent_answers
 from airflow_provider_llm._core.run.loop import Overtaken, Run, name_leftovers
 from airflow_provider_llm._core.run.turns import find_answers, first_parts
 from airflow_provider_llm._core.run.waiting import Wait
@@ -120,7 +123,7 @@ class Program:
         if new := {name: job for name, job in jobs.items() if name not in self._runs}:
             self._require_replayed(jobs)
             self._begin(new)
-        runs, dropped = {name: self._runs[name] for name in jobs}, spend_of(self._dropped())
+        runs, dropped = {name: self._runs[name] for name in jobs}, spend_of(self._dropped()).written_off()
         for name, run in runs.items():
             give_types(run, jobs[name])
             run.space.is_variant = True
@@ -205,7 +208,12 @@ class Program:
     def _as_stage(self, job: TableSpec) -> TableSpec:
         """The limits are the program's, and it decides what becomes of failed rows."""
         limits = self._job.settings.policy
-        shared = {"max_cost_usd": limits.max_cost_usd, "max_requests": limits.max_requests, "max_failed_fraction": 1.0}
+        shared = {
+            "max_cost_usd": limits.max_cost_usd,
+            "max_requests": limits.max_requests,
+            "budget": limits.budget,
+            "max_failed_fraction": 1.0,
+        }
         return job.but(**shared)
 
     def _require_same_input(self, name: str, job: TableSpec) -> None:
@@ -304,25 +312,32 @@ class Program:
         policy, together = self._job.settings.policy, f"The {self._noun}s together"
         if not (parts := [part for forecast in made.values() for part in forecast.parts]):
             return None
-        spent, sent = earlier.plus(*(forecast.taken for forecast in made.values()))
+        spent, sent, _ = earlier.plus(*(forecast.taken for forecast in made.values())).written_off()
         requests = sent + sum(part.requests for part in parts)
         if policy.max_requests is not None and requests > policy.max_requests:
             return (
                 f"{together} would send {counted(requests, 'request')}: more than max_requests={policy.max_requests}. "
                 f"If that is intended, raise max_requests to {requests}."
             )
-        if policy.max_cost_usd is None:
+        if not policy.cap_name:
             return None
         for name, forecast in made.items():
             if reason := why_no_cap(forecast.planned, forecast.parts):
                 return f"{self._noun.capitalize()} {name!r}: {reason}"
-        bound = sum(part.max_cost_usd or 0.0 for part in parts)
-        if within(spent + bound, policy.max_cost_usd):
+        if len(sending := [forecast for forecast in made.values() if forecast.parts]) == 1:
+            return None  # it is judged when its turn opens, as any job is
+        limits = [limit if limit.name else limit._replace(spent=spent) for limit in limits_of(sending[0].space)]
+        limit, bound = min(limits, key=lambda limit: limit.left), sum(part.max_cost_usd or 0.0 for part in parts)
+        if within(bound, limit.left):
             return None
-        after = f", after the {dollars(spent)} of earlier {'work' if self._runs else 'tries'}" if spent else ""
+        each = (expected_cost(one.planned, one.parts, recent_answers(one.space, one.planned)) for one in sending)
+        if within(expected := sum(one.usd or 0.0 for one in each), limit.left):
+            return None
+        after = f", after the {dollars(limit.spent)} of earlier {'work' if self._runs or limit.name else 'tries'}"
+        cap = f"the {dollars(limit.usd)} of the budget {limit.name!r}" if limit.name else f"max_cost_usd={limit.usd:g}"
         return (
-            f"{together} could cost {dollars(bound)}{after}: more than max_cost_usd={policy.max_cost_usd:g}. "
-            "Raise max_cost_usd, ask about fewer rows, or lower max_tokens."
+            f"{together} would cost about {dollars(expected)} and could cost {dollars(bound)}"
+            f"{after * bool(limit.spent)}: more than {cap}. Raise that, or ask about fewer rows."
         )
 
     def _roster(self) -> Location | None:

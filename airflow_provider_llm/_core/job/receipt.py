@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -11,9 +11,9 @@ from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.results import failed_rows, failed_share
 from airflow_provider_llm._core.contract.words import counted, dollars
-from airflow_provider_llm._core.ledger.state import State
 from airflow_provider_llm._core.output.join import Assembly
 from airflow_provider_llm._core.output.sink import Sink, is_withheld
+from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.status.account import (
     account,
     cache_use,
@@ -64,17 +64,16 @@ def receipt(**figures: Any) -> Receipt:
     } | figures
 
 
-def receipt_of(
-    states: Sequence[State], assembly: Assembly, destination: str | None, now: Callable[[], float]
-) -> Receipt:
-    """`states` are those of the job's steps."""
-    state, current = states[0], states[0].current
+def receipt_of(run: Run, assembly: Assembly, destination: str | None, now: Callable[[], float]) -> Receipt:
+    state, current, states = run.space.state, run.space.state.current, run.states
     steps = [
         {**figures_of(one, account(one)), "jobs": one.job_ids, "rows": counts.total(), "counts": dict(counts)}
         | {"down": one.current.left_service}
         for one, counts in zip(states, assembly.by_step, strict=True)
     ]
     figures = {name: steps[0][name] for name in ("model", "prediction")} | added_up(steps)
+    dropped = [figures_of(one, account(one))["run_cost_usd"] for one in run.dropped_steps()]
+    figures["run_cost_usd"] = total([figures["run_cost_usd"], *dropped])
     return receipt(
         destination=destination,
         started_at=_timestamp(state.passes[0].started_at),

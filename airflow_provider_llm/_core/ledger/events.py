@@ -42,6 +42,7 @@ class Part(Strict):
     bytes: int
     tokens: int  # of input, about
     max_cost_usd: float | None
+    metered: bool = False  # that is less than its bound, so each call must fit what the earlier ones left
 
 
 class Planned(Strict):
@@ -132,6 +133,14 @@ class Found(Strict):
     withheld: int = 0  # among the pending, by min_agreement
 
 
+class Wave(Strict):
+    """The limits let a turn send only some of its requests, or none for now."""
+
+    requests: int  # all of them
+    expected_usd: float
+    awaited_usd: float = 0.0  # that other runs must give back first
+
+
 class RoundOpened(Strict):
     """A turn is a lookup and the rounds that follow from it. A round with no parts ends its turn."""
 
@@ -153,7 +162,10 @@ class RoundOpened(Strict):
     prediction: Prediction | None = None
     found: Found | None = None  # in a turn's first round
     refusal: str = ""  # why the turn may send nothing, as for max_cost_usd
-    held: tuple[Part, ...] = ()  # requests that wait to see how a few like them fare
+    wave: Wave | None = None
+    hold: str | None = None  # the turn's, in a shared budget
+    held: tuple[Part, ...] = ()  # requests that wait for a later round
+    on_trial: bool = False  # they wait to see how the repair of a few fares
     futile: bool = False  # those mended nothing, so the invalid answers stand
 
 
@@ -222,6 +234,7 @@ class Collected(Strict):
     doubtful_usd: float = 0.0  # the bound of requests that may have been billed, but brought no answer
     claims: int | None = None  # of an on-demand part, when its checkpoints were listed
     job_status: BatchStatus | None = None
+    unjudged: bool = False  # a run that lacks its output_type collected it
     unreached: int | None = None  # of the errors, the requests that a job which ended early left unanswered
     stop: StopCause | None = None
     message: str = ""

@@ -53,7 +53,9 @@ class Turn:
     def may_do_better(self) -> bool:
         """Whether another round may have something to send."""
         most = self.owner.policy.max_rounds
-        return bool(self.rounds[-1].held) or any(p.good < p.outcomes and p.part.round < most for p in self.last_parts)
+        return bool(self.rounds[-1].held) or any(
+            part.may_hold_failures and part.part.round < most for part in self.last_parts
+        )
 
 
 @dataclass(eq=False)
@@ -140,6 +142,10 @@ class PartState:
     @property
     def good(self) -> int:
         return self.collected.totals.counts.get("ok", 0) if self.collected else 0
+
+    @property
+    def may_hold_failures(self) -> bool:
+        return self.good < self.outcomes or bool(self.collected and self.collected.unjudged)
 
     @property
     def answers(self) -> int:

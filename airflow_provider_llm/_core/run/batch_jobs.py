@@ -11,6 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal
 
+from airflow_provider_llm._core.budget.bounds import bound_of
 from airflow_provider_llm._core.cache.files import SegmentWriter
 from airflow_provider_llm._core.contract.backend import Submission
 from airflow_provider_llm._core.contract.errors import (
@@ -44,7 +45,6 @@ from airflow_provider_llm._core.ledger.events import (
 from airflow_provider_llm._core.ledger.state import PartState, PartStatus
 from airflow_provider_llm._core.parsing.reasons import blank, blanking, without_requests
 from airflow_provider_llm._core.run.batch_results import MISSING, Tally, read_job, report
-from airflow_provider_llm._core.run.budget import bound_of
 from airflow_provider_llm._core.run.clock import backoff, patiently
 from airflow_provider_llm._core.run.decisions import LONGEST_WAIT
 from airflow_provider_llm._core.run.partition import PartCutter
@@ -310,7 +310,7 @@ class BatchParts:
         stop, message = (None, "") if moved else _verdict(part, job, tally, cause)
         message = without_requests(message, self._requests(part))
         facts = {"job_status": job.status, "unreached": tally.unreached * (not moved), "stop": stop, "message": message}
-        collected = collected.model_copy(update=facts)
+        collected = collected.model_copy(update=facts | {"unjudged": not space.judge(part.owner)})
         if self._ledger.append(collected):
             report(job, tally)
         else:

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from datetime import datetime, timedelta
 from enum import Enum, auto
+from itertools import takewhile
 
 from airflow_provider_llm._core.contract.errors import Outage
 from airflow_provider_llm._core.contract.settings import Settings
@@ -23,6 +24,7 @@ CANCEL_SECONDS = 300.0  # that a job is given to stop, after batch_until
 OUTAGE_SECONDS = 1_800.0  # with no answer, after which rows go to the fallback
 STALE_SECONDS = 12 * 3_600.0  # a batch_until that is this far past at the first try is a backfill's
 FEW = 20  # requests, which go on demand or try something for all
+_QUEUED_SECONDS = 60.0  # from a trigger's firing to its task's start
 _LEAST_MENDED = 2  # of those few
 
 
@@ -71,10 +73,11 @@ def trial(current: Pass) -> Trial:
     turn = current.turns[-1]
     if is_silent(current):
         return Trial.SERVICE
-    if not any(part.repair for part in turn.rounds[-1].held):
+    if not turn.rounds[-1].on_trial:
         invalid = sum(part.collected.totals.counts.get("invalid", 0) for part in turn.last_parts if part.collected)
         return Trial.BEGIN if 2 * invalid > sum(part.outcomes for part in turn.last_parts) else Trial.NONE
-    tried = [part for part in turn.parts if part.part.repair and part.opened.held == turn.rounds[-1].held]
+    rounds = list(takewhile(lambda opened: opened.on_trial, reversed(turn.rounds)))
+    tried = [part for part in turn.parts if part.part.repair and part.opened in rounds]
     if sum(part.good for part in tried) >= _LEAST_MENDED or not any(part.answers for part in tried):
         return Trial.NONE
     goes_on = any(p.part.repair and p.part.round < current.policy.max_rounds for p in turn.last_parts)
@@ -181,6 +184,8 @@ def abandoned_at(state: State, part: PartState) -> float:
 
 def is_to_be_sent(state: State, part: PartState) -> bool:
     owner = part.owner
+    if part.part.metered and any(p.left_rows and p.opened is part.opened for p in part.turn.parts):
+        return False  # one has run out of money, so the real costs decide about the rest
     return owner is state.current and not owner.left_service and (part.part.live or not owner.left_batch_at)
 
 
@@ -251,6 +256,13 @@ def expired_at(state: State, holder: Pass, last_sign: float) -> float:
         turn.cut_short for turn in holder.turns[-6:]
     )
     return min(due + patience, holder.deadline)
+
+
+def idle_until(state: State) -> float:
+    """How long a run that is between two waves may be silent, and keep the money that it expects to need."""
+    current = state.current
+    patience = 2 * LONGEST_WAIT * current.policy.poll_interval + _QUEUED_SECONDS
+    return min(state.updated_at + patience, current.deadline) if current.active and current.attended else 0.0
 
 
 def ending(state: State, holder: Pass, turn: int, expired: bool) -> RoundOpened | None:

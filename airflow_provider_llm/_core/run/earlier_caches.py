@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import inf
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -40,6 +42,7 @@ from airflow_provider_llm._core.storage.tables import MissingFile, StoredTable, 
 
 log = logging.getLogger(__name__)
 
+LAST_SETTINGS = "last-settings.json"
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 
 
@@ -148,6 +151,14 @@ def _without(found: Lookup, taken: Segment, count: int, scratch: Path) -> Lookup
         for block in others(_failures(found, SEGMENT.names), SEGMENT):
             reused.write(block)
     return replace(result, reused_file=reused.file, reused_failures=found.reused_failures - (count - spared))
+
+
+def last_noted(scope: Location, name: str) -> Any:
+    """What `remember_settings` wrote under that name for the last run in the scope, or None."""
+    try:
+        return msgspec.json.decode((scope / LAST_SETTINGS).read() or b"")[name]
+    except (msgspec.DecodeError, KeyError, TypeError):
+        return None
 
 
 def cache_at(space: Workspace, planned: Planned, digest: str) -> Cache:

@@ -93,7 +93,7 @@ class LiveEngine:
         self.started = 0  # requests, counted when they are first sent
         self.rows_in_flight = self._concurrency * self._backend.rows_per_call
         # The caller's say over new calls.
-        self.allowed = sys.maxsize
+        self.allowed = self.affordable = sys.maxsize
         self.allowed_until = self.most_alike = math.inf
         self.due = math.inf  # from then on, a fallback is better than a long wait
         self.closing = False
@@ -121,14 +121,18 @@ class LiveEngine:
         return not self.in_flight and (spent or self._clock.now() >= self.allowed_until)
 
     @property
+    def _room(self) -> int:
+        return min(self.allowed, self.affordable) - self.started
+
+    @property
     def _may_start(self) -> bool:
         has_room = self.in_flight < int(self._window) and self._clock.now() < self.allowed_until
         return has_room and not self.error and not self.closing
 
     def _next_call(self, requests: Iterator[Request]) -> _Call | None:
         # New requests go first while the server declines, so that no row uses up its tries on it.
-        if (self._pauses_in_a_row or not self._again) and self.started < self.allowed:
-            if fresh := list(islice(requests, min(self._backend.rows_per_call, self.allowed - self.started))):
+        if (self._pauses_in_a_row or not self._again) and self._room > 0:
+            if fresh := list(islice(requests, min(self._backend.rows_per_call, self._room))):
                 self.started += len(fresh)
                 return _Call(fresh)
             self._exhausted = True
@@ -190,7 +194,7 @@ class LiveEngine:
         if not self.in_flight:
             self._clock.pause(max(_IDLE_SECONDS if self.held_back else 0.0, until_due))
             return answered
-        has_room = self._may_start and not self._exhausted and self.started < self.allowed
+        has_room = self._may_start and not self._exhausted and self._room > 0
         try:
             reply = self._replies.get(timeout=max(0.0, until_due) if until_due > 0 or has_room else _TICK_SECONDS)
             while True:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+import math
 import queue
 from contextlib import suppress
 from datetime import timedelta
@@ -14,6 +15,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_llm._core.budget.bounds import bound_of
+from airflow_provider_llm._core.budget.metering import Metering
 from airflow_provider_llm._core.cache.files import BAD_REPLY, NO_REPLY, SEGMENT, Segment, SegmentWriter
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.contract.words import counted
@@ -21,7 +24,6 @@ from airflow_provider_llm._core.ledger.events import Intended, Replaced, StopCau
 from airflow_provider_llm._core.ledger.state import PartState, PartStatus
 from airflow_provider_llm._core.parsing.reasons import Reasons
 from airflow_provider_llm._core.planning.plan import place_of
-from airflow_provider_llm._core.run.budget import bound_of
 from airflow_provider_llm._core.run.live_client import AllRejected, Answered, LiveEngine
 from airflow_provider_llm._core.run.workspace import Workspace, checkpoints_of
 from airflow_provider_llm._core.storage.locations import Location, delete_all
@@ -102,7 +104,9 @@ class LiveParts:
         except MissingFile as error:
             return self._unless_closed(part, error)
         lost_usd = self._lost_usd(part, unsaved, beat)
-        if lost_usd and not space.state.affords(lost_usd + space.elsewhere().usd):
+        others = space.elsewhere().written_off().usd if lost_usd else 0.0
+        is_short = lost_usd and (part.owner.policy.budget or not space.state.affords(lost_usd + others))
+        if is_short or (part.part.metered and part.intents):
             return self.close(part)  # what is left of it meets the budget again, in the next turn
         lease = Lease(space, part, number, unsaved, self._window)
         lease.beat()
@@ -128,9 +132,12 @@ class LiveParts:
                 lost_usd = self._lost_usd(part, self._unsaved(part, [Location.local(merged)]), beat) if beat else 0.0
             except MissingFile as error:
                 return self._unless_closed(part, error)
+            most_usd = (part.part.max_cost_usd or 0.0) if part.part.metered else math.inf
             if not checkpoints:
                 self._ledger.refresh()
-                self._ledger.append(Replaced(part_id=part.part.id, claims=intents, doubtful_usd=lost_usd))
+                self._ledger.append(
+                    Replaced(part_id=part.part.id, claims=intents, doubtful_usd=min(lost_usd, most_usd))
+                )
                 return None
             collected = space.collected(part, merged, (NO_REPLY, BAD_REPLY))
             if part.part.canary and not stop[0] and sum(collected.totals.counts.values()) == part.part.requests:
@@ -139,7 +146,7 @@ class LiveParts:
             "claims": intents,
             "stop": stop[0],
             "message": stop[1],
-            "doubtful_usd": collected.doubtful_usd + lost_usd,
+            "doubtful_usd": min(collected.doubtful_usd + lost_usd, max(0.0, most_usd - (collected.budget_usd or 0.0))),
         }
         collected = collected.model_copy(update=facts)
         return delete_all(checkpoints if self._ledger.append(collected) else [space.work_dir / collected.segment])
@@ -206,6 +213,8 @@ class Lease:
             self._engine.most_alike = max(
                 _FIRST_CALLS, int(owner.policy.max_failed_fraction * owner.planned.plan.rows) + 1
             )
+        self._metering = Metering(owner.planned, part.part, index) if part.part.metered else None
+        self._engine.affordable = self._metering.affordable if self._metering else self._engine.affordable
         self._least_window = 4 * self._engine.rows_in_flight
         self.window = max(window, self._least_window)
         self._done = self._done_before = self._answered = part.part.requests - len(index)
@@ -221,7 +230,7 @@ class Lease:
         self._allow(*self._write_heartbeat(self.window))
 
     def run(self) -> bool:
-        """True if every request of the part now has a saved result."""
+        """True if every request of the part now has a saved result, or its money is spent."""
         space, engine, clock, owner = self._space, self._engine, self._space.clock, self._part.owner
         self._judge = space.judge(owner)
         due = owner.planned.batch_until or float("inf")
@@ -231,6 +240,12 @@ class Lease:
         try:
             for answered in engine.run(space.plan_files(owner).outgoing(self._index)):
                 self._unsaved += answered
+                if self._metering:
+                    self._metering.add(
+                        (place_of(request.id, "", len(self._index)) or 0, result) for request, result in answered
+                    )
+                    engine.affordable = self._metering.affordable
+                    engine.closing |= self._metering.is_spent
                 now = clock.now()
                 if clock.stopping.is_set():
                     leave_at = min(leave_at, now + _LONGEST_GOODBYE_SECONDS)
@@ -248,7 +263,7 @@ class Lease:
             self._leave()
         if engine.error:
             raise engine.error
-        return self._done == self._part.part.requests
+        return self._done == self._part.part.requests or bool(self._metering and self._metering.is_spent)
 
     def _keep_saving(self, now: float) -> None:
         """Saves go on beside the calls, or slow storage would leave the endpoint idle every few seconds."""

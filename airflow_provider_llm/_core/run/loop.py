@@ -5,7 +5,10 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 
+from airflow_provider_llm._core.budget.limits import Spend, spend_of
 from airflow_provider_llm._core.contract.backend import BatchBackend
 from airflow_provider_llm._core.contract.errors import (
     FinalError,
@@ -32,12 +35,11 @@ from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import PartStatus, Pass, State
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
 from airflow_provider_llm._core.run import decisions
-from airflow_provider_llm._core.run.budget import Spend
 from airflow_provider_llm._core.run.decisions import PartStep, PassStep, Start
 from airflow_provider_llm._core.run.other_runs import Neighbours
 from airflow_provider_llm._core.run.parts import PartSteps
 from airflow_provider_llm._core.run.progress import ProgressWriter, note_cancelled
-from airflow_provider_llm._core.run.reservations import commit
+from airflow_provider_llm._core.run.reservations import commit, release_holds
 from airflow_provider_llm._core.run.retries import open_retry_round
 from airflow_provider_llm._core.run.turns import open_turn
 from airflow_provider_llm._core.run.waiting import Poller, Wait
@@ -76,7 +78,20 @@ class Run:
 
     def share_limits(self, elsewhere: Callable[[], Spend]) -> None:
         """`elsewhere` is what other runs have taken of max_cost_usd and max_requests."""
-        self.space.elsewhere = elsewhere
+
+        def beside(step: Run) -> Spend:
+            others = [other.space.ledger.refresh() for other in self.steps if other is not step]
+            return elsewhere().plus(spend_of(others), Spend(spend_of(self.dropped_steps()).written_off().usd))
+
+        for step in self.steps:
+            step.space.elsewhere = partial(beside, step)
+
+    def dropped_steps(self) -> list[State]:
+        """Those that only an earlier try had. What they spent still counts."""
+        space = self.space
+        most = max((owner.planned.settings.steps_left for owner in space.state.passes), default=0)
+        states = (replace(space, task=space.task.step(number)).state for number in range(len(self.steps), most + 1))
+        return [state for state in states if state.passes]
 
     @property
     def current(self) -> Pass:
@@ -167,6 +182,7 @@ class Run:
             with suppress(Exception):  # the same fault may keep it from being written
                 if current.attended:
                     ledger.append(left)
+                release_holds(self.space)
             raise
 
     def advance(self, *, leave_live: bool = False) -> Wait | None:
@@ -228,7 +244,7 @@ class Run:
                 case PassStep.DONE:
                     return None
                 case PassStep.OPEN_TURN:
-                    if not (wait := self._neighbours.wait()):
+                    if not (wait := self._neighbours.wait() or self._neighbours.wait_for_money()):
                         self._open_turn()
                     elif space.clock.now() < current.deadline:
                         return wait
@@ -338,6 +354,8 @@ class Run:
         message = f"The deadline of {current.policy.deadline} has passed."
         if state.waiting_for:
             message += f" The task was waiting because: {state.waiting_for}"
+        elif current.turns and (wave := current.turns[-1].rounds[0].wave) and wave.awaited_usd:
+            message += " The task was waiting for money that other runs have reserved."
         elif current.turns and current.turns[-1].ended:
             message += " The task was waiting for answers that another run is buying."
         if self.stop("deadline", f"{message} Finished answers are kept for the next try.", cancel=cancel) and cancel:

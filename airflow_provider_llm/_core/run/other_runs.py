@@ -1,4 +1,4 @@
-"""Other runs that hold reservations in this run's cache.
+"""Other runs that hold reservations in this run's cache, or money in its budget.
 
 Their ledgers are open to all, so whoever waits for a run can also act for it: collect its jobs, close the parts
 that it has abandoned, and commit its answers. A reservation never waits for another, so no wait lasts for good.
@@ -14,6 +14,8 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_llm._core.budget.limits import within
+from airflow_provider_llm._core.budget.shared import BudgetFolder, Hold
 from airflow_provider_llm._core.cache.catalog import Reservation
 from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.contract.errors import LLMError, RecordError
@@ -22,6 +24,7 @@ from airflow_provider_llm._core.ledger.state import Pass
 from airflow_provider_llm._core.migrations.work_dir import mark
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.batch_jobs import UnreadableResults
+from airflow_provider_llm._core.run.funding import limits_of
 from airflow_provider_llm._core.run.live_worker import last_heartbeat
 from airflow_provider_llm._core.run.parts import PartSteps
 from airflow_provider_llm._core.run.reservations import awaited_reservations, clear_orphaned_files, commit, saved_by
@@ -36,7 +39,7 @@ log = logging.getLogger(__name__)
 class Neighbours:
     def __init__(self, space: Workspace) -> None:
         self._space = space
-        self._spaces = {space.task: space}
+        self._spaces = {(space.task, True): space}
         self._awaited: dict[str, pa.Array] = {}  # by the turn's file, the keys that no holder is known to have saved
         self._read: set[tuple[str, str]] = set()
         self._announced: set[str] = set()
@@ -68,6 +71,46 @@ class Neighbours:
         for reservation in waits:
             self._announce(current, reservation)
         return decisions.wait_for_others(self._space.state, list(waits.values()), self._space.clock.now())
+
+    def wait_for_money(self) -> Wait | None:
+        """None once as much is free as the last turn wanted, or once that can no longer happen."""
+        space, current = self._space, self._space.state.current
+        if not (current.turns and (wave := current.turns[-1].rounds[0].wave) and wave.awaited_usd):
+            return None
+
+        def is_short() -> bool:
+            limits = limits_of(space)
+            can_be_had = all(within(wave.awaited_usd, limit.left) for limit in limits)
+            return can_be_had and not all(within(wave.awaited_usd, limit.free) for limit in limits)
+
+        if is_short() and (budget := current.policy.budget):
+            folder = BudgetFolder.of(budget, space.work_dir)
+            for hold in folder.read().holds:
+                if hold.task != space.task:
+                    self._tend_hold(folder, hold)
+        if not is_short():
+            return None
+        anything = Wait(watched=(), until=current.deadline, poll_interval=current.policy.poll_interval)
+        return decisions.wait_for_others(space.state, [anything], space.clock.now())
+
+    def _tend_hold(self, folder: BudgetFolder, hold: Hold) -> None:
+        space = self._space_of(hold.task, judges=False)  # it may be any task's
+        state = space.ledger.refresh()
+        if not (owner := state.pass_named(hold.pass_id)):
+            folder.update(lambda now: now.without(hold, hold.bound_usd))
+            if hold.bound_usd:
+                log.warning(
+                    f"The records in {space.folder} are gone, so all that the run had reserved counts as spent."
+                )
+        elif not hold.round:
+            if owner is not state.current or space.clock.now() >= decisions.idle_until(state):
+                folder.update(lambda now: now.without(hold))
+        else:
+            try:
+                if not self._act_for(space, owner, hold):
+                    folder.update(lambda now: now.settled(state))
+            except (LLMError, ImportError) as error:  # its connection or its SDK may be out of this run's reach
+                log.warning(f"Run {hold.task.run_id} has money reserved, and its jobs cannot be collected: {error}")
 
     def is_awaited(self, reservation: Reservation) -> bool:
         current, now = self._space.state.current, self._space.clock.now()
@@ -127,9 +170,17 @@ class Neighbours:
                 log.warning(f"The records in {space.folder} are gone. Answers that it had not stored are bought again.")
             self._release(reservation)
             return None
-        given_up = decisions.has_given_up(state, owner, clock.now())
-        if not awaited and not given_up:
+        if not awaited and not decisions.has_given_up(state, owner, clock.now()):
             return None
+        wait = self._act_for(space, owner, reservation)
+        if not wait and reservation.turn > len(owner.turns):
+            self._release(reservation)
+        return wait
+
+    def _act_for(self, space: Workspace, owner: Pass, reservation: Reservation | Hold) -> Wait | None:
+        """None once the turn is over, and committed if it was opened."""
+        state, clock = space.state, self._space.clock
+        given_up = decisions.has_given_up(state, owner, clock.now())
 
         def expired_at() -> float:
             if not owner.attended:
@@ -153,9 +204,7 @@ class Neighbours:
                 log.info(f"Run {reservation.task.run_id} has gone quiet, so its unsent requests are taken over.")
         if not state.is_over(owner, reservation.turn):
             return decisions.wait_for_holder(owner, expired_at(), clock.now())
-        if reservation.turn > len(owner.turns):
-            self._release(reservation)
-        else:
+        if reservation.turn <= len(owner.turns):
             commit(space, owner.turns[reservation.turn - 1])
         return None
 
@@ -163,7 +212,10 @@ class Neighbours:
         cache = self._space.cache(self._space.state.current.planned)
         cache.catalog.update(lambda catalog: catalog.released_by(reservation.holder))
 
-    def _space_of(self, task: TaskRun) -> Workspace:
-        if task not in self._spaces:
-            self._spaces[task] = replace(self._space, task=task, on_progress=lambda state, done: None)
-        return self._spaces[task]
+    def _space_of(self, task: TaskRun, *, judges: bool = True) -> Workspace:
+        if (task, judges) not in self._spaces:
+            answer_type = self._space.answer_type if judges else None
+            self._spaces[task, judges] = replace(
+                self._space, task=task, answer_type=answer_type, on_progress=lambda state, done: None
+            )
+        return self._spaces[task, judges]

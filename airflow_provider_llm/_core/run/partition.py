@@ -11,12 +11,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_llm._core.budget.bounds import bound_of, bounds_of
+from airflow_provider_llm._core.budget.limits import within
 from airflow_provider_llm._core.cache.lookup import Pending
 from airflow_provider_llm._core.contract.backend import Limits
 from airflow_provider_llm._core.ledger.events import Part, Planned
-from airflow_provider_llm._core.run.budget import bound_of
+from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
-from airflow_provider_llm._core.storage.tables import write_table
+from airflow_provider_llm._core.storage.tables import StoredTable, write_table
 
 _WINDOW_ROWS = 100_000
 
@@ -67,6 +69,46 @@ class PartCutter:
         )
         write_table(self.file(part), index.sort_by("row"))
         self.parts.append(part)
+
+    def fit(self, usd: float, limits: Limits | None, most: int | None = None) -> list[Part]:
+        """Keep the parts, and the start of one more, that `usd` and `most` requests allow. Returns the others."""
+        parts, self.parts = self.parts, []
+        if most is None and all(part.live for part in parts):
+            self.parts = self._metered(parts, usd)
+            return parts[len(self.parts) :]
+        room = most or sum(part.requests for part in parts)
+        while parts and parts[0].requests <= room and within(parts[0].max_cost_usd or 0.0, usd):
+            self.parts.append(whole := parts.pop(0))
+            usd, room = usd - (whole.max_cost_usd or 0.0), room - whole.requests
+        if not parts:
+            return []
+        part, index = parts[0], self.index(parts[0])
+        count = min(room, bisect_right(list(accumulate(bounds_of(self.planned, index, live=part.live))), usd + 1e-10))
+        least = limits.min_records if limits and not part.live else 1
+        if len(parts) == 1 and len(index) >= 2 * least:  # so that the rest still makes a job
+            count = min(count, len(index) - least)
+        if count < least:
+            return parts
+        for piece in (index[:count], index[count:]):
+            self.add(piece, part.round, live=part.live, canary=part.canary)
+        return [self.parts.pop(), *parts[1:]]
+
+    def _metered(self, parts: list[Part], usd: float) -> list[Part]:
+        """Each has its share of the money, unless that would not pay for the very first call."""
+        share = usd / sum(part.max_cost_usd or 0.0 for part in parts)
+        shares = [share * (part.max_cost_usd or 0.0) for part in parts]
+        if shares[0] < self.least_usd(parts[0], None):
+            shares = [min(usd, parts[0].max_cost_usd or 0.0)]
+        pairs = zip(parts, shares, strict=False)
+        return [part.model_copy(update={"max_cost_usd": own, "metered": True}) for part, own in pairs]
+
+    def least_usd(self, part: Part, limits: Limits | None) -> float:
+        """The bound of the smallest wave that starts with this part."""
+        count = limits.min_records if limits and not part.live else 1
+        return bound_of(self.planned, self.index(part)[:count], live=part.live) or 0.0
+
+    def index(self, part: Part) -> pa.Table:
+        return StoredTable(Location.local(self.file(part)), "").read()
 
     def file(self, part: Part) -> Path:
         return self.scratch / f"{part.id}.parquet"

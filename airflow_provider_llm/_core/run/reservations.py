@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_llm._core.budget.shared import Balance, BudgetFolder
 from airflow_provider_llm._core.cache.catalog import AnswerKind, Catalog, OrphanedFiles, Reservation
 from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.cache.lookup import KEYS, Pending, PendingWriter
@@ -139,7 +140,25 @@ def commit(space: Workspace, turn: Turn) -> None:
                 cache.drop_if_deleted(error.file)
             elif not space.ledger.refresh() or not turn.committed:
                 raise
+    if not turn.committed:
+        release_holds(space)
     space.ledger.append(Committed(pass_id=turn.owner.id, turn=turn.number))
+
+
+def release_holds(space: Workspace, hold: str | None = None) -> None:
+    """Settle the run's turns that are over, and give up a `hold` that the ledger has turned down."""
+    state = space.state
+    budgets = {budget.name: budget for owner in state.passes if (budget := owner.policy.budget)}
+
+    def released(balance: Balance) -> Balance:
+        balance, has_left = balance.settled(state), not (state.current.active and state.current.attended)
+        for held in balance.holds:
+            if held.id == hold or (has_left and not held.round and held.task == space.task):
+                balance = balance.without(held)
+        return balance
+
+    for budget in budgets.values():
+        BudgetFolder.of(budget, space.work_dir).update(released)
 
 
 def _add(space: Workspace, turn: Turn, base: Catalog, *, merge: bool) -> bool:

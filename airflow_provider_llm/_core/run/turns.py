@@ -12,6 +12,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_llm._core.budget.limits import too_many
 from airflow_provider_llm._core.cache.catalog import Catalog, Reservation
 from airflow_provider_llm._core.cache.files import Segment
 from airflow_provider_llm._core.cache.lookup import (
@@ -30,13 +31,25 @@ from airflow_provider_llm._core.ledger.events import Found, Planned, Prediction,
 from airflow_provider_llm._core.ledger.state import Pass
 from airflow_provider_llm._core.parsing.judge import Judge
 from airflow_provider_llm._core.planning.plan import PlanFiles
-from airflow_provider_llm._core.run.budget import budget_problem
 from airflow_provider_llm._core.run.decisions import is_late
-from airflow_provider_llm._core.run.earlier_caches import count_earlier_answers, record_uses, with_earlier_answers
+from airflow_provider_llm._core.run.earlier_caches import (
+    LAST_SETTINGS,
+    count_earlier_answers,
+    last_noted,
+    record_uses,
+    with_earlier_answers,
+)
+from airflow_provider_llm._core.run.funding import Cut, Funded, fund
 from airflow_provider_llm._core.run.partition import PartCutter
-from airflow_provider_llm._core.run.reservations import Share, awaited_reservations, reserve, saved_by, share_out
+from airflow_provider_llm._core.run.reservations import (
+    Share,
+    awaited_reservations,
+    release_holds,
+    reserve,
+    saved_by,
+    share_out,
+)
 from airflow_provider_llm._core.run.workspace import Workspace
-from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 from airflow_provider_llm._core.storage.tables import MissingFile
@@ -44,8 +57,6 @@ from airflow_provider_llm._core.storage.tables import MissingFile
 log = logging.getLogger(__name__)
 
 _EARLIER = ".borrowed.parquet"
-
-_LAST_SETTINGS = "last-settings.json"
 
 
 class _Stored(NamedTuple):
@@ -87,10 +98,10 @@ class TurnPlan:
     def refused(self, reason: str) -> RoundOpened:
         return self._record(parts=(), cut_short=True, refusal=reason)
 
-    def opened(self, **stored: Any) -> RoundOpened:
+    def opened(self, funded: Funded, **stored: Any) -> RoundOpened:
         others = {"awaited": self.share.awaited, "holders": self.share.holders}
-        prediction = {"partial": not self.choice.is_last, "prediction": self.choice.report}
-        return self._record(changed=self.changed, **others, **prediction, **stored)
+        prediction = {"partial": not self.choice.is_last or bool(funded.rest), "prediction": self.choice.report}
+        return self._record(changed=self.changed, wave=funded.wave, hold=funded.hold, **others, **prediction, **stored)
 
     def _record(self, **facts: Any) -> RoundOpened:
         lookup, pending = self.stored.lookup, self.stored.lookup.pending.count
@@ -108,7 +119,7 @@ def open_turn(space: Workspace, current: Pass, is_awaited: Callable[[Reservation
     with scratch_folder() as scratch:
         turn = _plan_turn(space, current, is_awaited, scratch)
         try:
-            cutter = _parts_within_budget(space, current, turn, scratch)
+            funded = _parts_within_limits(space, current, turn, scratch)
         except InputError as error:
             space.ledger.append(turn.refused(str(error)))
             raise
@@ -118,11 +129,15 @@ def open_turn(space: Workspace, current: Pass, is_awaited: Callable[[Reservation
         for field, (name, file) in turn.files().items():
             (space.folder / name).upload(file)
             names[field] = name
-        opened = turn.opened(parts=space.store_parts(cutter), **names)
-    if space.ledger.append(opened):
+        opened = turn.opened(funded, parts=space.store_parts(funded.cutter), **names)
+    if not space.ledger.append(opened):
+        release_holds(space, funded.hold)
+    else:
         if opened.turn == 1:
             remember_settings(space, planned)
             log_lookup(current, turn.stored.lookup, turn.changed)
+        if funded.news:
+            log.info(funded.news)
         announce_round(current, job_limits(space, planned))
 
 
@@ -152,12 +167,26 @@ def find_stored(
     return _Stored(*with_earlier_answers(space, files, found, scratch), catalog)
 
 
-def _parts_within_budget(space: Workspace, current: Pass, turn: TurnPlan, scratch: Path) -> PartCutter:
+def _parts_within_limits(space: Workspace, current: Pass, turn: TurnPlan, scratch: Path) -> Funded:
     planned = current.planned
-    cutter = first_parts(space, planned, turn.share.ours, scratch, whole_table=turn.is_whole_table, turn=turn.number)
-    if problem := budget_problem(space.state, planned, cutter.parts, space.elsewhere(), turn.changed):
-        raise InputError(f"Nothing {'more ' if space.state.collected(current) else ''}was sent. {problem}")
-    return cutter
+    cutter = first_parts(space, planned, turn.share.ours, scratch, whole_table=turn.is_whole_table)
+    try:
+        if problem := too_many(space.state, cutter.parts, space.elsewhere(), turn.changed):
+            raise InputError(problem)
+        return fund(space, cutter, job_limits(space, planned), cut_for(space, turn.share.ours, scratch))
+    except InputError as error:
+        has_sent = space.state.collected(current) or planned.settings.follows
+        raise InputError(f"Nothing {'more ' * bool(has_sent)}was sent. {error}") from None
+
+
+def cut_for(space: Workspace, pending: Pending, scratch: Path) -> Cut:
+    def cut(limits: Limits | None) -> PartCutter:
+        current = space.state.current
+        cutter = PartCutter(current.planned, scratch)
+        cutter.cut(pending, limits, canary=0 if space.state.collected(current) else current.policy.canary_rows)
+        return cutter
+
+    return cut
 
 
 def _choose(space: Workspace, current: Pass, files: PlanFiles, found: Lookup, scratch: Path) -> Choice:
@@ -173,12 +202,11 @@ def _choose(space: Workspace, current: Pass, files: PlanFiles, found: Lookup, sc
 
 
 def first_parts(
-    space: Workspace, planned: Planned, pending: Pending, scratch: Path, *, whole_table: bool, turn: int = 1
+    space: Workspace, planned: Planned, pending: Pending, scratch: Path, *, whole_table: bool
 ) -> PartCutter:
     """A turn's first round, worked out in scratch space. Nothing is stored or sent."""
     policy, limits = planned.settings.policy, job_limits(space, planned)
-    cutter, tested = PartCutter(planned, scratch), turn > 1 and space.state.collected(space.state.current)
-    parts = cutter.cut(pending, limits, canary=0 if tested else policy.canary_rows)
+    parts = (cutter := cut_for(space, pending, scratch)(limits)).parts
     if not all(part.live for part in parts):
         space.backends.batch(planned.settings.target, planned.settings.generation).check_batch()
     if limits and policy.mode == "batch" and pending.count:
@@ -270,7 +298,7 @@ def remember_settings(space: Workspace, planned: Planned) -> None:
     content = {"format_version": 2, "digests": planned.plan.setting_digests, "shelf": planned.plan.settings_digest}
     content["scope"] = scope_of(planned)
     if not (space.is_variant or planned.settings.follows):
-        (space.scope(planned) / _LAST_SETTINGS).write(msgspec.json.encode(content))
+        (space.scope(planned) / LAST_SETTINGS).write(msgspec.json.encode(content))
 
 
 def changed_settings(space: Workspace, planned: Planned) -> tuple[str, ...]:
@@ -278,14 +306,6 @@ def changed_settings(space: Workspace, planned: Planned) -> tuple[str, ...]:
     if space.is_variant or planned.settings.follows or (before := last_noted(space.scope(planned), "digests")) is None:
         return ()
     return tuple(name for name, value in planned.plan.setting_digests.items() if before.get(name) != value)
-
-
-def last_noted(scope: Location, name: str) -> Any:
-    """What `remember_settings` wrote under that name for the last run in the scope, or None."""
-    try:
-        return msgspec.json.decode((scope / _LAST_SETTINGS).read() or b"")[name]
-    except (msgspec.DecodeError, KeyError, TypeError):
-        return None
 
 
 def warn_of_buying_again(

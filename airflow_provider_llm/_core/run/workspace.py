@@ -10,6 +10,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_llm._core.budget.bounds import bound_of
+from airflow_provider_llm._core.budget.limits import Spend
 from airflow_provider_llm._core.cache.files import SEGMENT, Segment, totals_of
 from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.contract.backend import Backend, Backends, BatchBackend
@@ -21,7 +23,6 @@ from airflow_provider_llm._core.migrations.work_dir import migrate
 from airflow_provider_llm._core.parsing.judge import Judge
 from airflow_provider_llm._core.parsing.types import AnswerType, task_answer_type
 from airflow_provider_llm._core.planning.plan import PlanFiles
-from airflow_provider_llm._core.run.budget import Spend, bound_of
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.run.decisions import is_late
 from airflow_provider_llm._core.run.partition import PartCutter
@@ -45,6 +46,7 @@ class Workspace:
     on_progress: Callable[[State, dict[str, int]], None] = lambda state, done: None
     on_features: Callable[[int, int], None] = lambda done, total: None
     is_variant: bool = False  # its settings are meant to differ, so they are no change in its scope
+    is_judged: bool = False  # by an evaluation, so each step of a fallback takes every row that reaches it
     elsewhere: Callable[[], Spend] = Spend  # of the other runs that share this run's limits
     is_marked: bool = False  # whether work_dir is known to state its format, which an empty one does not
 

@@ -97,8 +97,8 @@ def test_one_budget_covers_all_variants_and_their_retry_rounds(desk):
     estimate = desk.evaluate(labelled(10), estimate_only=True, **job)["estimate"]
     assert (estimate["to_send"], desk.bench.work_dir.exists()) == (20, False)
     bound = estimate["max_cost_usd"]
-    with pytest.raises(LLMError, match="together could cost"):
-        desk.evaluate(labelled(10), max_cost_usd=bound * 0.99, **job)
+    with pytest.raises(LLMError, match="together would cost"):
+        desk.evaluate(labelled(10), max_cost_usd=estimate["expected_cost_usd"] * 0.99, **job)
     assert desk.bought == 0
 
     desk.service.respond = lambda call: "no label at all " * 3

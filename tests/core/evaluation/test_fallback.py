@@ -93,3 +93,15 @@ def test_a_variant_that_is_under_way_has_one_card_with_its_steps(desk):
     page = Tab(cards_page([], {"run_id": ti.run_id}, [started]))
     assert page.states == ["running"]
     assert [row[1:3] for row in page.table_rows[1:3]] == [["memory:small", "running"], ["memory:large", "not begun"]]
+
+
+def test_the_first_step_is_asked_though_the_fallback_has_answered_as_a_variant_of_its_own(desk):
+    desk.evaluate(labelled(10), variants={"large": LARGE})
+    variants = {"large": LARGE, "cascade": CASCADE["cascade"] | {"prompt": "miss2 {{ row.text }}"}}
+    assert desk.evaluate(labelled(10), variants=variants)["variants"]["cascade"]["accuracy"] == 0.5
+
+
+def test_another_evaluation_buys_nothing_and_projects_the_same(desk):
+    small_fails(desk, Reply("No.", finish="refusal"))
+    first, again = (desk.evaluate(labelled(40), variants=CASCADE)["variants"]["cascade"] for _ in range(2))
+    assert (again["sent"], again["projected_cost_usd"]) == (0, first["projected_cost_usd"])

@@ -74,10 +74,10 @@ def test_a_failed_gate_is_not_retried_and_names_no_model(desk):
 def test_the_budget_outlasts_a_clear_with_other_variants(desk):
     ti, rows, other = TaskInstance("evaluate"), labelled(10), {"b": {"model": "memory:other"}}
     bound = run_task(desk.task(rows, variants=other, estimate_only=True), ti)["estimate"]["max_cost_usd"]
-    run_task(desk.task(rows, variants={"a": {}}, max_cost_usd=bound), ti)
+    spent = run_task(desk.task(rows, variants={"a": {}}, max_cost_usd=bound), ti)["variants"]["a"]["cost_usd"]
     ti.clear()
-    with pytest.raises(AirflowFailException, match="of earlier tries"):
-        run_task(desk.task(rows, variants=other, max_cost_usd=bound), ti)
+    with pytest.raises(AirflowFailException, match=r"has spent \$0.0*[1-9]"):
+        run_task(desk.task(rows, variants=other, max_cost_usd=spent * 1.5), ti)
     assert desk.bought == 10
 
 

@@ -143,6 +143,12 @@ def test_the_cap_holds_over_all_steps(memory, dear):
     assert memory.run(tickets(10), max_cost_usd=20, **money)["run_cost_usd"] == 20
 
 
+def test_a_step_that_a_later_try_leaves_out_still_counts(memory, dear):
+    first = memory.run(tickets(10), fallback=DEAR)
+    memory.ti.clear()
+    assert memory.run(tickets(10), max_failed_fraction=1)["run_cost_usd"] == first["run_cost_usd"]
+
+
 def test_an_estimate_gives_every_step(memory, dear):
     memory.run(tickets(20), fallback=DEAR)
     memory.next_day()

@@ -180,9 +180,10 @@ def test_max_cost_usd_is_the_programs_whatever_a_stage_says(memory):
         job = replace(job, settings=job.settings.model_copy(update={"policy": policy}))
         program.ask("second", second_stage(job, first.select(["id", "text"])))
 
-    bound = memory.run(ROWS, output_type=Triage, estimate_only=True)["estimate"]["max_cost_usd"]
-    with pytest.raises(InputError, match="of earlier work: more than max_cost_usd"):
-        run_task(task(memory, uncapped, max_cost_usd=bound))
+    memory.service.respond = lambda call: "1234"
+    money = {"prices": {"input": 0, "output": 1e6, "batch_output": 1e6}, "max_tokens": 1, "max_rounds": 1}
+    with pytest.raises(InputError, match=r"has spent \$6.00: more than max_cost_usd"):
+        run_task(task(memory, uncapped, max_cost_usd=6, **money))
     assert memory.service.bill.total == 6
 
 

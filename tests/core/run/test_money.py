@@ -47,7 +47,7 @@ def test_an_estimate_sends_and_stores_nothing_and_bounds_the_cost(bedrock):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"prices": DOLLAR_A_TOKEN, "max_cost_usd": 499}, r"could cost \$500.00.*max_cost_usd=499"),
+        ({"prices": DOLLAR_A_TOKEN, "max_cost_usd": 49}, r"could cost \$500.00.*max_cost_usd=49"),
         ({"model": UNPRICED, "max_cost_usd": 1e9}, "no known price"),
         (
             {"prompt": lambda row: {"prompt": row.text}, "options": {"model_family": "raw"}, "max_cost_usd": 1e9},
