@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from benchmarks import (
+    banking77,
     frames,
     history,
     imports,
@@ -38,6 +39,7 @@ BENCHMARKS: dict[str, Callable[[], object]] = {
     "ten-days": predicting.ten_days,
     "predicted-million": predicting.a_million_rows,
     "text-features": predicting.text_features,
+    "fallback": banking77.fallback,
     "imports": imports.main,
     "triggers": triggers.main,
     "real-triggerer": real_triggerer.main,

@@ -71,7 +71,7 @@ def receipt_of(run: Run, assembly: Assembly, destination: str | None, now: Calla
         | {"down": one.current.left_service}
         for one, counts in zip(states, assembly.by_step, strict=True)
     ]
-    figures = {name: steps[0][name] for name in ("model", "prediction")} | added_up(steps)
+    figures: dict[str, Any] = {name: steps[0][name] for name in ("model", "prediction")} | added_up(steps)
     dropped = [figures_of(one, account(one))["run_cost_usd"] for one in run.dropped_steps()]
     figures["run_cost_usd"] = total([figures["run_cost_usd"], *dropped])
     return receipt(
