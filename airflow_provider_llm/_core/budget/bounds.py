@@ -24,7 +24,7 @@ def bound_of(planned: Planned, index: pa.Table, *, live: bool) -> float | None:
 
 
 def bounds_of(planned: Planned, index: pa.Table, *, live: bool) -> list[float]:
-    """For each request of an index that has a bound."""
+    """For each row of an index that has a bound. A pack's is on its first row."""
     return pc.divide(_micro_bounds(planned, index, live), 1e6).to_pylist()
 
 
@@ -32,9 +32,10 @@ def _micro_bounds(planned: Planned, index: pa.Table, live: bool) -> pa.ChunkedAr
     """A request can reach only the price tiers that its own length can."""
     price, tokens = planned.tariff.price(live=live), index["max_input_tokens"]
     assert price is not None
-    billed, output, most = _billed_input(planned, tokens, live), output_bound(planned) or 0, 0.0
+    output = index["max_output_tokens"] if "max_output_tokens" in index.column_names else output_bound(planned) or 0
+    billed, most = _billed_input(planned, tokens, live), 0.0
     for rate in price.rates:
-        cost = pc.add(pc.multiply(billed, rate.input), output * rate.output)
+        cost = pc.add(pc.multiply(billed, rate.input), pc.multiply(output, float(rate.output)))
         most = pc.max_element_wise(most, pc.if_else(pc.greater_equal(tokens, rate.above), cost, 0.0))
     return most
 

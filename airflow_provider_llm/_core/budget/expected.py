@@ -40,9 +40,11 @@ def expected_in_run(state: State, parts: Sequence[Part], recent: Callable[[], pa
     bought = [
         (part, part.collected)
         for part in state.parts.values()
-        if part.collected and part.answers and part.owner.planned.plan.settings_digest == planned.plan.settings_digest
+        if part.collected
+        and (part.answers or part.part.packs)
+        and part.owner.planned.plan.settings_digest == planned.plan.settings_digest
     ]
-    if not (first := [part for part, _ in bought if part.part.round == 1]) or not parts:
+    if not (first := [part for part, _ in bought if part.part.round == 1 and part.answers]) or not parts:
         return expected_cost(planned, parts, recent())
     answers = sum(part.answers for part in first)
     answer_tokens = sum(done.totals.output_tokens for _, done in bought) / answers
@@ -57,7 +59,7 @@ def _cost(planned: Planned, parts: Sequence[Part], answer_tokens: float) -> floa
     for part in parts:
         price = planned.tariff.expected(live=part.live, flex=planned.settings.generation.flex)
         assert price is not None
-        rate = price.rate(part.tokens // part.requests)
+        rate = price.rate(part.tokens // part.calls)
         usd += (part.tokens * rate.input + part.requests * answer_tokens * rate.output) / 1e6
     return round(usd, 10)
 

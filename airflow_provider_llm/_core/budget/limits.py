@@ -6,12 +6,12 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from airflow_provider_llm._core.budget.bounds import output_bound
 from airflow_provider_llm._core.budget.expected import Expected
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.ledger.events import Part, Planned
 from airflow_provider_llm._core.ledger.state import State
+from airflow_provider_llm._core.planning.packs import for_packs
 
 PROBE_REQUESTS, _PROBE_SHARE = 100, 0.05  # that may find out how long the answers are
 _MOST_WAVES = 1_000  # that are counted
@@ -128,15 +128,23 @@ def too_dear(planned: Planned, need: Need, limit: Limit) -> InputError:
 
 def fitting_max_tokens(planned: Planned, need: Need, usd: float) -> int:
     """The largest with which the whole bound is within `usd`. Zero if there is none."""
-    plan, now = planned.plan, output_bound(planned) or 0
-    token_cost = sum(
-        part.requests * price.rate(plan.bounds.longest_input).output / 1e6
-        for part in need.parts
-        if (price := planned.tariff.price(live=part.live))
-    )
+    plan, generation = planned.plan, planned.settings.generation
+
+    def output_usd(max_tokens: int) -> float:
+        asked = generation.model_copy(update={"max_tokens": max_tokens})
+        return sum(
+            part.calls
+            * (plan.output_tokens(for_packs(asked, part.pack).max_tokens) or 0)
+            * price.rate(plan.bounds.longest_input).output
+            / 1e6
+            for part in need.parts
+            if (price := planned.tariff.price(live=part.live))
+        )
+
+    others = need.bound_usd - output_usd(generation.max_tokens)
 
     def is_over(max_tokens: int) -> bool:
-        return not within(need.bound_usd - (now - (plan.output_tokens(max_tokens) or 0)) * token_cost, usd)
+        return not within(others + output_usd(max_tokens), usd)
 
     return bisect_left(range(1, planned.settings.generation.max_tokens), True, key=is_over)
 

@@ -12,6 +12,7 @@ from airflow_provider_llm._core.budget.bounds import bounds_of
 from airflow_provider_llm._core.cache.files import BAD_REPLY, NO_REPLY
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.ledger.events import Part, Planned
+from airflow_provider_llm._core.planning.packs import call_starts
 
 _TELLING = 30  # answers, from which the cost of the rest can be told
 
@@ -19,12 +20,13 @@ _TELLING = 30  # answers, from which the cost of the rest can be told
 class Metering:
     def __init__(self, planned: Planned, part: Part, index: pa.Table) -> None:
         self._planned, self._usd = planned, part.max_cost_usd or 0.0
-        self._bounds = bounds_of(planned, index, live=True)
+        bounds = bounds_of(planned, index, live=True)
+        self._bounds = [bounds[start] for start in call_starts(index)[:-1]]
         self._bound_of_first = list(accumulate(self._bounds))
         self._ended, self._ended_bound, self._spent = 0, 0.0, 0.0
 
     def add(self, results: Iterable[tuple[int, Result]]) -> None:
-        """By each request's place in the part."""
+        """By each call's place in the part."""
         for place, result in results:
             cost, _ = self._planned.tariff.bill(result, self._planned.settings.target.service, live=True)
             is_unknown = cost is None or result.error_code in (NO_REPLY, BAD_REPLY)
@@ -33,7 +35,7 @@ class Metering:
 
     @property
     def affordable(self) -> int:
-        """How many of the part's requests may have started. With all of them it is one more, to find the end."""
+        """How many of the part's calls may have started. With all of them it is one more, to find the end."""
         count = bisect_right(self._bound_of_first, self._usd - self._spent + self._ended_bound + 1e-10)
         return count + (count == len(self._bounds))
 

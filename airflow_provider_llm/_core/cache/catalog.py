@@ -29,6 +29,7 @@ class Reservation(Strict):
     pass_id: str
     turn: int
     at: float
+    rows_per_request: int = 1
     tags: str | None = None  # of a few keys, the first bytes. They spare most other runs from reading the keys
 
     @property

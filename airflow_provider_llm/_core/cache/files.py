@@ -6,17 +6,21 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import repeat
 from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_llm._core.contract.prices import Rate
 from airflow_provider_llm._core.contract.results import SERVER_CONTEXT, UNKNOWN_FINISH, Result, about_the_row
-from airflow_provider_llm._core.ledger.events import Totals
+from airflow_provider_llm._core.ledger.events import Planned, Totals
 from airflow_provider_llm._core.ledger.state import PartState
 from airflow_provider_llm._core.parsing.judge import Judge
+from airflow_provider_llm._core.parsing.packs import rows_of
 from airflow_provider_llm._core.parsing.types import Invalid, packed
+from airflow_provider_llm._core.planning.packs import call_starts
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.spool import Spool
 from airflow_provider_llm._core.storage.tables import (
@@ -57,6 +61,8 @@ SEGMENT = pa.schema(
 # Error codes of requests that may have been billed, though no answer arrived.
 NO_REPLY, BAD_REPLY = "no_reply", "bad_reply"
 _CACHE = ("cache_read_tokens", "cache_write_tokens", "cache_saved_usd")
+_Bill = tuple[float | None, float | None]  # the cost, and what the prompt cache saved of it
+PACKED, ALONE = "+packed-", "+alone-"
 _OTHER_BYTES = 150  # of a row, beside its answer
 
 
@@ -84,19 +90,25 @@ class SegmentWriter:
         planned = part.owner.planned
         self.file = file
         self._index = index
+        self._starts = call_starts(index)
+        self._sizes = index["size_alone"].to_pylist() if part.part.packs else None
+        self._tariff, self._typed = (
+            planned.tariff.price(live=True),
+            planned.settings.generation.output_schema is not None,
+        )
         self._judge = judge
         self._bill = partial(planned.tariff.bill, service=planned.settings.target.service, live=part.part.live)
         self._model = planned.settings.target.model
-        self._last_round = part.part.round >= planned.settings.policy.max_rounds
+        self._last_round = part.part.round >= planned.settings.policy.max_rounds and not part.part.packs
         self._constants = {
             "answered_at": now,
             "max_tokens": None if planned.plan.has_raw_bodies else planned.settings.generation.max_tokens,
-            "wire": planned.wire,
+            "wire": wire_of(planned, packed=bool(part.part.packs)),
             "buyer": planned.pass_id,
             "agreement": None,
         }
         self._writer = TableWriter(file, SEGMENT)
-        self._results: list[tuple[int, Result, bytes | None]] = []
+        self._results: list[tuple[int, Result, bytes | None, _Bill]] = []
         self._held_bytes = 0
 
     def __enter__(self) -> Self:
@@ -106,18 +118,31 @@ class SegmentWriter:
         self._flush()
         self._writer.__exit__()
 
-    def add(self, place: int, result: Result) -> None:
-        data = stored_data(result)
-        result.body, result.embedding = result.body is not None or None, None  # a block of bodies would fill memory
-        self._results.append((place, result, data))
+    def add(self, call: int, result: Result) -> None:
+        data, bill = stored_data(result), self._bill(result)
+        if self._sizes:
+            start, end = self._starts[call : call + 2]
+            rows = rows_of(result, self._sizes[start:end], typed=self._typed)
+            self._results += zip(range(start, end), rows, repeat(None), self._shares(bill, rows))
+        else:
+            result.body = result.embedding = None  # a block of them would fill memory
+            self._results.append((call, result, data, bill))
         self._held_bytes += len(result.text or data or "")
         if len(self._results) >= BLOCK_ROWS or self._held_bytes >= BLOCK_BYTES:
             self._flush()
 
+    def _shares(self, bill: _Bill, rows: list[Result]) -> list[_Bill]:
+        """A pack is priced whole, since its tier and its cache are the request's."""
+        rate = self._tariff.rates[0] if self._tariff else Rate(input=0, output=0)
+        weights = [(row.input_tokens or 0) * rate.input + (row.output_tokens or 0) * rate.output for row in rows]
+        whole, (cost, saved) = sum(weights), bill
+        shares = [weight / whole if whole else 1 / len(rows) for weight in weights]
+        return [(cost and cost * share, saved and saved * share) for share in shares]
+
     def _flush(self) -> None:
         if not self._results:
             return
-        requests = self._index.take(pa.array([place for place, _, _ in self._results], pa.int64()))
+        requests = self._index.take(pa.array([place for place, *_ in self._results], pa.int64()))
         problems = self._problems(requests["key"])
         columns = zip(*(self._line(*each, problems.get(at)) for at, each in enumerate(self._results)), strict=True)
         arrays = [
@@ -134,12 +159,14 @@ class SegmentWriter:
             return {}
         is_text = self._judge.answer_type.payload == "text"
         finished = {
-            at: r.text if is_text else data for at, (_, r, data) in enumerate(self._results) if r.status == "ok"
+            at: r.text if is_text else data for at, (_, r, data, _) in enumerate(self._results) if r.status == "ok"
         }
         problems = self._judge.problems(keys.take(pa.array(finished, pa.int64())), list(finished.values()))
         return dict(zip(finished, problems, strict=True))
 
-    def _line(self, place: int, result: Result, data: bytes | None, problem: Invalid | None) -> tuple[Any, ...]:
+    def _line(
+        self, place: int, result: Result, data: bytes | None, bill: _Bill, problem: Invalid | None
+    ) -> tuple[Any, ...]:
         # Without a validator's own words, which may quote a row. They are had again whenever they are needed.
         status, error = ("invalid", str(problem)) if problem else (result.status, result.error)
         text = result.text
@@ -152,7 +179,7 @@ class SegmentWriter:
         else:
             retry = status == "invalid"
             final = not retry or self._last_round
-        cost, cache_saved = self._bill(result)
+        cost, cache_saved = bill
         return (
             status,
             text,
@@ -169,6 +196,12 @@ class SegmentWriter:
             retry,
             final,
         )
+
+
+def wire_of(planned: Planned, *, packed: bool) -> str:
+    """In a run that packs rows, it also says how an answer was had, and under which rows_per_request."""
+    rows = planned.settings.policy.rows_per_request
+    return planned.wire + f"{PACKED if packed else ALONE}{rows}" * (rows > 1)
 
 
 def is_remembered(code: str | None, message: str | None) -> bool:

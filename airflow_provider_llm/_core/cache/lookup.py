@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_llm._core.cache.catalog import Catalog
-from airflow_provider_llm._core.cache.files import SEGMENT, AnswerBlocks, Segment, is_remembered
+from airflow_provider_llm._core.cache.files import ALONE, PACKED, SEGMENT, AnswerBlocks, Segment, is_remembered
 from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.contract.results import PREDICTED, SERVER_CONTEXT, UNKNOWN_FINISH
 from airflow_provider_llm._core.ledger.state import Pass, State
@@ -217,10 +217,12 @@ class Visibility:
     min_agreement: float = 1.0  # a prediction serves if it was made under this promise or a stricter one
     # The rows that a promise counts are fixed at the first try, so another run's later predictions do not serve.
     predicted_before: float = 0.0
+    takes_packed: bool = True
+    only_packs_of: int | None = None  # a variant is never judged on the answers of another pack size
 
     @classmethod
-    def of(cls, state: State) -> Self:
-        current = state.current
+    def of(cls, state: State, *, is_judged: bool = False) -> Self:
+        current, rows = state.current, state.current.policy.rows_per_request
         alike = [p for p in state.passes if p.planned.plan.settings_digest == current.planned.plan.settings_digest]
         retried = [p for p in alike if p is current or current.by.is_retry_of(p.by)]
         awaited = {pass_id for p in retried for turn in p.turns for pass_id, _ in turn.rounds[0].holders}
@@ -233,6 +235,8 @@ class Visibility:
             wire=current.planned.wire,
             min_agreement=current.policy.min_agreement or 1.0,
             predicted_before=state.passes[0].started_at,
+            takes_packed=rows > 1 or current.policy.reuse == "any",
+            only_packs_of=rows if is_judged else None,
         )
 
     def candidates(self, stored: pa.Table, *, own: bool = False) -> pa.Table:
@@ -241,6 +245,7 @@ class Visibility:
         A cut-off stands until max_tokens rises or, if the server's context caused it, until `wire` changes.
         A rejection stands until max_tokens falls or `wire` changes, since either may have been its cause.
         """
+        stored = self._of_our_packs(stored)
         status, at, max_tokens = stored["status"], stored["answered_at"], stored["max_tokens"]
         ours = pc.or_(_among(stored["buyer"], self.own_buyers), own)
         periods = (pc.and_(pc.greater_equal(at, start), pc.less_equal(at, end)) for start, end in self.seen_before)
@@ -261,6 +266,31 @@ class Visibility:
         merit = pc.if_else(ok, pc.add(merit, _GOOD), merit)
         table = pa.table([stored["key"], pc.add(pc.multiply(merit, AGES), at), stored["address"]], schema=CANDIDATES)
         return table.filter(pc.and_(may_do, pc.or_(seen, pc.greater_equal(at, self.since))))
+
+    def _of_our_packs(self, stored: pa.Table) -> pa.Table:
+        """With the plain `wire`."""
+
+        def serves(mark: str) -> bool:
+            if self.only_packs_of:
+                return mark in (
+                    [f"{how}{self.only_packs_of}" for how in (PACKED, ALONE)] if self.only_packs_of > 1 else [""]
+                )
+            return self.takes_packed or not mark.startswith(PACKED)
+
+        wires = stored["wire"].fill_null("")
+        distinct = wires.unique()
+        marks = [
+            next((wire[wire.index(how) :] for how in (PACKED, ALONE) if how in wire), "")
+            for wire in distinct.to_pylist()
+        ]
+        if not any(marks) and serves(""):
+            return stored
+        plain = pa.array(
+            [wire.removesuffix(mark) for wire, mark in zip(distinct.to_pylist(), marks, strict=True)], pa.string()
+        )
+        places = pc.index_in(wires, distinct)
+        stored = stored.set_column(stored.column_names.index("wire"), "wire", plain.take(places))
+        return stored.filter(pa.array(map(serves, marks), pa.bool_()).take(places))
 
     def failure_stands(self, stored: pa.Table) -> pa.ChunkedArray:
         if self.failures_of is None:

@@ -86,6 +86,11 @@ class JobArguments(Declared):
         'How requests are sent: "batch" in batch jobs, "live" as on-demand calls, "flex" as on-demand calls at the '
         'discounted tier, or "auto" in batch jobs if the service has them and there are enough rows for one.',
     ] = "auto"
+    rows_per_request: Annotated[
+        Setting[int],
+        "Ask about up to this many rows in one request, so that the system text and the schema are paid for once. "
+        "Rows in a request can sway each other, so evaluate it first.",
+    ] = 1
     max_failed_fraction: Annotated[
         Setting[float],
         "If a larger share of the rows fails, the job fails after writing its output. Skipped rows do not count.",

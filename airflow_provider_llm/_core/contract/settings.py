@@ -188,6 +188,7 @@ class Policy(Strict):
     mode: Mode = _DEFAULT.mode
     max_failed_fraction: Annotated[float, Field(ge=0, le=1)] = _DEFAULT.max_failed_fraction
     max_rounds: Annotated[int, Field(ge=1, le=100)] = _DEFAULT.max_rounds
+    rows_per_request: Annotated[int, Field(ge=1, le=500)] = _DEFAULT.rows_per_request
     max_active_jobs: Count | None = None
     concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None
     requests_per_minute: Annotated[float, Field(gt=0)] | None = None

@@ -251,6 +251,8 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
         _check_reuse_any(fields_of(Generation, {**arguments, "prepared": "input_file" in arguments}))
     if arguments.get("min_agreement") is not None:
         _check_predicting(arguments)
+    if "rows_per_request" in arguments and fields_of(Policy, arguments).rows_per_request > 1:
+        _check_packing(arguments)
     if arguments.get("prompt") and arguments.get("inputs"):
         raise InputError("Give either prompt or inputs.")
     if "input_file" in arguments and ("source" in arguments or arguments.get("prompt") or arguments.get("system")):
@@ -303,6 +305,16 @@ def _check_predicting(arguments: Mapping[str, Any]) -> None:
         what = "an input_file" if "input_file" in arguments else "attachments (file_columns)"
         raise InputError(f"min_agreement cannot be used with {what}: the classifier reads only the text of prompts.")
     require_closed(arguments.get("output_type", str))
+
+
+def _check_packing(arguments: Mapping[str, Any]) -> None:
+    unfit = [name for name in ("file_columns", "input_file", "inputs") if arguments.get(name)]
+    if (task := arguments.get("task", "chat")) != "chat":
+        unfit.append(f"task={task!r}")
+    if unfit:
+        raise InputError(
+            f"rows_per_request is for chat prompts that are plain text, so it cannot be used with {unfit[0]}."
+        )
 
 
 def _check_reuse_any(generation: Generation) -> None:

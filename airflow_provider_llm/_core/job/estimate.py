@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,23 +19,24 @@ from airflow_provider_llm._core.budget.limits import fitting_max_tokens, too_man
 from airflow_provider_llm._core.cache.files import SEGMENT
 from airflow_provider_llm._core.cache.lookup import Pending
 from airflow_provider_llm._core.cache.store import Cache
-from airflow_provider_llm._core.contract.errors import InputError, RecordError
+from airflow_provider_llm._core.contract.errors import InputError, RecordError, RowError
 from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.contract.sql import SQLTable
-from airflow_provider_llm._core.contract.words import cost_in_words, counted
+from airflow_provider_llm._core.contract.words import cost_in_words, counted, dollars
 from airflow_provider_llm._core.job.fallback import rows_to_ask, stored_good
 from airflow_provider_llm._core.job.incremental import plan_of
 from airflow_provider_llm._core.job.inputs import destination_at, open_run, settings_of
 from airflow_provider_llm._core.job.receipt import Receipt, receipt
 from airflow_provider_llm._core.job.runtime import Runtime
-from airflow_provider_llm._core.ledger.events import Planned, Try
+from airflow_provider_llm._core.ledger.events import Part, Planned, Try
 from airflow_provider_llm._core.ledger.state import Pass
+from airflow_provider_llm._core.planning.packs import Packer, for_packs
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.earlier_caches import last_noted
 from airflow_provider_llm._core.run.funding import limits_of, need_of, recent_answers, wave_of
 from airflow_provider_llm._core.run.loop import Run
-from airflow_provider_llm._core.run.partition import PartCutter
+from airflow_provider_llm._core.run.partition import BYTES_PER_TOKEN, PartCutter, likely_tokens
 from airflow_provider_llm._core.run.turns import (
     changed_settings,
     cut_for,
@@ -47,13 +48,14 @@ from airflow_provider_llm._core.run.turns import (
     warn_of_buying_again,
 )
 from airflow_provider_llm._core.run.workspace import Workspace
-from airflow_provider_llm._core.status.account import model_named
+from airflow_provider_llm._core.status.account import model_named, packing_saved_usd
 from airflow_provider_llm._core.storage.names import folder_name
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 from airflow_provider_llm._core.storage.spool import key_tags
 
 log = logging.getLogger(__name__)
 
+_SUGGESTED_ROWS = 20
 _MOST_SCOPES = 20  # besides its own, that an estimate looks in
 
 
@@ -79,24 +81,32 @@ def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
             paced = _pacing(run.space, cutter, found.pending, scratch)
         except InputError as error:
             problem, paced = problem or str(error), {}
+        recent = recent_answers(run.space, planned) if cutter.parts else SEGMENT.empty_table()
+        expected = expected_cost(planned, cutter.parts, recent)
+        packing = _packing(Packer(files, planned.settings, runtime.backends), planned, cutter.parts, expected.usd)
         later = [_step_estimate(step, own, scratch) for step, _, own in steps[1:]]
         elsewhere = _other_scopes(run.space, planned, found.pending)
     parts, plan, to_send = cutter.parts, files.plan, found.pending.count
     log_lookup(run.current, found, changed)
     output_tokens = output_bound(planned)
-    expected = expected_cost(planned, parts, recent_answers(run.space, planned) if parts else SEGMENT.empty_table())
     figures: dict[str, Any] = {
         "to_send": to_send,
         "jobs": sum(not part.live for part in parts),
-        "on_demand": sum(part.requests for part in parts if part.live),
+        "on_demand": sum(part.calls for part in parts if part.live),
         "input_tokens": sum(part.tokens for part in parts),
-        "max_output_tokens": None if output_tokens is None else to_send * output_tokens,
+        "max_output_tokens": None
+        if output_tokens is None
+        else sum(
+            part.calls * (plan.output_tokens(for_packs(settings.generation, part.pack).max_tokens) or 0)
+            for part in parts
+        ),
         "max_cost_usd": total([part.max_cost_usd for part in parts]),
         "expected_cost_usd": expected.usd,
         "expected_from": expected.basis,
         "scope": scope_of(planned),
         "other_scopes": elsewhere,
         **paced,
+        **packing,
     }
     if later:
         own = {name: figures[name] for name in ("to_send", "max_cost_usd", "expected_cost_usd")}
@@ -118,6 +128,7 @@ def supposed(run: Run, job: TableSpec, files: PlanFiles, by: Try, scratch: Path)
     plans = list(zip(run.steps, (files, *files.fallback), strict=True))
     for (step, plan), own in zip(plans, (job, *job.fallback), strict=True):
         step.space.ledger.suppose(step.describe(plan.plan, settings_of(own), by))
+        step.space.supposed = plan
     if not job.fallback:
         return [(run, run.current, files)]
     steps, left = [], rows_that_ask(files)
@@ -125,6 +136,45 @@ def supposed(run: Run, job: TableSpec, files: PlanFiles, by: Try, scratch: Path)
         steps.append((step, step.current, replace(plan, only=rows_to_ask(plans[number:], left, scratch))))
         left = pc.and_not(left, stored_good(step, plan, left, scratch))
     return steps
+
+
+def _packing(packer: Packer, planned: Planned, parts: Sequence[Part], expected_usd: float | None) -> dict[str, Any]:
+    """What packs save, or would save where most of each request is the same."""
+    if not parts:
+        return {}
+    if planned.settings.policy.rows_per_request > 1:
+        packs, saved = (
+            sum(part.packs for part in parts),
+            total([packing_saved_usd(planned, part, part.tokens) for part in parts]),
+        )
+        worth = "" if saved is None else f", which saves about {dollars(saved)}"
+        words = f"The rows go in {counted(packs, 'pack')}{worth}. {packer.advice()}".rstrip()
+        return {"packs": packs, "packing_saved_usd": saved, "packing": words}
+    generation, sample, unseen = planned.settings.generation, packer.sample(), planned.plan.bounds.unseen_tokens
+    if not (generation.takes_earlier_answers and len(sample) > 1 and sum(part.requests for part in parts) > 1):
+        return {}
+    try:
+        packed = likely_tokens(packer.pack(sample, _SUGGESTED_ROWS), unseen)
+    except (InputError, RowError):  # the model takes no pack
+        return {}
+    own, alone = packer.own_bytes(sample) / BYTES_PER_TOKEN, likely_tokens(sample, unseen)
+    if own >= alone / 4:
+        return {}
+    shrunk = [
+        part.model_copy(update={"tokens_alone": part.tokens, "tokens": part.tokens * packed // alone or 1})
+        for part in parts
+    ]
+    saved = total([packing_saved_usd(planned, part, part.tokens) for part in shrunk])
+    worth = (
+        f"about {dollars(saved)} of {dollars(expected_usd)}"
+        if saved and expected_usd
+        else f"{1 - packed / alone:.0%} of the input"
+    )
+    if packed >= alone or (saved is not None and saved <= 0):
+        return {"packing": advice} if (advice := packer.advice()) else {}
+    words = f"{1 - own / alone:.0%} of the input is the same in every request."
+    words += f" rows_per_request={_SUGGESTED_ROWS} would save {worth}."
+    return {"packing": f"{words} Evaluate it first. {packer.advice()}".rstrip()}
 
 
 def _pacing(space: Workspace, whole: PartCutter, pending: Pending, scratch: Path) -> dict[str, Any]:
@@ -156,7 +206,7 @@ def rows_that_ask(files: PlanFiles) -> pa.BooleanArray:
 def _step_estimate(step: Run, files: PlanFiles, scratch: Path) -> dict[str, Any]:
     """If every row that has no good answer yet were to reach this step."""
     planned, pending = step.current.planned, find_stored(step.space, step.current, files, scratch).lookup.pending
-    parts = PartCutter(planned, scratch).cut(pending, job_limits(step.space, planned))
+    parts = cut_for(step.space, pending, scratch)(job_limits(step.space, planned)).parts
     return {
         "model": model_named(planned),
         "to_send": pending.count,
@@ -176,7 +226,7 @@ def estimate_in_words(figures: Mapping[str, Any]) -> str:
             f"{cost_in_words(step['expected_cost_usd'], step['max_cost_usd'])}."
             for step in figures.get("steps", ())[1:]
         )
-        + (f" {figures['pacing']}" if figures.get("pacing") else "")
+        + "".join(f" {figures[name]}" for name in ("packing", "pacing") if figures.get(name))
         + f" Stored answers were looked up in the scope {figures['scope']!r}."
         + "".join(
             f" The scope {scope!r} holds answers to {count:,} of these requests, which its tasks would not send."

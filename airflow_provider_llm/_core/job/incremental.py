@@ -13,6 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from airflow_provider_llm._core.cache.lookup import Visibility
 from airflow_provider_llm._core.contract.backend import Access
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.requests import digest
@@ -124,7 +125,9 @@ def _plan_for_table(job: TableSpec, settings: Settings, runtime: Runtime, sink: 
     def uncached(files: PlanFiles) -> Iterator[pa.Table]:
         run = open_run(job, runtime, files.plan)
         run.space.ledger.suppose(run.describe(files.plan, settings, runtime.by))
-        return find_answers(run.space, run.current, files, scratch)[0].pending.blocks(["key"])
+        # A packed answer counts as stored here, or the table's copy of it would pass for a single one.
+        visibility = replace(Visibility.of(run.space.state), takes_packed=True)
+        return find_answers(run.space, run.current, files, scratch, visibility)[0].pending.blocks(["key"])
 
     holds = reading.incremental and settings.policy.reuse and not settings.policy.reuse_for
     # That the table has an answer to a request does not show that it passes for the row as it is now.
@@ -208,6 +211,7 @@ class _Night:
             # In the user's own rows, only the columns that the prompt names matter.
             sorted(columns) if self._reading.reads != "only" and self._options.format != "files" else [],
         ]
+        shapes_output += ["packed"] * (policy.rows_per_request > 1)
         # A step that is added or changed may answer the rows that had failed.
         for step, prompter in zip(job.fallback, prompters_of(job, self.place, self._runtime)[1:], strict=True):
             settings, own = settings_of(step), prompt_digest(prompter)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -30,6 +31,7 @@ from airflow_provider_llm._core.output.sink import Sink
 from airflow_provider_llm._core.output.sql.sink import TableSink
 from airflow_provider_llm._core.parsing.types import AnswerType, answer_type_for, task_answer_type
 from airflow_provider_llm._core.planning.attachments import BODY_PROMPTER, FileReader, prepared_table, source_folder
+from airflow_provider_llm._core.planning.packs import Packer
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
 from airflow_provider_llm._core.planning.prompts import Inputs, Prompter, with_labels
 from airflow_provider_llm._core.planning.requests import make_plan
@@ -40,6 +42,8 @@ from airflow_provider_llm._core.sources.columns import listed, match_column, req
 from airflow_provider_llm._core.sources.sql.query import first_rows, lacks_order, read_query, some_columns
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import TaskRun
+
+log = logging.getLogger(__name__)
 
 
 class Opened(NamedTuple):
@@ -83,6 +87,12 @@ def plan_job(job: TableSpec, settings: Settings, runtime: Runtime, scratch: Path
             raise InputError(
                 f"Nothing was sent. Fallback {number}: {settings.policy.cap_name} cannot be kept, because {why}"
             )
+    for number, (step, plan) in enumerate(zip((job, *job.fallback), (files, *files.fallback), strict=True)):
+        if step.settings.policy.rows_per_request > 1:
+            with naming_step(number):
+                (packer := Packer(plan, settings_of(step), runtime.backends)).check()
+            if advice := packer.advice():
+                log.warning(advice)
     if settings.policy.predicts:
         with needs_extra("predict"):
             from airflow_provider_llm._core.run.prediction import check_plan

@@ -375,7 +375,7 @@ def _forecast(
     run: Run, files: PlanFiles, planned: Planned, job: TableSpec, asked: dict[str, list[pa.Array]], scratch: Path
 ) -> Forecast:
     """The run is used up. The keys that it would send are added to `asked`."""
-    space, others = run.space, asked[files.plan.settings_digest]
+    space, others = run.space, asked[f"{files.plan.settings_digest}/{planned.settings.policy.rows_per_request}"]
     is_under_way, taken = _is_under_way(space.state, planned), spend_of(run.states)
     found, _ = find_answers(space, *supposed(run, job, files, planned.by, scratch)[0][1:], scratch)
     shared = pa.chunked_array(others if planned.settings.policy.reuse else [], KEY).combine_chunks()

@@ -18,6 +18,7 @@ from airflow_provider_llm._core.status.account import (
     account,
     cache_use,
     figures_of,
+    packing_in_words,
     prediction_in_words,
     steps_in_words,
     vanishing_in_words,
@@ -50,6 +51,7 @@ def receipt(**figures: Any) -> Receipt:
         "reused": 0,
         "predicted": 0,
         "prediction": None,
+        "packing": None,
         "changed": [],
         "input_tokens": 0,
         "output_tokens": 0,
@@ -71,7 +73,7 @@ def receipt_of(run: Run, assembly: Assembly, destination: str | None, now: Calla
         | {"down": one.current.left_service}
         for one, counts in zip(states, assembly.by_step, strict=True)
     ]
-    figures: dict[str, Any] = {name: steps[0][name] for name in ("model", "prediction")} | added_up(steps)
+    figures: dict[str, Any] = {name: steps[0][name] for name in ("model", "prediction", "packing")} | added_up(steps)
     dropped = [figures_of(one, account(one))["run_cost_usd"] for one in run.dropped_steps()]
     figures["run_cost_usd"] = total([figures["run_cost_usd"], *dropped])
     return receipt(
@@ -115,6 +117,8 @@ def conclude(made: Receipt, assembly: Assembly, max_failed_fraction: float, dest
     )
     for line in steps_in_words(made):
         log.info(line)
+    if packed := packing_in_words(made):
+        log.info(f"Packing: {packed}.")
     if cached := cache_use(made):
         log.info(f"Prompt cache: {cached}.")
     if predicted := prediction_in_words(made):

@@ -42,7 +42,14 @@ class Part(Strict):
     bytes: int
     tokens: int  # of input, about
     max_cost_usd: float | None
+    pack: int = 1  # the most rows in one call
+    packs: int = 0  # its calls, if they are packs
+    tokens_alone: int = 0  # what `tokens` would be if they were not
     metered: bool = False  # that is less than its bound, so each call must fit what the earlier ones left
+
+    @property
+    def calls(self) -> int:
+        return self.packs or self.requests
 
 
 class Planned(Strict):

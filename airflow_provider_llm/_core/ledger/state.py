@@ -54,7 +54,7 @@ class Turn:
         """Whether another round may have something to send."""
         most = self.owner.policy.max_rounds
         return bool(self.rounds[-1].held) or any(
-            part.may_hold_failures and part.part.round < most for part in self.last_parts
+            part.may_hold_failures and (part.part.round < most or part.part.packs) for part in self.last_parts
         )
 
 
@@ -167,7 +167,7 @@ class PartState:
     @property
     def submission(self) -> Submission:
         label, since = self.owner.planned.task.label, self.intent.at if self.intent else 0.0
-        return Submission(self.part.id, label, self.part.requests, self.part.bytes, since)
+        return Submission(self.part.id, label, self.part.calls, self.part.bytes, since)
 
 
 @dataclass

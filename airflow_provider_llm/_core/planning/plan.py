@@ -15,7 +15,6 @@ import pyarrow.compute as pc
 
 from airflow_provider_llm._core.contract.requests import ID_LENGTH, Request
 from airflow_provider_llm._core.contract.settings import Strict
-from airflow_provider_llm._core.planning.repair import repaired
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.tables import KEY, StoredTable
 
@@ -142,13 +141,6 @@ class PlanFiles:
         for chunk in self.chunks:
             requests = self.requests(chunk, columns)
             yield requests.filter(requests["key"].is_valid())
-
-    def outgoing(self, index: pa.Table, id_prefix: str = "") -> Iterator[Request]:
-        """What is sent for a part's index. This is the one place where a request may differ from its row's."""
-        requests = self.select(index["row"], id_prefix)
-        if "answer" not in index.column_names:
-            return requests
-        return map(repaired, requests, *((cell.as_py() for cell in index[name]) for name in ("answer", "reason")))
 
     def select(self, rows: pa.ChunkedArray, id_prefix: str = "") -> Iterator[Request]:
         """The requests of the given rows, which ascend. Each id is the prefix and its place among them."""

@@ -44,6 +44,7 @@ from airflow_provider_llm._core.ledger.events import (
 )
 from airflow_provider_llm._core.ledger.state import PartState, PartStatus
 from airflow_provider_llm._core.parsing.reasons import blank, blanking, without_requests
+from airflow_provider_llm._core.planning.calls import calls_of
 from airflow_provider_llm._core.run.batch_results import MISSING, Tally, read_job, report
 from airflow_provider_llm._core.run.clock import backoff, patiently
 from airflow_provider_llm._core.run.decisions import LONGEST_WAIT
@@ -95,7 +96,7 @@ class BatchParts:
 
     def _submit(self, part: PartState, intent: int) -> None:
         space = self._space
-        backend = space.batch_backend(part.owner)
+        backend = space.batch_backend(part.owner, part.part.pack)
         backend.check_batch()
         with scratch_folder() as scratch, self._or_postpone(part):
             lines = cache(lambda: self._write_lines(part, scratch / "requests.jsonl"))
@@ -122,7 +123,7 @@ class BatchParts:
                 raise
             else:
                 if self._adopt(part, job_id):
-                    log.info(f"Created job {job_id} with {counted(part.part.requests, 'request')}.")
+                    log.info(f"Created job {job_id} with {counted(part.part.calls, 'request')}.")
 
     def resolve(self, part: PartState) -> bool:
         """Look for the job of a create that has no recorded outcome. True if there surely is none."""
@@ -259,10 +260,10 @@ class BatchParts:
 
     def _requests(self, part: PartState) -> Iterator[Request]:
         index = self._space.part_index(part.part)
-        yield from self._space.plan_files(part.owner).outgoing(index, part.submission.id_prefix)
+        yield from calls_of(self._space.plan_files(part.owner), index, part.submission.id_prefix)
 
     def _write_lines(self, part: PartState, file: Path) -> Path:
-        backend, requests = self._space.backend(part.owner), self._requests(part)
+        backend, requests = self._space.backend(part.owner, part.part.pack), self._requests(part)
         with file.open("wb", buffering=1 << 20) as lines:
             first = next(requests)
             splice = backend.splice(first.system) if isinstance(first.content, str) else None
@@ -276,10 +277,10 @@ class BatchParts:
         return file
 
     def _collect(self, part: PartState, job: Job, scratch: Path) -> None:
-        space, backend = self._space, self._space.batch_backend(part.owner)
+        space, backend = self._space, self._space.batch_backend(part.owner, part.part.pack)
         index, now = space.part_index(part.part), space.clock.now()
         with SegmentWriter(scratch / "segment.parquet", part, index, space.judge(part.owner), now) as writer:
-            tally = read_job(job, backend.results(job), part.submission.id_prefix, len(index), writer)
+            tally = read_job(job, backend.results(job), part.submission.id_prefix, part.part.calls, writer)
         if tally.mostly_unreadable and not (self._acting_for or space.state.current.policy).retry_failed:
             raise UnreadableResults(
                 f"Job {job.id} has ended, but {tally.unreadable + tally.unknown:,} of its result lines cannot be read. "
@@ -325,7 +326,7 @@ class BatchParts:
         # Our count of tokens is a guess. A part that is refused again with none of ours ahead may be too big.
         alone = not any(other.job_id for other in state.open_parts if other is not part)
         suspect = isinstance(error, TokenQuota) and alone and part.setbacks["replaced"] + part.setbacks["quota"]
-        can_halve = part.part.requests >= 2 * space.batch_backend(part.owner).limits.min_records
+        can_halve = part.part.calls >= 2 * space.batch_backend(part.owner).limits.min_records
         halve = can_halve and (never_fits or bool(suspect and (limit is None or part.part.bytes > limit)))
         if never_fits and not can_halve and alone:
             self._replace(part, 1, 0.0, str(error))
@@ -343,9 +344,7 @@ class BatchParts:
         index = self._space.part_index(part.part)
         with scratch_folder() as scratch:
             cutter = PartCutter(part.owner.planned, scratch)
-            for piece in range(pieces):
-                some = index[piece * len(index) // pieces : (piece + 1) * len(index) // pieces]
-                cutter.add(some, part.part.round, live=False)
+            cutter.divide(part.part, index, part.part.calls // pieces)
             by = self._space.store_parts(cutter)
         self._ledger.append(Replaced(part_id=part.part.id, claims=part.intents, by=by, until=until, reason=reason))
 

@@ -88,7 +88,12 @@ def is_silent(current: Pass) -> bool:
     """Whether a step that has a fallback has met nothing but errors."""
     parts = [part for turn in current.turns for part in turn.parts]
     waits = current.planned.settings.steps_left and current.policy.max_rounds > 1
-    return bool(waits) and any(part.outcomes for part in parts) and not any(part.answers for part in parts)
+    return bool(waits) and any(part.outcomes for part in parts) and not any(map(_was_heard, parts))
+
+
+def _was_heard(part: PartState) -> bool:
+    # A pack that is refused has only errors for its rows, but its tokens show that the model ran.
+    return bool(part.answers or (part.collected and part.collected.totals.input_tokens))
 
 
 def silence(current: Pass, outage: Outage, now: float) -> Silent | None:

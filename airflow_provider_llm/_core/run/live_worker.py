@@ -19,10 +19,13 @@ from airflow_provider_llm._core.budget.bounds import bound_of
 from airflow_provider_llm._core.budget.metering import Metering
 from airflow_provider_llm._core.cache.files import BAD_REPLY, NO_REPLY, SEGMENT, Segment, SegmentWriter
 from airflow_provider_llm._core.contract.errors import LLMError
+from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.ledger.events import Intended, Replaced, StopCause, Totals
 from airflow_provider_llm._core.ledger.state import PartState, PartStatus
 from airflow_provider_llm._core.parsing.reasons import Reasons
+from airflow_provider_llm._core.planning.calls import calls_of
+from airflow_provider_llm._core.planning.packs import call_starts
 from airflow_provider_llm._core.planning.plan import place_of
 from airflow_provider_llm._core.run.live_client import AllRejected, Answered, LiveEngine
 from airflow_provider_llm._core.run.workspace import Workspace, checkpoints_of
@@ -206,9 +209,12 @@ class Lease:
         self.heartbeat, owner = heartbeat_file(space.folder, part, space.ledger.writer, intent), part.owner
         known_good = part.part.round > 1 or any(opened.reused_file for opened in owner.rounds)
         self._engine = LiveEngine(
-            lambda: space.backend(owner), space.backends.renew, owner.policy, space.clock, known_good
+            lambda: space.backend(owner, part.part.pack), space.backends.renew, owner.policy, space.clock, known_good
         )
-        if not any(collected.totals.counts.get("ok") for _, collected in space.state.collected(owner)):
+        self._starts = call_starts(index)
+        self._calls = len(self._starts) - 1
+        # A pack that is turned down is split, and its rows alone show whether the settings are at fault.
+        if not (part.part.packs or any(done.totals.counts.get("ok") for _, done in space.state.collected(owner))):
             # Fewer rejections than the task tolerates may be a few bad rows, which must not hold up the rest.
             self._engine.most_alike = max(
                 _FIRST_CALLS, int(owner.policy.max_failed_fraction * owner.planned.plan.rows) + 1
@@ -238,12 +244,10 @@ class Lease:
         ends_at = min(owner.deadline, due) if space.backend(owner).generation.flex else owner.deadline
         leave_at, grace = float("inf"), _LONGEST_GOODBYE_SECONDS
         try:
-            for answered in engine.run(space.plan_files(owner).outgoing(self._index)):
+            for answered in engine.run(calls_of(space.plan_files(owner), self._index)):
                 self._unsaved += answered
                 if self._metering:
-                    self._metering.add(
-                        (place_of(request.id, "", len(self._index)) or 0, result) for request, result in answered
-                    )
+                    self._metering.add((self._place(request), result) for request, result in answered)
                     engine.affordable = self._metering.affordable
                     engine.closing |= self._metering.is_spent
                 now = clock.now()
@@ -253,7 +257,7 @@ class Lease:
                     break
                 engine.closing |= clock.stopping.is_set() or now >= ends_at
                 self._keep_saving(now)
-                self._report(len(answered))
+                self._report(self._rows_in(answered))
             grace = 0.0
         except KeyboardInterrupt:
             grace = 0.0
@@ -276,7 +280,7 @@ class Lease:
         # Either way, since a clock that is put back must not hold up the heartbeats.
         due = abs(now - self._saved_at) >= (min(interval, 0.5) if self._failed_saves else interval)
         running_out = (
-            engine.allowed < min(len(self._index) + 1, engine.started + self.window // 2) and not self._failed_saves
+            engine.allowed < min(self._calls + 1, engine.started + self.window // 2) and not self._failed_saves
         )
         if due:
             self.window = max(self._least_window, 2 * (engine.started - self._started_by_last_save))
@@ -340,7 +344,7 @@ class Lease:
                 self._space.clock.pause(0.2 * attempt)
         if self._engine.in_flight:
             self.heartbeat.write(
-                msgspec.json.encode(Heartbeat(0.0, self._done, self._done_before + self._engine.started))
+                msgspec.json.encode(Heartbeat(0.0, self._done, self._rows_up_to(self._engine.started)))
             )
         else:
             self.heartbeat.delete()
@@ -352,16 +356,27 @@ class Lease:
         data: Any = io.BytesIO()  # in memory, so that a full temporary folder loses no answer
         with SegmentWriter(data, part, self._index, self._judge, space.clock.now()) as writer:
             for request, result in self._saving:
-                place = place_of(request.id, "", len(self._index))
-                assert place is not None
-                writer.add(place, result)
+                writer.add(self._place(request), result)
         space.store_checkpoint(data.getvalue(), part)
-        self._done += len(self._saving)
+        self._done += self._rows_in(self._saving)
         self._saving.clear()
+
+    def _place(self, request: Request) -> int:
+        place = place_of(request.id, "", self._calls)
+        assert place is not None
+        return place
+
+    def _rows_in(self, answered: Answered) -> int:
+        if not self._part.part.packs:
+            return len(answered)
+        return sum(self._starts[(place := self._place(request)) + 1] - self._starts[place] for request, _ in answered)
+
+    def _rows_up_to(self, calls: int) -> int:
+        return self._done_before + self._starts[min(calls, self._calls)]
 
     def _write_heartbeat(self, allowed: int) -> tuple[float, int]:
         now = self._space.clock.now()
-        self.heartbeat.write(msgspec.json.encode(Heartbeat(now, self._done, self._done_before + allowed)))
+        self.heartbeat.write(msgspec.json.encode(Heartbeat(now, self._done, self._rows_up_to(allowed))))
         return now, allowed
 
     def _cannot_store(self, error: Exception) -> LLMError:

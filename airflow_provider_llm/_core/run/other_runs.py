@@ -114,6 +114,9 @@ class Neighbours:
 
     def is_awaited(self, reservation: Reservation) -> bool:
         current, now = self._space.state.current, self._space.clock.now()
+        rows, theirs = current.policy.rows_per_request, reservation.rows_per_request
+        if rows != theirs and (self._space.is_judged or (rows == 1 and current.policy.reuse != "any")):
+            return False  # its answers would not serve
         if not decisions.is_late(current.planned, now):
             return True
         holder = self._space_of(reservation.task).ledger.refresh().pass_named(reservation.pass_id)

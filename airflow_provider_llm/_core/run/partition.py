@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from airflow_provider_llm._core.budget.limits import within
 from airflow_provider_llm._core.cache.lookup import Pending
 from airflow_provider_llm._core.contract.backend import Limits
 from airflow_provider_llm._core.ledger.events import Part, Planned
+from airflow_provider_llm._core.planning.packs import Packer, call_starts, unpacked
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.tables import StoredTable, write_table
@@ -32,30 +34,44 @@ class PartCutter:
     planned: Planned
     scratch: Path
     parts: list[Part] = field(default_factory=list)
+    packer: Packer | None = None
 
-    def cut(self, pending: Pending, limits: Limits | None, round_: int = 1, canary: int = 0) -> list[Part]:
-        """With no limits, everything goes on demand."""
-        live_rows = self.planned.settings.policy.rows_per_part
+    def cut(
+        self, pending: Pending, limits: Limits | None, round_: int = 1, canary: int = 0, pack: int = 1
+    ) -> list[Part]:
+        """With no limits, everything goes on demand. Limits count calls, of up to `pack` rows each."""
+        live_calls = max(1, self.planned.settings.policy.rows_per_part // pack)
         canary = min(canary, pending.count)
         rest = pending.count - canary
         # Windows keep memory flat. Each is a whole number of even jobs, so that none ends in a stub.
-        per_part = limits.max_records if limits else live_rows
+        per_part = live_calls * pack
+        if limits:
+            per_part = min(
+                limits.max_records * pack, max(_WINDOW_ROWS, limits.max_records, 2 * limits.min_records * pack)
+            )
         count, step = -(-rest // per_part), max(1, _WINDOW_ROWS // per_part)
         lengths = [min(n + step, count) * rest // count - n * rest // count for n in range(0, count, step)]
         windows = _windows(pending, [canary, *lengths])
+        if pack > 1:
+            assert self.packer is not None
+            windows = (self.packer.pack(window, pack) for window in windows)
+        add = partial(self.add, round_=round_, pack=pack)
         if len(first := next(windows)):
-            self.add(first, round_, live=True, canary=True)
+            add(first, live=True, canary=True)
         for window in windows:
             if limits:
-                jobs, leftover = split(window["size"].to_pylist(), limits)
+                sizes = window["size"].filter(pc.greater(window["size"], 0))
+                jobs, leftover = split(sizes.to_pylist(), limits)
                 for job in jobs:
-                    self.add(_take(window, job), round_, live=False)
+                    add(_take(window, job), live=False)
                 window = _take(window, leftover)
-            for start in range(0, len(window), live_rows):
-                self.add(window.slice(start, live_rows), round_, live=True)
+            calls = len(call_starts(window)) - 1
+            for start in range(0, calls, live_calls):
+                add(_take(window, range(start, min(calls, start + live_calls))), live=True)
         return self.parts
 
-    def add(self, index: pa.Table, round_: int, *, live: bool, canary: bool = False) -> None:
+    def add(self, index: pa.Table, round_: int, *, live: bool, canary: bool = False, pack: int = 1) -> None:
+        is_packed, unseen = "rows" in index.column_names, self.planned.plan.bounds.unseen_tokens
         part = Part(
             id=new_id(),
             round=round_,
@@ -64,11 +80,20 @@ class PartCutter:
             repair="answer" in index.column_names,
             requests=len(index),
             bytes=pc.sum(index["size"]).as_py(),
-            tokens=_likely_tokens(index, self.planned.plan.bounds.unseen_tokens),
+            tokens=likely_tokens(index, unseen),
             max_cost_usd=bound_of(self.planned, index, live=live),
+            pack=pack,
+            packs=len(call_starts(index)) - 1 if is_packed else 0,
+            tokens_alone=likely_tokens(unpacked(index), unseen) if is_packed else 0,
         )
-        write_table(self.file(part), index.sort_by("row"))
+        write_table(self.file(part), index if is_packed else index.sort_by("row"))
         self.parts.append(part)
+
+    def divide(self, part: Part, index: pa.Table, calls: int) -> None:
+        """Add that many of its calls as one part, and any others as another."""
+        border = call_starts(index)[calls]
+        for piece in filter(len, (index[:border], index[border:])):
+            self.add(piece, part.round, live=part.live, canary=part.canary, pack=part.pack)
 
     def fit(self, usd: float, limits: Limits | None, most: int | None = None) -> list[Part]:
         """Keep the parts, and the start of one more, that `usd` and `most` requests allow. Returns the others."""
@@ -76,21 +101,21 @@ class PartCutter:
         if most is None and all(part.live for part in parts):
             self.parts = self._metered(parts, usd)
             return parts[len(self.parts) :]
-        room = most or sum(part.requests for part in parts)
-        while parts and parts[0].requests <= room and within(parts[0].max_cost_usd or 0.0, usd):
+        room = most or sum(part.calls for part in parts)
+        while parts and parts[0].calls <= room and within(parts[0].max_cost_usd or 0.0, usd):
             self.parts.append(whole := parts.pop(0))
-            usd, room = usd - (whole.max_cost_usd or 0.0), room - whole.requests
+            usd, room = usd - (whole.max_cost_usd or 0.0), room - whole.calls
         if not parts:
             return []
         part, index = parts[0], self.index(parts[0])
-        count = min(room, bisect_right(list(accumulate(bounds_of(self.planned, index, live=part.live))), usd + 1e-10))
+        rows = bisect_right(list(accumulate(bounds_of(self.planned, index, live=part.live))), usd + 1e-10)
+        count = min(room, part.calls - 1, bisect_right(call_starts(index), rows) - 1)
         least = limits.min_records if limits and not part.live else 1
-        if len(parts) == 1 and len(index) >= 2 * least:  # so that the rest still makes a job
-            count = min(count, len(index) - least)
+        if len(parts) == 1 and part.calls >= 2 * least:  # so that the rest still makes a job
+            count = min(count, part.calls - least)
         if count < least:
             return parts
-        for piece in (index[:count], index[count:]):
-            self.add(piece, part.round, live=part.live, canary=part.canary)
+        self.divide(part, index, count)
         return [self.parts.pop(), *parts[1:]]
 
     def _metered(self, parts: list[Part], usd: float) -> list[Part]:
@@ -105,7 +130,8 @@ class PartCutter:
     def least_usd(self, part: Part, limits: Limits | None) -> float:
         """The bound of the smallest wave that starts with this part."""
         count = limits.min_records if limits and not part.live else 1
-        return bound_of(self.planned, self.index(part)[:count], live=part.live) or 0.0
+        index = self.index(part)
+        return bound_of(self.planned, _take(index, range(min(count, part.calls))), live=part.live) or 0.0
 
     def index(self, part: Part) -> pa.Table:
         return StoredTable(Location.local(self.file(part)), "").read()
@@ -114,16 +140,19 @@ class PartCutter:
         return self.scratch / f"{part.id}.parquet"
 
 
-def _likely_tokens(index: pa.Table, unseen: int) -> int:
+def likely_tokens(index: pa.Table, unseen: int) -> int:
     # The allowance for an image can be far above its size.
-    text_bytes = pc.min_element_wise(index["size"], pc.subtract(index["max_input_tokens"], unseen))
+    text_bytes = pc.max_element_wise(
+        pc.min_element_wise(index["size"], pc.subtract(index["max_input_tokens"], unseen)), 0
+    )
     return pc.sum(pc.divide(pc.add(text_bytes, BYTES_PER_TOKEN - 1), BYTES_PER_TOKEN)).as_py()
 
 
-def _take(table: pa.Table, places: Sequence[int]) -> pa.Table:
-    if isinstance(places, range):
-        return table.slice(places.start, len(places))
-    return table.take(pa.array(places, pa.int64()))
+def _take(index: pa.Table, calls: Sequence[int]) -> pa.Table:
+    starts = call_starts(index)
+    if isinstance(calls, range):
+        return index[starts[calls.start] : starts[calls.stop]]
+    return index.take(pa.array([row for call in calls for row in range(starts[call], starts[call + 1])], pa.int64()))
 
 
 def _windows(pending: Pending, lengths: Sequence[int]) -> Iterator[pa.Table]:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_llm._core.cache.files import SEGMENT, Segment
+from airflow_provider_llm._core.cache.files import SEGMENT, Segment, wire_of
 from airflow_provider_llm._core.cache.lookup import Lookup, Pending, oldest_reused
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.requests import digest
@@ -159,7 +159,7 @@ class Predictor:
             "retry": False,
             "final": False,
             "answered_at": self._space.clock.now(),
-            "wire": planned.wire,
+            "wire": wire_of(planned, packed=True),
             "buyer": planned.pass_id,
             "agreement": study.min_agreement,
         }

@@ -49,7 +49,15 @@ def reserve(
 ) -> tuple[Catalog, list[Reservation]]:
     """Join the queue. Returns the catalog as of then, and the reservations that come first."""
     tags = b64encode(b"".join(_tags(pending.keys()).to_pylist())).decode() if pending.count <= _MOST_TAGS else None
-    ours = Reservation(id=new_id(), task=space.task, pass_id=owner.id, turn=turn, at=space.clock.now(), tags=tags)
+    ours = Reservation(
+        id=new_id(),
+        task=space.task,
+        pass_id=owner.id,
+        turn=turn,
+        at=space.clock.now(),
+        tags=tags,
+        rows_per_request=owner.policy.rows_per_request,
+    )
     with TableWriter(scratch / "reserved.parquet", KEYS) as writer:
         for block in pending.blocks(["key"]):
             writer.write(block)

@@ -17,9 +17,11 @@ from airflow_provider_llm._core.contract.errors import InputError, RowError
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.ledger.events import RoundOpened
 from airflow_provider_llm._core.ledger.state import PartState, Pass
+from airflow_provider_llm._core.parsing.packs import SPLIT, UNANSWERED
 from airflow_provider_llm._core.planning.bounds import Meter
+from airflow_provider_llm._core.planning.calls import repaired
+from airflow_provider_llm._core.planning.packs import unpacked
 from airflow_provider_llm._core.planning.plan import INDEX, REPAIRS
-from airflow_provider_llm._core.planning.repair import repaired
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.decisions import FEW, Trial
 from airflow_provider_llm._core.run.funding import Funded, fund
@@ -30,14 +32,15 @@ from airflow_provider_llm._core.storage.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
-_OUTCOME = ("row", "status", "retry", "text")
+_OUTCOME = ("row", "status", "retry", "text", "error_code")
 
 
 class _Kind(NamedTuple):
     """Requests of one kind can share a part."""
 
     round: int
-    repair: bool
+    repair: bool = False
+    pack: int = 1
 
 
 def open_retry_round(space: Workspace) -> None:
@@ -46,11 +49,14 @@ def open_retry_round(space: Workspace) -> None:
     turn, trial = current.turns[-1], decisions.trial(current)
     with scratch_folder() as scratch:
         backlog = {} if current.left_service else _backlog(space, current, trial, scratch)
-        held = PartCutter(current.planned, scratch)
+        held = space.cutter(scratch)
         on_trial = [kind for kind in backlog if trial is Trial.SERVICE or (trial is Trial.BEGIN and kind.repair)]
         if sum(backlog[kind].count for kind in on_trial) > (FEW if trial is Trial.SERVICE else 2 * FEW):
             backlog = _hold_back(backlog, on_trial, held, scratch)
-        is_few = current.policy.mode == "auto" and sum(pending.count for pending in backlog.values()) <= FEW
+        is_few = (
+            current.policy.mode == "auto"
+            and sum(-(-pending.count // kind.pack) for kind, pending in backlog.items()) <= FEW
+        )
         limits = None if is_few else job_limits(space, current.planned)
         sent, rest, *_ = _funded(space, backlog, limits, scratch)
         waiting = space.store_parts(held) + turn.rounds[-1].held * (trial in (Trial.UNDER_WAY, Trial.FAILED))
@@ -74,9 +80,9 @@ def open_retry_round(space: Workspace) -> None:
 
 def _funded(space: Workspace, backlog: dict[_Kind, Pending], limits: Limits | None, scratch: Path) -> Funded:
     def cut(limits: Limits | None) -> PartCutter:
-        cutter = PartCutter(space.state.current.planned, scratch)
+        cutter = space.cutter(scratch)
         for kind, pending in backlog.items():
-            cutter.cut(pending, limits, kind.round)
+            cutter.cut(pending, limits, kind.round, pack=kind.pack)
         return cutter
 
     try:
@@ -90,38 +96,56 @@ def _funded(space: Workspace, backlog: dict[_Kind, Pending], limits: Limits | No
 
 
 def _backlog(space: Workspace, current: Pass, trial: Trial, scratch: Path) -> dict[_Kind, Pending]:
-    turn, most, writers = current.turns[-1], current.policy.max_rounds, dict[_Kind, PendingWriter]()
+    turn, writers = current.turns[-1], dict[_Kind, PendingWriter]()
 
-    def add(round_: int, index: pa.Table) -> None:
-        # An outage is no row's fault, so it uses up nobody's last round.
-        kind = _Kind(min(round_, most) if trial is Trial.SERVICE else round_, "answer" in index.column_names)
-        if len(index) and kind.round <= most:
-            writers.setdefault(kind, PendingWriter(scratch, REPAIRS if kind.repair else INDEX)).add(index)
+    def add(kind: _Kind, index: pa.Table) -> None:
+        if len(index):
+            writers.setdefault(kind, PendingWriter(scratch, REPAIRS if kind.repair else INDEX)).add(unpacked(index))
 
     for waiting in () if trial in (Trial.UNDER_WAY, Trial.FAILED) else turn.rounds[-1].held:
-        add(waiting.round, space.part_index(waiting))
+        add(_Kind(waiting.round, waiting.repair, waiting.pack), space.part_index(waiting))
     for part in turn.last_parts:
         if part.may_hold_failures or part.left_rows:
-            for round_, index in _not_done(space, part):
-                add(round_, index)
+            # An outage is no row's fault, so it uses up nobody's last round.
+            for kind, index in _not_done(space, part, may_repeat=trial is Trial.SERVICE):
+                add(kind, index)
     return {kind: writer.close() for kind, writer in writers.items()}
 
 
-def _not_done(space: Workspace, part: PartState) -> Iterator[tuple[int, pa.Table]]:
-    """The part's requests that can do better, with the round that each would be in."""
-    index, round_ = space.part_index(part.part), part.part.round
-    unsent = index
+def _not_done(space: Workspace, part: PartState, *, may_repeat: bool) -> Iterator[tuple[_Kind, pa.Table]]:
+    """The part's requests that can do better, by how each is to be sent."""
+    index, same = space.part_index(part.part), _Kind(part.part.round, part.part.repair, part.part.pack)
+    unsent, has_rounds = index, same.round < part.owner.policy.max_rounds
+    # Whatever a pack did to a row, the row has a round of its own.
+    alone = _Kind(max(2, same.round))
+
+    def requests(outcomes: pa.Table) -> pa.Table:
+        return index.take(pc.index_in(outcomes["row"], index["row"].combine_chunks()))
+
     for block in Segment(space.work_dir / part.collected.segment).blocks(_OUTCOME) if part.collected else ():
         unsent = unsent.filter(pc.invert(pc.is_in(unsent["row"], block["row"].combine_chunks())))
         is_unchecked = pc.and_(pc.equal(block["status"], "ok"), bool(part.collected and part.collected.unjudged))
         again = block.filter(pc.or_(block["retry"], is_unchecked)).sort_by("row")
-        requests = index.take(pc.index_in(again["row"], index["row"].combine_chunks()))
-        is_error = pc.equal(again["status"], "error")
-        yield round_ + 1, requests.filter(is_error)
-        if round_ < part.owner.policy.max_rounds and len(invalid := again.filter(pc.invert(is_error))):
-            yield round_ + 1, _repairs(space, part.owner, requests.filter(pc.invert(is_error)), invalid)
-    if round_ > 1:  # one that was never sent is the next turn's
-        yield round_, unsent
+        errors, invalid = (again.filter(test(again["status"], "error")) for test in (pc.equal, pc.not_equal))
+        if part.part.packs:
+            yield alone._replace(pack=(same.pack + 1) // 2), requests(errors.filter(pc.field("error_code") == SPLIT))
+            yield alone, requests(errors.filter(pc.field("error_code") == UNANSWERED))
+            yield alone, requests(_still_invalid(space, part.owner, requests(invalid), invalid))
+            errors = errors.filter(~pc.field("error_code").isin([SPLIT, UNANSWERED]))
+        elif has_rounds and len(invalid):
+            yield _Kind(same.round + 1, repair=True), _repairs(space, part.owner, requests(invalid), invalid)
+        if has_rounds or may_repeat:
+            yield same._replace(round=same.round + has_rounds), requests(errors)
+    if same.round > 1:  # one that was never sent is the next turn's
+        yield same, unsent
+
+
+def _still_invalid(space: Workspace, owner: Pass, index: pa.Table, answers: pa.Table) -> pa.Table:
+    """Another run may have collected them, with other checks or with none."""
+    if not (judge := space.judge(owner)):
+        return answers.filter(pc.field("status") == "invalid")
+    problems = judge.problems(index["key"], answers["text"].to_pylist())
+    return answers.filter(pa.array([problem is not None for problem in problems], pa.bool_()))
 
 
 def _repairs(space: Workspace, owner: Pass, index: pa.Table, invalid: pa.Table) -> pa.Table:
@@ -150,6 +174,6 @@ def _hold_back(
     keys = backlog[largest].keys()
     keys = keys.take(pc.sort_indices(keys))
     for kind in on_trial:
-        held.cut(backlog[kind].without(keys[:FEW], scratch), None, kind.round)
+        held.cut(backlog[kind].without(keys[:FEW], scratch), None, kind.round, pack=kind.pack)
     others = {kind: pending for kind, pending in backlog.items() if kind not in on_trial}
     return others | {largest: backlog[largest].without(keys[FEW:], scratch)}

@@ -182,8 +182,8 @@ def _parts_within_limits(space: Workspace, current: Pass, turn: TurnPlan, scratc
 def cut_for(space: Workspace, pending: Pending, scratch: Path) -> Cut:
     def cut(limits: Limits | None) -> PartCutter:
         current = space.state.current
-        cutter = PartCutter(current.planned, scratch)
-        cutter.cut(pending, limits, canary=0 if space.state.collected(current) else current.policy.canary_rows)
+        cutter, canary = space.cutter(scratch), 0 if space.state.collected(current) else current.policy.canary_rows
+        cutter.cut(pending, limits, canary=canary, pack=current.policy.rows_per_request)
         return cutter
 
     return cut
@@ -195,7 +195,7 @@ def _choose(space: Workspace, current: Pass, files: PlanFiles, found: Lookup, sc
     from airflow_provider_llm._core.run.prediction import Predictor  # it needs an extra
 
     def never_predicted() -> Pending:
-        visibility = replace(Visibility.of(space.state), min_agreement=0.0)
+        visibility = replace(Visibility.of(space.state, is_judged=space.is_judged), min_agreement=0.0)
         return find_stored(space, current, files, scratch, visibility).lookup.pending
 
     return Predictor(space, files, scratch).choose(found, never_predicted)
@@ -210,10 +210,12 @@ def first_parts(
     if not all(part.live for part in parts):
         space.backends.batch(planned.settings.target, planned.settings.generation).check_batch()
     if limits and policy.mode == "batch" and pending.count:
-        too_small = (pending.count if whole_table else planned.plan.rows - planned.plan.unsent) < limits.min_records
+        rows = pending.count if whole_table else planned.plan.rows - planned.plan.unsent
+        calls = sum(part.calls for part in parts)
+        too_small = -(-rows // policy.rows_per_request) < limits.min_records
         if too_small or (whole_table and not policy.canary_rows and any(part.live for part in parts)):
             raise InputError(
-                f"{counted(pending.count, 'request')} cannot be sent in jobs of {limits.min_records:,} to "
+                f"{counted(calls, 'request')} cannot be sent in jobs of {limits.min_records:,} to "
                 f"{limits.max_records:,} records (the minimum and maximum) and at most {limits.max_bytes:,} bytes. "
                 'Nothing was sent. With mode="auto", what does not fill a job goes on demand.'
             )
@@ -225,7 +227,10 @@ def find_answers(
 ) -> tuple[Lookup, Catalog]:
     """What is stored for the requests that the pass still lacks, and the catalog that it was found in."""
     planned, cache = current.planned, space.cache(current.planned)
-    judge, visibility = Judge(space.required_type(planned), files), visibility or Visibility.of(space.state)
+    judge, visibility = (
+        Judge(space.required_type(planned), files),
+        visibility or Visibility.of(space.state, is_judged=space.is_judged),
+    )
     earlier = [p for p in space.state.passes[:-1] if p.planned.plan.settings_digest == planned.plan.settings_digest]
     own = [
         Segment(file)
@@ -295,7 +300,7 @@ def scope_of(planned: Planned) -> str:
 
 
 def remember_settings(space: Workspace, planned: Planned) -> None:
-    content = {"format_version": 2, "digests": planned.plan.setting_digests, "shelf": planned.plan.settings_digest}
+    content = {"format_version": 2, "digests": _settings_of(planned), "shelf": planned.plan.settings_digest}
     content["scope"] = scope_of(planned)
     if not (space.is_variant or planned.settings.follows):
         (space.scope(planned) / LAST_SETTINGS).write(msgspec.json.encode(content))
@@ -305,7 +310,13 @@ def changed_settings(space: Workspace, planned: Planned) -> tuple[str, ...]:
     """The settings that differ from the last run in this scope. Only ever used to explain."""
     if space.is_variant or planned.settings.follows or (before := last_noted(space.scope(planned), "digests")) is None:
         return ()
-    return tuple(name for name, value in planned.plan.setting_digests.items() if before.get(name) != value)
+    now = _settings_of(planned)
+    return tuple(name for name in now | before if before.get(name) != now.get(name))
+
+
+def _settings_of(planned: Planned) -> dict[str, str]:
+    packs = {"rows_per_request": "several"} if planned.settings.policy.rows_per_request > 1 else {}
+    return planned.plan.setting_digests | packs
 
 
 def warn_of_buying_again(
@@ -350,16 +361,18 @@ def announce_round(owner: Pass, limits: Limits | None) -> None:
         log.info(f"{awaited} being bought by other runs. This one waits for their answers.")
     if not opened.parts:
         return
-    jobs = [part.requests for part in opened.parts if not part.live]
-    on_demand = sum(part.requests for part in opened.parts if part.live)
+    jobs = [part.calls for part in opened.parts if not part.live]
+    on_demand = sum(part.calls for part in opened.parts if part.live)
+    packed = sum(part.requests for part in opened.parts if part.packs)
     bound = total([part.max_cost_usd for part in opened.parts])
     log.info(
         f"Round {number}: {counted(sum(jobs), 'request')} "
         f"in {counted(len(jobs), 'batch job')} "
         f"and {on_demand:,} on demand. "
+        + f"They hold {counted(packed, 'row')} in packs. " * bool(packed)
         + ("The price is unknown." if bound is None else f"They can cost at most {dollars(bound)}.")
     )
-    leftover = sum(part.requests for part in opened.parts if part.live and not part.canary)
+    leftover = sum(part.calls for part in opened.parts if part.live and not part.canary)
     if leftover and limits:
         log.warning(
             f"{counted(leftover, 'request does', 'requests do')} not make a batch job "

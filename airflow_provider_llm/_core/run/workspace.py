@@ -22,6 +22,7 @@ from airflow_provider_llm._core.ledger.state import PartState, Pass, State, Turn
 from airflow_provider_llm._core.migrations.work_dir import migrate
 from airflow_provider_llm._core.parsing.judge import Judge
 from airflow_provider_llm._core.parsing.types import AnswerType, task_answer_type
+from airflow_provider_llm._core.planning.packs import Packer, for_packs
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.run.decisions import is_late
@@ -48,6 +49,7 @@ class Workspace:
     is_variant: bool = False  # its settings are meant to differ, so they are no change in its scope
     is_judged: bool = False  # by an evaluation, so each step of a fallback takes every row that reaches it
     elsewhere: Callable[[], Spend] = Spend  # of the other runs that share this run's limits
+    supposed: PlanFiles | None = None  # of an estimate, which stores no plan
     is_marked: bool = False  # whether work_dir is known to state its format, which an empty one does not
 
     def __post_init__(self) -> None:
@@ -66,14 +68,20 @@ class Workspace:
     def state(self) -> State:
         return self.ledger.state
 
-    def backend(self, owner: Pass) -> Backend:
-        generation = owner.planned.settings.generation
+    def backend(self, owner: Pass, pack: int = 1) -> Backend:
+        generation = for_packs(owner.planned.settings.generation, pack)
         if generation.flex and is_late(owner.planned, self.clock.now()):
             generation = generation.model_copy(update={"flex": False})
         return self.backends.get(owner.planned.settings.target, generation)
 
-    def batch_backend(self, owner: Pass) -> BatchBackend:
-        return self.backends.batch(owner.planned.settings.target, owner.planned.settings.generation)
+    def batch_backend(self, owner: Pass, pack: int = 1) -> BatchBackend:
+        return self.backends.batch(owner.planned.settings.target, for_packs(owner.planned.settings.generation, pack))
+
+    def cutter(self, scratch: Path) -> PartCutter:
+        """For the current pass."""
+        current = self.state.current
+        packer = Packer(self.supposed or self.plan_files(current), current.planned.settings, self.backends)
+        return PartCutter(current.planned, scratch, packer=packer)
 
     def type_of(self, planned: Planned) -> AnswerType | None:
         """None for answers to an earlier schema, which are stored as they are and judged when they are read."""

@@ -8,9 +8,11 @@ from dataclasses import dataclass, fields
 from datetime import UTC, date, datetime
 from typing import Any, NamedTuple, TypedDict
 
+from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.words import caching_in_words, counted, dollars
-from airflow_provider_llm._core.ledger.events import LabelAgreement, Planned, Prediction, Totals
+from airflow_provider_llm._core.ledger.events import LabelAgreement, Part, Planned, Prediction, Totals
 from airflow_provider_llm._core.ledger.state import Pass, State
+from airflow_provider_llm._core.planning.packs import USUAL_ENTRY_TOKENS
 
 # By part id: when an open part last saved answers, and what they add up to.
 Uncollected = Mapping[str, tuple[float, Totals]]
@@ -34,6 +36,7 @@ class RunFigures(TypedDict):
     doubtful_usd: float | None
     cache_saved_usd: float | None
     prediction: dict[str, Any] | None  # None without min_agreement
+    packing: dict[str, Any] | None  # None without rows_per_request
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,7 @@ def figures_of(state: State, entries: list[Entry]) -> RunFigures:
         doubtful_usd=run.doubtful_usd if priced else None,
         cache_saved_usd=round(sum(done.totals.cache_saved_usd for _, done in collected), 10) if priced else None,
         prediction=_prediction(state, current),
+        packing=_packing(current),
     )
 
 
@@ -169,6 +173,42 @@ def _prediction(state: State, owner: Pass) -> dict[str, Any] | None:
     }
 
 
+def _packing(owner: Pass) -> dict[str, Any] | None:
+    """The saving is after what it cost to ask again."""
+    if owner.policy.rows_per_request == 1:
+        return None
+    bought = [(part, part.collected.totals) for turn in owner.turns for part in turn.parts if part.collected]
+    first = [(part, totals) for part, totals in bought if part.part.round == 1]
+    again = [(part, totals) for part, totals in bought if part.part.round > 1 and not part.part.repair]
+    saved = total([packing_saved_usd(owner.planned, part.part, totals.input_tokens) for part, totals in first])
+    extra = total([totals.cost_usd for _, totals in again])
+    return {
+        "rows_per_request": owner.policy.rows_per_request,
+        "packs": sum(round(part.part.packs * part.outcomes / part.part.requests) for part, _ in bought),
+        "asked_again": sum(part.outcomes for part, _ in again if not part.part.packs),
+        "saved_usd": None if saved is None or extra is None else round(saved - extra, 10),
+    }
+
+
+def packing_saved_usd(planned: Planned, part: Part, input_tokens: int) -> float | None:
+    """What the part's rows would have cost more alone, where its packs took that many tokens."""
+    if (price := planned.tariff.expected(live=part.live, flex=planned.settings.generation.flex)) is None:
+        return None
+    spared, rate = input_tokens * (part.tokens_alone / part.tokens - 1), price.rates[0]
+    return (spared * rate.input - part.requests * USUAL_ENTRY_TOKENS * rate.output * bool(input_tokens)) / 1e6
+
+
+def packing_in_words(receipt: Mapping[str, Any]) -> str:
+    """Empty where no pack was sent."""
+    if not (made := receipt.get("packing")) or not made["packs"]:
+        return ""
+    worth = "" if made["saved_usd"] is None else f", which {caching_in_words(made['saved_usd'])}"
+    return (
+        f"{counted(made['packs'], 'pack')} of up to {made['rows_per_request']} rows{worth}. "
+        f"{counted(made['asked_again'], 'row was', 'rows were')} asked again alone"
+    )
+
+
 def _predictions_made(owner: Pass) -> Prediction | None:
     return next((opened.prediction for opened in owner.rounds if opened.predicted_file), None)
 
@@ -218,7 +258,8 @@ def prediction_in_words(receipt: Mapping[str, Any]) -> str:
         words += f", which saved about {dollars(made['saved_usd'])}"
     if made["sample_rows"]:
         words += f". The classifier agreed on {made['sample_agreement']:.1%} of a sample of {made['sample_rows']:,}"
-    return f"{words}. With 95% confidence, at least {made['bound']:.1%} of the new rows hold the model's answer"
+    whose = "the answer that the model gives in a pack" if receipt.get("packing") else "the model's answer"
+    return f"{words}. With 95% confidence, at least {made['bound']:.1%} of the new rows hold {whose}"
 
 
 def vanishing_in_words(receipt: Mapping[str, Any]) -> str:
