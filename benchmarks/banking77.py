@@ -1,4 +1,4 @@
-"""What a fallback saves on Banking77, replaying the recorded answers of real models."""
+"""What a fallback and packs save on Banking77, replaying the recorded answers of real models."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import mean
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pytest
 from pydantic import AfterValidator, ValidationInfo
@@ -17,6 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
 
 from airflow_provider_llm import run_table
+from airflow_provider_llm.testing import Call
 from tests.memory_service import MemoryService
 
 CHEAP, BETTER = "gpt35-label_rep", "gpt-label"
@@ -70,3 +71,50 @@ def fallback() -> None:
         print(f"{column} alone: {mean(row[column] == row['label'] for row in rows):.1%}, {len(by_text):,} calls")
     right = mean(answer == row["label"] for answer, row in zip(table["answer"].to_pylist(), rows, strict=True))
     print(f"With the fallback: {right:.1%}, {cheap.bill.total:,} and {better.bill.total:,} calls")
+
+
+def packs() -> None:
+    """A token is four bytes of a request's system text, schema and message, or of its reply."""
+    small = [(row["text"], row[BETTER]) for row in recorded()]
+    large = [
+        (row["text"].strip(), row["category"]) for name in ("train", "test") for row in read(f"banking77-{name}.csv")
+    ]
+    for name, rows in (("Recorded GPT answers", small), ("People's labels", large)):
+        (batch, cpu_alone), (packed, cpu_packed) = _bill(rows), _bill(rows, rows_per_request=20)
+        predicted, _ = _bill(rows, rows_per_request=20, min_agreement=0.95)
+        print(
+            f"{name}, {len(rows):,} rows: packs cost {packed / batch:.1%} of the unpacked job, and with min_agreement "
+            f"{predicted / (2 * batch):.1%} of one on-demand call a row. CPU a row: {cpu_packed / len(rows) * 1e6:.0f} "
+            f"µs packed, and {cpu_alone / len(rows) * 1e6:.0f} alone."
+        )
+
+
+def _bill(rows: list[tuple[str, str]], **arguments: Any) -> tuple[float, float]:
+    """In input tokens at the on-demand price, with output at eight times that, and the CPU seconds."""
+    labels, bill = dict(rows), 0.0
+
+    def respond(call: Call) -> str:
+        nonlocal bill
+        if "answers" in call.schema["properties"]:
+            entries = [
+                {"id": item["id"], "answer": {"label": labels[item["input"]]}} for item in json.loads(call.prompt)
+            ]
+            reply = json.dumps({"answers": entries})
+        else:
+            reply = json.dumps({"label": labels[call.prompt]})
+        asked = len(f"{call.system}{json.dumps(call.schema)}{call.prompt}".encode())
+        bill += (asked + 8 * len(reply)) / 4 * (0.5 if call.batch else 1)
+        return reply
+
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patches:
+        service, began = MemoryService(time.time, respond).install(patches), time.process_time()
+        run_table(
+            [{"text": text} for text, _ in rows],
+            system="What does this customer of a bank want?",
+            prompt="{{ row.text }}",
+            output_type=Literal[tuple(sorted(set(labels.values())))],
+            model=service.model,
+            work_dir=folder,
+            **arguments,
+        )
+        return bill, time.process_time() - began

@@ -134,7 +134,9 @@ class MemoryService:
 
     def answer(self, body, *, batch):
         """Asks `respond` and bills the result."""
-        question = Question(list(map(tuple, body["turns"])), body["asked"]["system"], max_tokens=body["asked"]["max_tokens"])
+        question = Question(
+            list(map(tuple, body["turns"])), body["asked"]["system"], max_tokens=body["asked"]["max_tokens"]
+        )
         prompt = question.prompt
         self._attempts[prompt] += 1
         facts = {"turns": question.turns, "attempt": self._attempts[prompt], "feedback": question.feedback}

@@ -38,6 +38,6 @@ def _publish(context: Context, outcome: program.Findings) -> dict[str, Any]:
     if outcome.error:
         raise outcome.error
     # An estimate has no winner, and a task that got None as its model would take the default.
-    for key in ("best", "model") if summary["best"] else ():
+    for key in ("best", "model", "rows_per_request") if summary["best"] else ():
         ti.xcom_push(key, summary[key])
     return summary

@@ -171,7 +171,7 @@ def _survey(
                 files = plan_job(replace(job.variants[name], source=drawn.whole), settings, runtime, scratch)
             each = [settings, *map(settings_of, job.variants[name].fallback)]
             first, *later = (
-                full_run(plan, runtime.backends.get(own.target, own.generation), own.policy.mode, scratch)
+                full_run(plan, runtime.backends.get(own.target, own.generation), own.policy, scratch)
                 for plan, own in zip((files, *files.fallback), each, strict=True)
             )
             full_runs[name] = first.model_copy(update={"fallback": tuple(later)})
@@ -191,6 +191,7 @@ def _answered(job: TableSpec, stage: Stage, whole: FullRun) -> _Answered:
     used = [result for step in steps for each in step.usage.values() for result in each.results]
     figures = {
         "model": model_named(run.current.planned),
+        "rows_per_request": run.current.policy.rows_per_request,
         **{kind: sum(getattr(result, kind) or 0 for result in used) for kind in ("input_tokens", "output_tokens")},
         **{figure: receipt[figure] for figure in ("sent", "reused", "cost_usd")},
         "projected_cost_usd": projected_total(whole, steps),

@@ -18,7 +18,7 @@ from airflow_provider_llm._core.contract.backend import Backend, BatchBackend
 from airflow_provider_llm._core.contract.errors import InputError, NoBatch
 from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.results import Result
-from airflow_provider_llm._core.contract.settings import Strict
+from airflow_provider_llm._core.contract.settings import Policy, Strict
 from airflow_provider_llm._core.contract.words import cost_in_words, counted
 from airflow_provider_llm._core.evaluation.sample import Sample
 from airflow_provider_llm._core.job.program import Forecast
@@ -62,18 +62,19 @@ class Usage(NamedTuple):
     results: list[Result]
 
 
-def full_run(files: PlanFiles, backend: Backend, mode: str, scratch: Path) -> FullRun:
+def full_run(files: PlanFiles, backend: Backend, policy: Policy, scratch: Path) -> FullRun:
     requests = size = 0
     for _, partition in Spool(_SIZES, scratch).add_by_key(files.keyed(_SIZES.names), partitions_for(files.plan.rows)):
         distinct = partition.group_by("key", use_threads=False).aggregate([("max_input_tokens", "max")])
         requests += len(distinct)
         size += pc.sum(distinct["max_input_tokens_max"]).as_py()
-    in_jobs = mode != "flex" and _in_jobs(backend, mode, requests)
+    mode, pack = policy.mode, policy.rows_per_request
+    in_jobs = mode != "flex" and _in_jobs(backend, mode, -(-requests // pack))
     return FullRun(
         requests=requests,
         mean_size=size / max(requests, 1),
         live=not (in_jobs or mode == "flex"),
-        least_in_jobs=backend.limits.min_records if in_jobs and isinstance(backend, BatchBackend) else 0,
+        least_in_jobs=backend.limits.min_records * pack if in_jobs and isinstance(backend, BatchBackend) else 0,
     )
 
 
@@ -109,7 +110,9 @@ def projected_cost(planned: Planned, whole: FullRun, sample: Sequence[Usage]) ->
     caching = planned.tariff.caching(planned.settings.target.service, live=whole.live)
     sizes, costs = [], []
     for size, results in sample:
-        bills = [price.bill(result, caching)[0] for result in results if result.status != "error"]
+        bills = [
+            price.bill(result, caching)[0] for result in results if result.status != "error" or result.input_tokens
+        ]
         if bills and None not in bills:
             sizes.append(size)
             costs.append(sum(filter(None, bills)))

@@ -75,6 +75,7 @@ def judge(
         "sample": sample.num_rows,
         "best": best,
         "model": None if best is None else entries[best]["model"],
+        "rows_per_request": None if best is None else entries[best].get("rows_per_request"),
         "measure": measure,
         "compared_with": choice.leader,
         **({} if expected is None else {"labelled_rows": labelled_rows, "min_accuracy": min_accuracy}),

@@ -59,7 +59,9 @@ def test_rows_go_in_packs_and_their_tokens_and_dollars_add_up_to_the_bill(memory
     assert sum(memory.column("answer_cost_usd")) == pytest.approx(
         share * (bill.input_tokens + 5 * bill.output_tokens) / 1e6
     )
-    assert receipt["packing"]["saved_usd"] > 3 * receipt["cost_usd"]
+    memory.next_day()
+    alone = memory.run(rows, mode=mode, system="Label it. " * 100)["cost_usd"]
+    assert receipt["packing"]["saved_usd"] == pytest.approx(alone - receipt["cost_usd"], rel=0.25)
 
 
 def test_a_new_order_an_edit_and_another_size_buy_only_the_changed_row(memory):
