@@ -24,10 +24,10 @@ _AGE = re.compile(r"(\d{1,8}(?:\.\d+)?) ?(s|seconds?|m|minutes?|h|hours?|d|days?
 
 log = logging.getLogger(__name__)
 
-_GROUPS = {"dag": "dag_id", "task": "task_id", "model": "model", "day": "day"}
+_GROUPS = {"dag": "dag_id", "task": "task_id", "model": "model", "day": "day", "scope": "scope"}
 
 
-def open_work_dirs(given: str | os.PathLike[str] | None) -> list[Location]:
+def open_work_dirs(given: str | os.PathLike[str] | None, *, must_exist: bool = True) -> list[Location]:
     """By default, the one that Airflow's tasks use and the one that calls use, as far as they exist."""
     from airflow_provider_llm._airflow.access import AirflowAccess
 
@@ -40,6 +40,8 @@ def open_work_dirs(given: str | os.PathLike[str] | None) -> list[Location]:
         folders.append(own)
     if found := [folder for folder in folders if folder.fs.exists(folder.path)]:
         return found
+    if not must_exist:
+        return folders
     places = " or ".join(map(str, folders))
     raise InputError(f"There is no work_dir at {places}. Name one with --work-dir, or with work_dir in Python.")
 
@@ -143,25 +145,34 @@ def spend(
     """Add up the requests, tokens and dollars of all runs, also failed, stopped and purged ones, and what reuse saved.
 
     Returns what `airflow-llm spend --json` prints. What cannot be read is left out, and listed under `damaged`.
+    `budgets` and `in_flight` are as they stand now, whatever `since` and `until` say.
 
     :param since: The first day that counts, in UTC: a date, or text such as `"2026-03-01"`.
     :param until: The last day that counts, in UTC.
-    :param by: What gets a row of its own: any of `"dag"`, `"task"`, `"model"` and `"day"`.
+    :param by: What gets a row of its own: any of `"dag"`, `"task"`, `"model"`, `"day"` and `"scope"`.
     :param work_dir: The folder or URI to read. By default, both that of Airflow's tasks and that of `run_table`.
     """
-    from airflow_provider_llm._core.maintenance.spend import all_lines, report
+    from airflow_provider_llm._core.maintenance.budgets import all_budgets
+    from airflow_provider_llm._core.maintenance.spend import all_lines, in_flight, report
 
     first, last, columns = _day("since", since), _day("until", until), _columns(by)
     if first and last and first > last:
         raise InputError(f"since ({first}) is later than until ({last}).")
-    folders = open_work_dirs(work_dir)
+    folders = open_work_dirs(work_dir, must_exist=False)
     lines, damaged = zip(*map(all_lines, folders), strict=True)
+    budgets = [
+        {**budget._asdict(), "work_dir": str(folder)}
+        for folder, problems in zip(folders, damaged, strict=True)
+        for budget in all_budgets(folder, problems)
+    ]
     return {
         **added_up(folders),
         "since": first and first.isoformat(),
         "until": last and last.isoformat(),
         "by": columns,
         **report(chain(*lines), columns, first, last),
+        "budgets": budgets,
+        "in_flight": in_flight(chain(*lines)),
         "damaged": list(chain(*damaged)),
     }
 

@@ -15,7 +15,7 @@ from airflow_provider_llm._cli.terminal import aligned, printable
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.contract.words import counted, dollars
 
-_HEADINGS = {"dag_id": "DAG", "task_id": "Task", "model": "Model", "day": "Day (UTC)"}
+_HEADINGS = {"dag_id": "DAG", "task_id": "Task", "model": "Model", "day": "Day (UTC)", "scope": "Scope"}
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -24,7 +24,9 @@ def register(add_parser: Callable[..., ArgumentParser]) -> None:
     parser = add_parser("spend", help=summary, description=f"{summary} Failed, stopped and purged runs count too.")
     parser.add_argument("--since", metavar="DATE", help="the first day that counts, in UTC, such as 2026-03-01")
     parser.add_argument("--until", metavar="DATE", help="the last day that counts, in UTC")
-    parser.add_argument("--by", default="dag,task,model,day", metavar="NAMES", help="any of %(default)s (default: all)")
+    parser.add_argument(
+        "--by", default="dag,task,model,day", metavar="NAMES", help="any of scope,%(default)s (default: all but scope)"
+    )
     parser.add_argument("--work-dir", type=place, metavar="FOLDER", help="default: Airflow's and this command line's")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--csv", action="store_true", help="print the rows as CSV")
@@ -44,7 +46,7 @@ def execute(arguments: Namespace) -> None:
         cells = ([_csv_cell(row[name]) for name in columns] for row in report["rows"])
         csv.writer(sys.stdout, lineterminator="\n").writerows([columns, *cells])
     else:
-        print(_table(report))
+        print("\n\n".join(filter(None, [_table(report), _budgets(report), _in_flight(report)])))
     for problem in report["damaged"]:
         print(printable(problem), file=sys.stderr)
     if report["damaged"]:
@@ -60,6 +62,30 @@ def _csv_cell(value: object) -> object:
         text = printable(value)
         return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
     return value
+
+
+def _budgets(report: dict[str, Any]) -> str:
+    places = ["work_dir"] * (len(report["work_dirs"]) > 1)
+    rows = [
+        [
+            budget["name"],
+            budget["period"] or "all time",
+            *(dollars(budget[name]) for name in ("usd", "spent_usd", "reserved_usd", "left_usd")),
+            *(budget[name] for name in places),
+        ]
+        for budget in report["budgets"]
+    ]
+    return aligned([["Budget", "Period (UTC)", "Cap", "Spent", "Reserved", "Left", *places], *rows]) if rows else ""
+
+
+def _in_flight(report: dict[str, Any]) -> str:
+    if not (sent := report["in_flight"])["requests"]:
+        return ""
+    words = f"In flight{' outside these budgets' * bool(report['budgets'])}: {counted(sent['requests'], 'request')}"
+    if sent["max_cost_usd"] is None:
+        return f"{words}, with no known bound on the cost."
+    others = f", apart from {sent['unpriced_requests']:,} with no known bound" * bool(sent["unpriced_requests"])
+    return f"{words}, costing at most {dollars(sent['max_cost_usd'])}{others}."
 
 
 def _table(report: dict[str, Any]) -> str:

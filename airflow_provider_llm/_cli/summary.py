@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow_provider_llm._cli.terminal import printable
 from airflow_provider_llm._core.contract.words import cost_in_words, counted, dollars
-from airflow_provider_llm._core.status.account import cache_use, prediction_in_words, steps_in_words
+from airflow_provider_llm._core.status.account import cache_use, packing_in_words, prediction_in_words, steps_in_words
 
 _TABLE_COUNTS = {
     **{name: name for name in ("unchanged", "added", "rewritten", "deleted")},
@@ -33,6 +33,7 @@ def _outcome(receipt: Mapping[str, Any]) -> dict[str, str]:
         **{f"Step {number}": words for number, words in enumerate(steps_in_words(receipt), 1)},
         "Saved": f"{dollars(saved)} by reuse" if (saved := receipt.get("saved_usd")) else "",
         "Predicted": prediction_in_words(receipt),
+        "Packs": packing_in_words(receipt),
         "Cache": cache_use(receipt),
         "Jobs": ", ".join(receipt["jobs"]),
         "Table": ", ".join(f"{receipt[key]:,} {words}" for key, words in _TABLE_COUNTS.items() if receipt.get(key)),
@@ -52,6 +53,8 @@ def _estimate(receipt: Mapping[str, Any]) -> dict[str, str]:
             f"{step['model']}: {cost_in_words(step['expected_cost_usd'], step['max_cost_usd'])}"
             for number, step in enumerate(estimate.get("steps", ())[1:], 2)
         },
+        "Packs": estimate.get("packing", ""),
+        "Waves": estimate.get("pacing", ""),
         "Basis": estimate["expected_from"],
         "Output": "none: this is an estimate",
     }

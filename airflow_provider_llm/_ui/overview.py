@@ -24,9 +24,11 @@ from sqlalchemy import select
 
 from airflow_provider_llm._airflow.access import AirflowAccess
 from airflow_provider_llm._airflow.reporting import DEPLOYMENT_XCOM, EVALUATION_XCOM, RUN_XCOM
+from airflow_provider_llm._core.contract.errors import RecordError
+from airflow_provider_llm._core.maintenance.budgets import BudgetStatus, budget_named
 from airflow_provider_llm._core.maintenance.inventory import RunFolder, run_folders
 from airflow_provider_llm._core.maintenance.spend import Line, archived, latest, report, run_lines
-from airflow_provider_llm._core.storage.locations import in_parallel
+from airflow_provider_llm._core.storage.locations import Location, in_parallel
 from airflow_provider_llm._ui.database import same_task, xcom_value
 from airflow_provider_llm._ui.gpus import billed_now, latest_gpu_tasks
 from airflow_provider_llm._ui.records import Read, Unread, read_all
@@ -116,9 +118,16 @@ class Gap(NamedTuple):
     slow: bool = False
 
 
+class BudgetBar(NamedTuple):
+    name: str
+    dag_ids: list[str]  # of those that were asked about
+    status: BudgetStatus | None  # None if its record is damaged
+
+
 class DagSpend(NamedTuple):
     lines: list[Line]
     gaps: list[Gap]
+    budgets: list[BudgetBar]
 
 
 @dataclass(frozen=True)
@@ -128,6 +137,7 @@ class _RunReading:
     lines: list[Line] = field(default_factory=list)
     note: str | None = None
     runs: dict[int, list[Line]] = field(default_factory=dict)  # by a hash of the names of a run's files
+    budgets: dict[tuple[str, str], BudgetStatus | None] = field(default_factory=dict)  # by name and work_dir
 
 
 _NEVER = _RunReading()
@@ -143,7 +153,16 @@ def read_spend(sources: Sequence[SpendSource]) -> DagSpend:
     outcomes = read_all([Read(places[source.work_dir], source, partial(_read, source)) for source in due], wait)
     unread = {source: outcome for source, outcome in zip(due, outcomes, strict=True) if isinstance(outcome, Unread)}
     gaps = {gap for source in sources if (gap := _gap(source.dag_id, _last(source), unread.get(source)))}
-    return DagSpend(latest(_last(source).lines for source in sources), sorted(gaps))
+    return DagSpend(latest(_last(source).lines for source in sources), sorted(gaps), _budget_bars(sources))
+
+
+def _budget_bars(sources: Sequence[SpendSource]) -> list[BudgetBar]:
+    """A budget that DAGs share is shown once, as it was last read."""
+    bars: dict[tuple[str, str], BudgetBar] = {}
+    for source in sorted(sources, key=lambda each: _last(each).began):
+        for key, status in _last(source).budgets.items():
+            bars[key] = BudgetBar(key[0], sorted({source.dag_id, *(bars[key].dag_ids if key in bars else ())}), status)
+    return [bars[key] for key in sorted(bars)]
 
 
 def _gap(dag_id: str, last: _RunReading, unread: Unread | None) -> Gap | None:
@@ -178,8 +197,18 @@ def _read(source: SpendSource) -> None:
     note = None if folders or lines else _NO_RECORDS
     if damaged:
         note = "Some of its records are damaged, and the figures leave them out. `airflow-llm spend` names them."
+    budgets = dict(_budgets(work_dir, {line.budget for line in lines if line.budget}))
     with _LOCK:
-        _READINGS[source] = _RunReading(began, listed + _REST_FACTOR * (listed - began), lines, note, runs)
+        _READINGS[source] = _RunReading(began, listed + _REST_FACTOR * (listed - began), lines, note, runs, budgets)
+
+
+def _budgets(work_dir: Location, names: Collection[str]) -> Iterator[tuple[tuple[str, str], BudgetStatus | None]]:
+    for name in names:
+        try:
+            if status := budget_named(work_dir, name):
+                yield (name, work_dir.uri), status
+        except RecordError:
+            yield (name, work_dir.uri), None
 
 
 def _fingerprint(run: RunFolder) -> int:
@@ -263,6 +292,7 @@ def overview_page(
         "overview.html",
         figures=figures([line for line in spend.lines if model in ("", line.model)], days, datetime.now(UTC).date()),
         gaps=spend.gaps,
+        budgets=spend.budgets,
         running=running,
         deployments=deployments,
         periods=PERIODS,

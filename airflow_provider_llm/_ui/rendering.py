@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from airflow_provider_llm._core.contract.words import counted, dollars
-from airflow_provider_llm._core.status.account import cache_use, vanishing_in_words
+from airflow_provider_llm._core.status.account import cache_use, packing_in_words, vanishing_in_words
 
 _UNKNOWN = "unknown"
 
@@ -44,7 +44,9 @@ _TEMPLATES = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
 _TEMPLATES.filters.update(number=count, counted=counted, dollars=dollars, percent=percent, duration=duration)
-_TEMPLATES.globals.update(counted=counted, cache_use=cache_use, vanishing_in_words=vanishing_in_words)
+_TEMPLATES.globals.update(
+    counted=counted, cache_use=cache_use, packing_in_words=packing_in_words, vanishing_in_words=vanishing_in_words
+)
 
 
 def render(template: str, **values: Any) -> str:

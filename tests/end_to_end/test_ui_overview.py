@@ -66,3 +66,23 @@ def test_a_user_sees_the_spend_and_the_tasks_of_readable_dags_only(cluster, site
         queries = {"dag_id=support_tickets": 403, "days=-1": 422, "dag_id=%00": 422, "dag_id=../..": 200}
         assert {query: get(site, f"{OVERVIEW}?{query}", "outsider").status_code for query in queries} == queries
         assert get(site, OVERVIEW).status_code == 401
+
+
+def test_a_budget_has_a_bar_and_the_card_of_a_task_that_waits_names_it(cluster, site, page):  # noqa: F811
+    with Scene(cluster) as scene:
+        scene.conf["usd"] = 20
+        scene.bedrock.respond = lambda call: "Fine"
+        scene.bedrock.hold()
+        run = scene.trigger("shared_budget")
+        cluster.wait(lambda: scene.bedrock.jobs, "the first job")
+        page.get_by_role("link", name="LLM", exact=True).click()
+        frame = page.frame_locator("iframe[title=LLM]")
+        expect(frame.locator("#budgets")).to_contain_text("$4.00 left of $20.00")
+        in_both_themes(page, frame, "budget")
+        frame.get_by_role("link", name=run.run_id).first.click()
+        expect(frame.locator("main")).to_contain_text("of the budget 'support', which other runs have reserved")
+        in_both_themes(page, frame, "budget-card")
+        page.go_back()
+        scene.bedrock.release()
+        assert run.wait() == "success"
+        expect(frame.locator("#budgets .legend")).to_have_text("$4.00 spent $0.00 reserved")

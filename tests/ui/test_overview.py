@@ -47,7 +47,7 @@ def line(day=TODAY, dag_id="dag", model="model", **amounts):
 
 
 def page(*lines, **changes):
-    values = {"gaps": [], "running": [], "deployments": [], "query": {"days": "30"}} | changes
+    values = {"gaps": [], "budgets": [], "running": [], "deployments": [], "query": {"days": "30"}} | changes
     return render("overview.html", figures=figures(lines, "30", TODAY), periods=PERIODS, busy=False, **values)
 
 
@@ -170,3 +170,20 @@ def test_names_stay_text_and_links_stay_in_the_frame():
     assert ("<i>" in html, "target=" in html) == (False, False)
     assert {link[0] for link in re.findall(r'<a href="([^"]*)"', html)} == {"?", "."}
     assert "run?run_id=%22%3E%3Ci%3E%26x%3D%2F" in html
+
+
+def test_a_budget_has_one_bar_and_only_for_the_dags_that_are_asked_about(memory):
+    name = "<b>team</b>"
+    sources = [run(memory, dag_id, tickets(2), budget={"name": name, "usd": 5}) for dag_id in "ab"]
+    run(memory, "secret", tickets(2), budget={"name": name, "usd": 5})
+    run(memory, "secret", tickets(3), "second", budget={"name": "hidden", "usd": 5})
+    for _ in range(2):
+        [bar] = read_spend(sources).budgets
+        [told] = (budget for budget in spend(work_dir=memory.work_dir)["budgets"] if budget["name"] == name)
+        assert (bar.dag_ids, bar.status._asdict().items() <= told.items()) == (["a", "b"], True)
+        purge(work_dir=memory.work_dir, older_than=timedelta(0))
+    assert [text in page(budgets=[bar]) for text in ("left of $5.00", name)] == [True, False]
+
+    max(memory.work_dir.glob("budgets/b-team*/*.json")).write_text("{}")
+    html = page(budgets=read_spend(sources).budgets)
+    assert [text in html for text in ("Its record is damaged", "left of")] == [True, False]

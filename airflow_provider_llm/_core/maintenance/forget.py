@@ -89,6 +89,9 @@ class _Erasure:
                         self._starts.add(owner.started_at)
                     else:
                         mixed.add(run.scope_of(owner))
+        # A purged run's answers can outlast it. After the runs, since a purge archives a ledger before it deletes it.
+        purged = archived(self._work_dir, self.report.damaged)
+        self._starts.update(line.subjects_at for line in purged if line.subjects_at is not None)
         # After the runs, since keys move from a run's plan to the index.
         for folders in caches(self._work_dir):
             with self._guard(folders):
@@ -154,6 +157,7 @@ class _Erasure:
                     changed = {"last_changed": _date(run.history[-1].updated_at)}
                     without_subjects.append((_named(run) | changed, scopes))
         places.update(place for line in archived(self._work_dir, report.damaged) for place in line.places)
+        report.damaged = list(dict.fromkeys(report.damaged))
         for folders in caches(self._work_dir):
             with self._guard(folders):
                 places.update(staged_at(x.target, x.staged, x.job_id) for x in folders.cache.catalog.read().litter)

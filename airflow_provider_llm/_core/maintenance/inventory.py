@@ -103,6 +103,11 @@ def is_under_way(state: State, now: float) -> bool:
     return bool(state.passes) and state.current.active and now < state.current.deadline
 
 
+def is_attended(state: State, now: float) -> bool:
+    """Whether a try may be at work on it."""
+    return is_under_way(state, now) and state.current.attended
+
+
 def may_have_a_job(state: State, now: float) -> bool:
     """Running, or with answers that a later try may still collect."""
     jobs = any(not part.part.live and part.stage is not PartStatus.NEW for part in state.open_parts)
@@ -110,7 +115,16 @@ def may_have_a_job(state: State, now: float) -> bool:
 
 
 def settle(work_dir: Location, ledger: Ledger, now: Callable[[], float] = time.time) -> bool:
-    """Close a run's parts, end its turns and commit its answers. Safe to repeat, and beside a new try.
+    """End a run's turns and commit its answers. False if they cannot be ended."""
+    if not end_turns(work_dir, ledger, now):
+        return False
+    for turn in ledger.state.uncommitted:
+        commit(_workspace(work_dir, ledger, now), turn)
+    return ledger.refresh().is_settled
+
+
+def end_turns(work_dir: Location, ledger: Ledger, now: Callable[[], float]) -> bool:
+    """Close a run's parts, so that nothing more is bought for them. Safe to repeat, and beside a new try.
 
     False if it is under way, if a worker is still at it, or if one of its jobs may be running.
     """
@@ -120,20 +134,25 @@ def settle(work_dir: Location, ledger: Ledger, now: Callable[[], float] = time.t
     if state.is_settled:
         return True
     current, by = state.current, state.current.by
-    space = Workspace(work_dir, current.planned.task, Backends(_no_service), clock=Clock(now), is_marked=True)
-    space.ledger, space.folder = ledger, ledger.run_folder
     for part in state.open_parts:
         if state.current is not current or current.by != by:
             return False
         if part.part.live and part.stage is PartStatus.INTENDED:
-            LiveParts(space).close(part)
+            LiveParts(_workspace(work_dir, ledger, now)).close(part)
         else:
-            ledger.append(Replaced(part_id=part.part.id, claims=part.intents))
+            may_exist = part.stage is PartStatus.INTENDED  # a job that nobody looked for
+            doubtful_usd = (part.part.max_cost_usd or 0.0) * may_exist
+            ledger.append(Replaced(part_id=part.part.id, claims=part.intents, doubtful_usd=doubtful_usd))
     if current.turns and (ending := decisions.ending(state, current, len(current.turns), expired=True)):
         ledger.append(ending)
-    for turn in state.uncommitted:
-        commit(space, turn)
-    return ledger.refresh().is_settled
+    return not state.open_parts
+
+
+def _workspace(work_dir: Location, ledger: Ledger, now: Callable[[], float]) -> Workspace:
+    task = ledger.state.current.planned.task
+    space = Workspace(work_dir, task, Backends(_no_service), clock=Clock(now), is_marked=True)
+    space.ledger, space.folder = ledger, ledger.run_folder
+    return space
 
 
 def _no_service(*_: object) -> NoReturn:

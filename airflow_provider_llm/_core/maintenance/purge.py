@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from airflow_provider_llm._core.budget.shared import Balance, BudgetFolder
 from airflow_provider_llm._core.contract.errors import RecordError
+from airflow_provider_llm._core.contract.settings import Budget
 from airflow_provider_llm._core.ledger.records import PURGE_MARKS, Ledger
 from airflow_provider_llm._core.ledger.state import PartStatus, State
 from airflow_provider_llm._core.maintenance import spend
@@ -14,6 +16,7 @@ from airflow_provider_llm._core.maintenance.inventory import (
     CacheFolders,
     RunFolder,
     caches,
+    end_turns,
     is_old,
     is_under_way,
     modified_at,
@@ -120,15 +123,34 @@ class _Purge:
 
     def _delete(self, run: RunFolder, ledger: Ledger) -> bool:
         state, files = ledger.state, run.files
-        if self._has_wanted_answers(run, state):
-            last_try = state.current.by
-            if not settle(self._work_dir, ledger, self._now) or state.current.by != last_try:
+        budgets = {budget.name: budget for owner in state.passes if (budget := owner.policy.budget)}.values()
+        is_wanted = self._has_wanted_answers(run, state)
+        if is_wanted or (budgets and not state.is_settled):
+            last_try, close = state.current.by, settle if is_wanted else end_turns
+            if not close(self._work_dir, ledger, self._now) or state.current.by != last_try:
                 return False
             written = [file for name in ("bought", "ledger") for file in (run.folder / name).files()]
             files = list(dict.fromkeys([*files, *written]))
-        records = state.records
+        records, passes = state.records, {owner.id for owner in state.passes}
         spend.archive(self._work_dir, ledger)
-        return ledger.purge(records, files)
+        settled = self._update(budgets, lambda balance: balance.settled(state))
+        if not ledger.purge(records, files):
+            return False
+        # What is still held is for turns that were never opened, and only now is it certain that none will be.
+        self._update(settled, lambda now: now.but(holds=tuple(h for h in now.holds if h.pass_id not in passes)))
+        return True
+
+    def _update(self, budgets: Iterable[Budget], change: Callable[[Balance], Balance]) -> list[Budget]:
+        """Returns those that are not damaged. One that is restored later counts a purged run's hold as spent."""
+        updated = []
+        for budget in budgets:
+            try:
+                BudgetFolder.of(budget, self._work_dir).update(change)
+                updated.append(budget)
+            except RecordError as error:
+                if str(error) not in self._report.damaged:
+                    self._report.damaged.append(str(error))
+        return updated
 
     def _has_wanted_answers(self, run: RunFolder, state: State) -> bool:
         """Whether it paid for answers that are on no cache, and that a kept run may be waiting for."""

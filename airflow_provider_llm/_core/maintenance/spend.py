@@ -9,21 +9,22 @@ from __future__ import annotations
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields
-from datetime import date
+from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.ledger.records import Ledger
-from airflow_provider_llm._core.ledger.state import State
-from airflow_provider_llm._core.maintenance.inventory import run_folders
+from airflow_provider_llm._core.ledger.state import PartStatus, Pass, State
+from airflow_provider_llm._core.maintenance.inventory import is_attended, run_folders
 from airflow_provider_llm._core.migrations.work_dir import migrate
 from airflow_provider_llm._core.output.places import Place, places_of
-from airflow_provider_llm._core.status.account import Figures, account
+from airflow_provider_llm._core.run.turns import scope_of
+from airflow_provider_llm._core.status.account import Figures, Uncollected, account, model_named
 from airflow_provider_llm._core.status.overview import uncollected
 from airflow_provider_llm._core.storage.locations import Location, delete_all, in_parallel
 from airflow_provider_llm._core.storage.names import new_id
@@ -42,6 +43,9 @@ _SCHEMA = pa.schema(
         ("day", pa.date32()),
         ("figures", pa.struct(_FIGURES)),
         ("places", pa.list_(pa.list_(pa.string()))),
+        ("scope", pa.string()),
+        ("budget", pa.string()),
+        ("subjects_at", pa.float64()),
     ]
 )
 
@@ -76,12 +80,18 @@ def report(lines: Iterable[Line], by: Sequence[str], since: date | None, until: 
     """`by` names fields of a line. Both dates are included."""
     groups = defaultdict(list)
     for line in lines:
-        if (since or date.min) <= line.day <= (until or date.max):
+        if line.figures != Figures() and (since or date.min) <= line.day <= (until or date.max):
             groups[tuple(str(getattr(line, name)) for name in by)].append(line.figures)
     sums = {key: Figures.sum(some) for key, some in sorted(groups.items())}
     total = _shown(Figures.sum(sums.values()))
     rows = [dict(zip(by, key, strict=True)) | _shown(figures) for key, figures in sums.items()]
     return {"total_usd": total["cost_usd"], "total": total, "rows": rows}
+
+
+def in_flight(lines: Iterable[Line]) -> dict[str, Any]:
+    """Of the runs that have no budget."""
+    sent = _shown(Figures.sum(line.in_flight for line in lines if line.budget is None))
+    return {"max_cost_usd": sent["cost_usd"], **{name: sent[name] for name in ("requests", "unpriced_requests")}}
 
 
 def _shown(figures: Figures) -> dict[str, Any]:
@@ -151,14 +161,45 @@ class Line(NamedTuple):
     day: date
     figures: Figures
     places: tuple[Place, ...] = ()  # of a purged run, on one of its lines, for an erasure to list
+    scope: str = "unknown"
+    budget: str | None = None
+    subjects_at: float | None = (
+        None  # when the pass began, if it had subject_column. Its uses of answers bear that time
+    )
+    in_flight: Figures = Figures()  # sent and not collected, at the most that it can cost. Never archived
 
 
 def _lines_of(work_dir: Location, state: State, damaged: list[str]) -> list[Line]:
-    first = state.passes[0].planned
-    return [
-        Line(first.pass_id, state.records, first.task.dag_id, first.task.task_id, entry.model, entry.day, entry.figures)
-        for entry in account(state, uncollected(work_dir, state, damaged))
-    ]
+    """Each pass has at least one, though it may have no figures."""
+    first, saved, lines = state.passes[0].planned, uncollected(work_dir, state, damaged), []
+    entries = account(state, saved)
+    for owner in state.passes:
+        blank = Line(
+            work_id=first.pass_id,
+            records=state.records,
+            dag_id=first.task.dag_id,
+            task_id=first.task.task_id,
+            model=model_named(owner.planned),
+            day=datetime.fromtimestamp(owner.started_at, UTC).date(),
+            figures=Figures(),
+            scope=scope_of(owner.planned),
+            budget=owner.policy.budget.name if owner.policy.budget else None,
+            subjects_at=owner.started_at if owner.planned.plan.has_subjects else None,
+        )
+        own = [blank._replace(day=one.day, figures=one.figures) for one in entries if one.pass_id == owner.id]
+        *earlier, last = own or [blank]
+        lines += [*earlier, last._replace(in_flight=Figures.sum(_in_flight(state, owner, saved, time.time())))]
+    return lines
+
+
+def _in_flight(state: State, owner: Pass, saved: Uncollected, now: float) -> Iterator[Figures]:
+    """A job goes on without its task, and calls do not."""
+    for part in (each.part for each in owner.open_parts if each.stage is not PartStatus.NEW):
+        if not part.live or (owner is state.current and is_attended(state, now)):
+            done = saved[part.id][1] if part.id in saved else None
+            requests = part.requests - (sum(done.counts.values()) if done else 0)
+            usd = max(0.0, (part.max_cost_usd or 0.0) - ((done.cost_usd or 0.0) if done else 0.0))
+            yield Figures(requests=requests, cost_usd=usd, unpriced_requests=requests * (part.max_cost_usd is None))
 
 
 def latest(sources: Iterable[Iterable[Line]]) -> list[Line]:

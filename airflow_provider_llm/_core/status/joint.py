@@ -46,6 +46,7 @@ def joined(lines: Sequence[RunLine], rows: Rows, earlier: Sequence[Overview] = (
         to_send=sum(run.to_send for run in runs),
         round=shown.round,
         max_rounds=shown.max_rounds,
+        wave=shown.wave,
         jobs=[job._replace(line=_within(line.name, job.line)) for line in lines for job in line.run.jobs]
         + [job for run in earlier for job in run.jobs if job.ended_at is None],
         tries=_tries(head.tries, [one for run in paid for one in run.tries]),

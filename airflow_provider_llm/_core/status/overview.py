@@ -18,7 +18,7 @@ from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.contract.jobs import BatchStatus
 from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.results import failed_rows
-from airflow_provider_llm._core.contract.words import counted
+from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.ledger.events import Totals
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import PartState, PartStatus, Pass, State, Turn
@@ -175,6 +175,7 @@ class Overview:
     to_send: int
     round: int
     max_rounds: int
+    wave: int | None  # None unless a cap has split the work
     jobs: list[JobLine]
     tries: list[TryCost]
     under_way_usd: float | None  # the most that jobs which are running can add
@@ -207,6 +208,7 @@ def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollec
         if part.job_id and (part.owner is current or part.stage is PartStatus.RUNNING)
     ]
     waiting, silence = bool(state.waiting_for and current.active), _silence(current)
+    last_round = max((part.part.round for turn in current.turns[-1:] for part in turn.parts), default=1)
     held_until = max(state.quota_until, *(p.not_before for p in state.open_parts), 0.0) if waiting else None
     return Overview(
         pass_id=current.id,
@@ -215,9 +217,10 @@ def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollec
         rows=_rows(current, outcomes),
         figures=figures,
         sent=figures["sent"] + sent,
-        to_send=figures["sent"] + sum(part.part.requests for part in sending),
-        round=max((part.part.round for turn in current.turns[-1:] for part in turn.parts), default=1),
-        max_rounds=current.policy.max_rounds,
+        to_send=figures["sent"] + sum(part.part.requests for part in sending) + _in_later_waves(current),
+        round=last_round,
+        max_rounds=max(current.policy.max_rounds, last_round),  # the rows of a pack are asked again in any case
+        wave=_wave(current),
         jobs=jobs,
         tries=[TryCost(owner.planned.by.number, owner.by.number, cost_of(entries, owner)) for owner in state.passes],
         under_way_usd=_under_way_usd(state, {job.id for job in jobs if job.cancelled_uncollected}),
@@ -236,12 +239,34 @@ def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollec
     )
 
 
+def _wave(owner: Pass) -> int | None:
+    """The last that was sent. Calls that are counted as they end make one wave, of which there is nothing to say."""
+    sent = [turn for turn in owner.turns if turn.parts]
+    return len(sent) if any(turn.rounds[0].wave and turn.left_rows for turn in sent) else None
+
+
+def _in_later_waves(owner: Pass) -> int:
+    turn = next((turn for turn in reversed(owner.turns) if turn.rounds[0].found and not turn.rounds[0].refusal), None)
+    if not (turn and (wave := turn.rounds[0].wave)) or owner.answered:
+        return 0
+    first = (part for part in turn.parts if part.part.round == 1 and not part.replaced)
+    return wave.requests - sum(part.outcomes if part.collected else part.part.requests for part in first)
+
+
+def _awaited_money(owner: Pass) -> str | None:
+    if not (owner.active and owner.turns and (wave := owner.turns[-1].rounds[0].wave) and wave.awaited_usd):
+        return None
+    if budget := owner.policy.budget:
+        return f"It needs {dollars(wave.awaited_usd)} of the budget {budget.name!r}, which other runs have reserved."
+    return f"It needs {dollars(wave.awaited_usd)} of max_cost_usd, which the task's other jobs have reserved."
+
+
 def _phase(state: State) -> Phase:
     if not state.current.active:
         return "stopped" if state.current.stop else "finished"
     if _refusal(state.current):
         return "refused"
-    if (state.waiting_for or _silence(state.current)) and not state.running_jobs:
+    if (state.waiting_for or _silence(state.current) or _awaited_money(state.current)) and not state.running_jobs:
         return "waiting"
     return "running" if state.current.rounds or state.running_jobs else "planning"
 
@@ -299,6 +324,8 @@ def _other_wait(state: State) -> str | None:
     current, cap = state.current, state.current.policy.max_active_jobs
     if current.active and state.running_jobs and not current.rounds:
         return "The jobs of an earlier try are collected first."
+    if money := _awaited_money(current):
+        return money
     if current.active and current.turns and (awaited := current.turns[-1].rounds[0].awaited):
         return f"{counted(awaited, 'request is', 'requests are')} being bought by other runs."
     held = any(part.stage is PartStatus.NEW and not part.part.live for part in state.open_parts)
@@ -316,7 +343,9 @@ def _outcomes(part: PartState, polled: Mapping[str, JobProgress], saved: Uncolle
         return _Outcomes()
     # Some services count the requests of a cancelled or expired job as failed.
     cut_off = seen.status in (BatchStatus.CANCELLING, BatchStatus.CANCELLED, BatchStatus.EXPIRED)
-    return _Outcomes(seen.done - seen.failed, 0 if cut_off else seen.failed)
+    # A service counts packs, and does not say which, so each stands for the mean number of rows.
+    done, failed = (count * part.part.requests // part.part.calls for count in (seen.done, seen.failed))
+    return _Outcomes(done - failed, 0 if cut_off else failed)
 
 
 def _job(part: PartState, polled: Mapping[str, JobProgress], outcomes: _Outcomes) -> JobLine:
