@@ -33,16 +33,16 @@ def assert_settled(memory, usd):
     assert 0 < billed(memory) <= usd
 
 
-def test_calls_and_commands_share_it(memory, capsys):
+def test_calls_and_commands_share_it(memory):
     job = {"prompt": "{{ row.text }}", "model": memory.service.model, "work_dir": memory.work_dir, "mode": "live"}
-    run_table(tickets(20), budget=team(50), **job, **MONEY)
+    run_table(tickets(20), budget=team(160), **job, **MONEY)
     (source := memory.folder / "in.jsonl").write_text("\n".join(map(json.dumps, tickets(20, start=20))))
-    flags = job | {"budget": json.dumps(team(50)), "prices": json.dumps(MONEY["prices"]), "max_tokens": 8}
-    flags["output"] = memory.destination
+    flags = job | {"budget": json.dumps(team(180)), "prices": json.dumps(MONEY["prices"]), "max_tokens": 8}
+    flags["destination"] = memory.destination
     assert not main(["run", str(source), *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items())])
     with pytest.raises(LLMError, match=r"has spent \$40.00 of its \$50.00"):
         run_table(tickets(20, start=40), budget=team(50), **job, **MONEY)
-    assert_settled(memory, 50)
+    assert_settled(memory, 180)
 
 
 def test_usd_may_be_a_template(memory):
@@ -55,7 +55,7 @@ def test_usd_may_be_a_template(memory):
 
 def test_mapped_tasks_share_it(memory):
     learn_length(memory)
-    arguments = memory.arguments(None, budget=team(50), destination=str(memory.destination), **MONEY)
+    arguments = memory.arguments(None, budget=team(50), destination=f"{memory.folder}/{{{{ ti.map_index }}}}", **MONEY)
     del arguments["source"]
     with DAG("d"):
         mapped = LLMTableOperator.partial(**arguments).expand(source=[tickets(20, start=20 * n) for n in range(3)])
@@ -96,9 +96,11 @@ def test_an_evaluation_draws_on_it(memory, usd, fits):
 
 def test_the_separate_tasks_go_in_waves(memory):
     learn_length(memory)
+    memory.service.hold()
     job = run_task(lambda: LLMBatchCreateOperator(**memory.arguments(tickets(40), budget=team(80), **MONEY)))
     [budget] = spend(work_dir=memory.work_dir)["budgets"]
     assert (budget["spent_usd"], budget["reserved_usd"]) == (0, 80)
+    memory.service.release()
     run_task(lambda: LLMBatchSensor(task_id="wait", job=job, poke_interval=0.01))
     assert len(run_task(lambda: LLMBatchResultsOperator(task_id="results", job=job))) == 40
     assert_settled(memory, 80)

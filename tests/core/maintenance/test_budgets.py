@@ -33,7 +33,7 @@ def later(monkeypatch, days):
 
 
 def purge_in(memory, days):
-    """A dry run keeps the machine's time, and a real one asks the store."""
+    """`purge` itself takes the time from the store, which cannot be moved."""
     work_dir = Location.local(memory.work_dir)
     return purging._Purge(work_dir, time.time() + days * DAY, lambda: time.time() + days * DAY, False).run()
 
@@ -102,12 +102,13 @@ def test_it_groups_by_scope_also_after_a_purge(memory):
         purge("0s", work_dir=memory.work_dir)
 
 
-def test_a_budget_holds_through_forget_purge_and_migration(memory):
+def test_a_budget_holds_through_forget_purge_migration_and_check(memory):
     run_task(*day(memory, 1, 10, 80, subject_column="id"))
     before = stored(memory)
     assert forget(1_000, work_dir=memory.work_dir)["complete"]
     (memory.work_dir / "format.json").unlink()
     assert purge("0s", work_dir=memory.work_dir)["runs"] == 1
+    assert not main(["check", "--model", memory.service.model, "--work-dir", str(memory.work_dir)])
     assert (stored(memory), shown(memory)) == (before, (10, 0, 70))
     with pytest.raises(AirflowFailException, match=r"has spent \$10.00"):
         run_task(*day(memory, 2, 100, 80))
