@@ -130,7 +130,7 @@ def _write_source(file: Path, rows: int, dimensions: int) -> None:
             writer.write_table(pa.table([[f"{n % 20}: {texts[n % len(texts)]} {n}" for n in places], column], schema))
 
 
-class _Forgetful(MemoryService):
+class Forgetful(MemoryService):
     """It shares the measured process, so it holds the requests of one job at a time."""
 
     def submit(self, token: str, staged: str) -> str:
@@ -143,7 +143,7 @@ class _Forgetful(MemoryService):
 
 def _measure(folder: Path, features: str) -> None:
     cpu, labels = time.process_time(), tuple(map(str, range(20)))
-    service = _Forgetful(time.time, lambda call: json.dumps({"label": call.prompt.partition(":")[0]}))
+    service = Forgetful(time.time, lambda call: json.dumps({"label": call.prompt.partition(":")[0]}))
     with pytest.MonkeyPatch.context() as patches:
         receipt = run_table(
             folder / "source.parquet",

@@ -24,6 +24,7 @@ from airflow_provider_llm._airflow.reporting import EVALUATION_XCOM, announce_ru
 from airflow_provider_llm._backends import backends
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.spec import TableSpec
+from airflow_provider_llm._core.groups import program as groups
 from airflow_provider_llm._core.job import execute as steps
 from airflow_provider_llm._core.job.estimate import estimate_in_words
 from airflow_provider_llm._core.job.inputs import run_named
@@ -101,9 +102,12 @@ class TaskRuntime(Runtime):
             self._task.defer(trigger=trigger, method_name="execute_complete")
 
     def attending_stages(self, runs: Mapping[str, Run]) -> AbstractContextManager[None]:
-        handles = {name: self._handle_of(run).model_dump(mode="json") for name, run in runs.items()}
-        told = {"format_version": 1, "work_dir": self.work_dir.uri, "variants": handles}
-        self._context["ti"].xcom_push(EVALUATION_XCOM, told)
+        if self.job.table.group:
+            announce_run(self._context, self.handle.model_copy(update={"stages": tuple(filter(None, runs))}))
+        else:
+            handles = {name: self._handle_of(run).model_dump(mode="json") for name, run in runs.items()}
+            told = {"format_version": 1, "work_dir": self.work_dir.uri, "variants": handles}
+            self._context["ti"].xcom_push(EVALUATION_XCOM, told)
         return all_supervised(self._task, self._context, [(self._handle_of(run), run) for run in runs.values()])
 
     def defer_stages(self, wait: Wait, runs: Mapping[str, Run], notes: Mapping[str, Any]) -> None:
@@ -157,7 +161,7 @@ class _Remembered:
 @explained
 def execute(task: OperatorLike, context: Context) -> Receipt:
     runtime = TaskRuntime(task, context, defers=task._options().deferrable).announced()
-    outcome = steps.execute(runtime.job, runtime)
+    outcome = groups.execute(runtime.job, runtime)
     if not runtime.job.table.estimate_only:
         return publish(context, outcome)
     leave_note(context, "estimated", estimate_in_words(outcome.receipt["estimate"]))
@@ -166,6 +170,10 @@ def execute(task: OperatorLike, context: Context) -> Receipt:
 
 @explained
 def resume(task: OperatorLike, context: Context, event: dict[str, Any]) -> Receipt:
+    if event.get("variants"):
+        runtime, bookmark = program_runtime(task, context, describe(task), event)
+        assert bookmark is not None
+        return publish(context, groups.resume(runtime.job, runtime, bookmark))
     handle = Handle.model_validate(event["run"]["handle"])
     runtime = TaskRuntime(task, context, defers=task._options().deferrable, handle=handle).announced()
     run = run_named(handle.task, runtime.job, runtime, event["run"]["pass_id"])

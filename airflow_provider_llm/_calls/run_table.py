@@ -19,7 +19,7 @@ from airflow_provider_llm._core.contract.arguments import CallArguments
 from airflow_provider_llm._core.contract.declarations import declared, documented, signature_with, with_defaults
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.contract.spec import TableSpec, is_a
-from airflow_provider_llm._core.job import execute
+from airflow_provider_llm._core.groups import program
 from airflow_provider_llm._core.sources import match_column
 from airflow_provider_llm._core.sources.chunks import CHUNK
 from airflow_provider_llm._core.storage.scratch import Scratch
@@ -60,7 +60,7 @@ def run_table(source: Any, **arguments: Any) -> TableResult:
     job = TableSpec.of(with_defaults(CallArguments, {"source": source, **arguments}))
     runtime = CallRuntime(job, call_access(job.settings.target.conn_id), Console(stderr=True))
     results = [TableResult()]
-    receipt, error = execute.execute(
+    receipt, error = program.execute(
         job, runtime, lambda table: results[-1]._add(table), lambda: results.append(TableResult())
     )
     result = results[-1]

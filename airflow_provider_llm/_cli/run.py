@@ -33,7 +33,7 @@ def execute(arguments: Namespace) -> None:
     from airflow_provider_llm._calls.runtime import CallRuntime
     from airflow_provider_llm._cli.summary import summary
     from airflow_provider_llm._core.contract.spec import TableSpec
-    from airflow_provider_llm._core.job.execute import execute as execute_job
+    from airflow_provider_llm._core.groups.program import execute as execute_job
 
     if not arguments.destination and not arguments.estimate_only:
         raise InputError("--destination is missing: name the folder that the table is written to.")

@@ -21,17 +21,18 @@ class Expected(NamedTuple):
     usd: float | None
     basis: str | None  # for people
     guessed_usd: float = 0.0  # the part of it that rests on a guess at the answers' length
+    answer_tokens: float = 0.0
 
 
 def expected_cost(planned: Planned, parts: Sequence[Part], recent: pa.Table) -> Expected:
     """Input is counted from the text to send, and output from the `recent` answers, or else guessed."""
     if not parts:
         return Expected(0.0, None)
-    if any(part.max_cost_usd is None for part in parts):
-        return Expected(None, None)
     answer_tokens, basis, is_guess = _answer_tokens(planned, recent)
+    if any(part.max_cost_usd is None for part in parts):
+        return Expected(None, None, answer_tokens=answer_tokens)
     usd = _cost(planned, parts, answer_tokens)
-    return Expected(usd, basis, usd - _cost(planned, parts, 0) if is_guess else 0.0)
+    return Expected(usd, basis, usd - _cost(planned, parts, 0) if is_guess else 0.0, answer_tokens)
 
 
 def expected_in_run(state: State, parts: Sequence[Part], recent: Callable[[], pa.Table]) -> Expected:

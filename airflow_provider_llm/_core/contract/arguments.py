@@ -184,6 +184,11 @@ class OutputArguments(Declared):
 
 
 class WholeJobArguments(OutputArguments, JobArguments):
+    group: Annotated[
+        Mapping[str, Any] | None,
+        'One answer for each group, as {"by": "product", "prompt": "What do the reviews of {{ group.product }} say?"}. '
+        "The job's own prompt then renders a row. `order_by` orders a group's rows, and `max_chars` bounds a request.",
+    ] = None
     estimate_only: Annotated[
         Setting[bool], "Say what would be sent and what it could cost, and send and store nothing."
     ] = False

@@ -73,6 +73,8 @@ def _answering(arguments: Mapping[str, Any]) -> TableSpec:
 def check_evaluation(arguments: Mapping[str, Any]) -> None:
     """Raise InputError for whatever can never work. Takes any subset of the arguments, and does no I/O."""
     _refuse_incremental(arguments)
+    if "group" in arguments:
+        raise InputError("An evaluation judges rows, so it takes no group.")
     if fields_of(EvaluationOptions, arguments).expected in ("", {}):
         raise InputError("expected is empty. Name the column with the right answers, or leave it out.")
     if not is_place(arguments.get("destination", "")):

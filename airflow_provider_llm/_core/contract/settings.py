@@ -234,6 +234,7 @@ class Settings(Strict):
     # With a fallback, each step is a run of its own.
     follows: str | None = None  # the pass whose failed rows this one takes
     steps_left: int = 0
+    is_upper_level: bool = False  # of groups, which is small and so need not wait for a job
 
     def but(self, **policy: Any) -> Self:
         return self.model_copy(update={"policy": self.policy.model_copy(update=policy)})

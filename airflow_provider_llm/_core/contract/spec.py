@@ -12,7 +12,7 @@ from difflib import get_close_matches
 from typing import Annotated, Any, Self
 
 import jinja2
-from pydantic import Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from airflow_provider_llm._core.contract.arguments import JobArguments, OutputFormat, Prompt, WholeJobArguments
 from airflow_provider_llm._core.contract.declarations import declared, with_defaults
@@ -33,7 +33,7 @@ from airflow_provider_llm._core.contract.sql import Query, SQLTable, check_query
 _NOT_ROWS = (str, bytes, bytearray, memoryview, os.PathLike, Mapping, set, frozenset)
 
 _MOST_STEPS = 10
-_FIRST_STEP_ONLY = ("fallback", "min_agreement", "embedding_column", "canary_rows")
+_FIRST_STEP_ONLY = ("fallback", "group", "min_agreement", "embedding_column", "canary_rows")
 # A variant of an evaluation cannot change these either.
 OF_THE_WHOLE_TASK = (
     *("source", "source_options", "limit", "subject_column", "work_dir", "reuse_scope", "incremental"),
@@ -112,7 +112,22 @@ def _flag_or_column(value: object) -> bool | str:
     return value
 
 
+def _names(value: object) -> object:
+    return () if value is None else (value,) if isinstance(value, str) else value
+
+
+Columns = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_names)]
+
+
+class Grouping(Strict):
+    by: Columns
+    prompt: Any
+    order_by: Columns = ()
+    max_chars: Annotated[int, Field(ge=1, le=10_000_000)] = 40_000
+
+
 class TableOptions(Strict):
+    group: Grouping | None = None
     source_options: SourceOptions = Field(default_factory=SourceOptions)
     inputs: str | dict[str, str] | None = None
     file_columns: tuple[str, ...] = ()
@@ -238,6 +253,8 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
             raise InputError(f"{name} must be a path or a URI, not {type(arguments[name]).__name__}.")
     if "fallback" in arguments:
         _check_fallback(arguments)
+    if "group" in arguments:
+        _check_grouping(arguments)
     if "source" in arguments:
         _check_source(arguments["source"])
     if "incremental" in arguments and fields_of(TableOptions, arguments).incremental:
@@ -305,6 +322,23 @@ def _check_predicting(arguments: Mapping[str, Any]) -> None:
         what = "an input_file" if "input_file" in arguments else "attachments (file_columns)"
         raise InputError(f"min_agreement cannot be used with {what}: the classifier reads only the text of prompts.")
     require_closed(arguments.get("output_type", str))
+
+
+def _check_grouping(arguments: Mapping[str, Any]) -> None:
+    grouping = checked(Grouping, arguments["group"], "group")
+    if not grouping.prompt:
+        raise InputError("group needs a prompt, which is the question about each group.")
+    _check_prompt("group's prompt", grouping.prompt)
+    if isinstance(grouping.prompt, str) and (single := re.search(r"(?<!\{)\{\s*group\.\w+\s*\}", grouping.prompt)):
+        raise InputError(f"The group's prompt has {single[0]}, which would be sent as it stands. Write double braces.")
+    for step in (arguments, *arguments.get("fallback", ())):
+        unfit = [name for name in ("min_agreement", "file_columns", "inputs", "input_file") if step.get(name)]
+        unfit += [name for name in ("prompt", "system") if name in step and step is not arguments]
+        unfit += ["rows_per_request"] * (fields_of(Policy, overridden(step)).rows_per_request > 1)
+        unfit += ["incremental"] * bool(fields_of(TableOptions, overridden(step)).incremental)
+        unfit += [f"task={step['task']!r}"] if step.get("task", "chat") != "chat" else []
+        if unfit:
+            raise InputError(f"group cannot be used with {unfit[0]}{' in a fallback' * (step is not arguments)}.")
 
 
 def _check_packing(arguments: Mapping[str, Any]) -> None:

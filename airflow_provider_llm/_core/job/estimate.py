@@ -33,6 +33,7 @@ from airflow_provider_llm._core.ledger.events import Part, Planned, Try
 from airflow_provider_llm._core.ledger.state import Pass
 from airflow_provider_llm._core.planning.packs import Packer, for_packs
 from airflow_provider_llm._core.planning.plan import PlanFiles
+from airflow_provider_llm._core.planning.prepared import PreparedPrompt
 from airflow_provider_llm._core.run.earlier_caches import last_noted
 from airflow_provider_llm._core.run.funding import limits_of, need_of, recent_answers, wave_of
 from airflow_provider_llm._core.run.loop import Run
@@ -59,7 +60,7 @@ _SUGGESTED_ROWS = 20
 _MOST_SCOPES = 20  # besides its own, that an estimate looks in
 
 
-def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
+def estimate(job: TableSpec, runtime: Runtime, *, quiet: bool = False) -> Receipt:
     """What a run would send and could cost. Nothing is sent or stored."""
     settings = settings_of(job)
     with scratch_folder() as scratch:
@@ -84,6 +85,7 @@ def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
         recent = recent_answers(run.space, planned) if cutter.parts else SEGMENT.empty_table()
         expected = expected_cost(planned, cutter.parts, recent)
         packing = _packing(Packer(files, planned.settings, runtime.backends), planned, cutter.parts, expected.usd)
+        packing = {} if isinstance(job.prompt, PreparedPrompt) else packing  # groups are never packed
         later = [_step_estimate(step, own, scratch) for step, _, own in steps[1:]]
         elsewhere = _other_scopes(run.space, planned, found.pending)
     parts, plan, to_send = cutter.parts, files.plan, found.pending.count
@@ -103,6 +105,7 @@ def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
         "max_cost_usd": total([part.max_cost_usd for part in parts]),
         "expected_cost_usd": expected.usd,
         "expected_from": expected.basis,
+        "answer_tokens": round(expected.answer_tokens, 1),
         "scope": scope_of(planned),
         "other_scopes": elsewhere,
         **paced,
@@ -111,7 +114,8 @@ def estimate(job: TableSpec, runtime: Runtime) -> Receipt:
     if later:
         own = {name: figures[name] for name in ("to_send", "max_cost_usd", "expected_cost_usd")}
         figures["steps"] = [{"model": model_named(planned), **own}, *later]
-    log.info(estimate_in_words(figures))
+    if not quiet:
+        log.info(estimate_in_words(figures))
     if settings.policy.predicts and to_send:
         log.info("These figures are for buying every row. How many are predicted instead shows only in a real run.")
     if problem:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+
+import pyarrow as pa
 
 from airflow_provider_llm._core.budget.limits import Spend
 from airflow_provider_llm._core.contract.errors import InputError, Interrupted, LLMError
@@ -44,6 +46,13 @@ from airflow_provider_llm._core.storage.scratch import scratch_folder, sweep_scr
 from airflow_provider_llm._core.storage.tables import MissingFile
 
 log = logging.getLogger(__name__)
+
+
+class Earlier(NamedTuple):
+    """What a program's earlier stages took for the rows of its last."""
+
+    receipts: Mapping[str, Receipt]
+    by_row: pa.Table  # input_tokens, output_tokens, cost_usd and reused
 
 
 class Delivered(NamedTuple):
@@ -107,25 +116,39 @@ def _naming_leftovers(runtime: Runtime) -> Iterator[None]:
         raise
 
 
+def checked_sinks(
+    job: TableSpec, runtime: Runtime, *, has_reader: bool, later: Sequence[Sink | None] = ()
+) -> tuple[Sink | None, Sequence[Sink | None]]:
+    """The job's own destination, and every place that its rows are written to."""
+    destination = destination_at(job.destination, job.table.output_format, runtime.access)
+    places = [destination, *later] if destination else later
+    for sink in filter(None, places):
+        sources: list[Location | None] = [*locations_of(source_of(job), runtime.access)]
+        for source in sources or [None]:
+            sink.check(source, runtime.work_dir)
+    if not (destination or has_reader):
+        raise InputError("destination is missing: name the folder that the table is written to.")
+    return destination, places
+
+
+def rehearse(job: TableSpec, runtime: Runtime, *, has_reader: bool) -> None:
+    """Raise now what the job would raise when it begins, for a program that must pay for other stages first."""
+    with scratch_folder() as scratch:
+        if destination := _checked_plan(job, runtime, has_reader, True, (), scratch)[1]:
+            destination.reserve(None, runtime.clock)
+
+
 def _checked_plan(
     job: TableSpec, runtime: Runtime, has_reader: bool, writes: bool, later: Sequence[Sink | None], scratch: Path
 ) -> tuple[PlanFiles, Sink | None]:
     sweep_scratch()
     settings = settings_of(job)
-    destination = destination_at(job.destination, job.table.output_format, runtime.access)
-    places = [destination, *later] if destination else later
-    sinks = list(filter(None, places))
-    for sink in sinks:
-        sources: list[Location | None] = [*locations_of(source_of(job), runtime.access)]
-        for source in sources or [None]:
-            sink.check(source, runtime.work_dir)
-    if writes and not destination and not has_reader:
-        raise InputError("destination is missing: name the folder that the table is written to.")
+    destination, places = checked_sinks(job, runtime, has_reader=has_reader or not writes, later=later)
     own = task_answer_type(runtime.backends.get(settings.target, settings.generation))
     if writes and not destination and own:
         _require_place_for(own.has_files, destination)
     files = plan_of(job, settings, runtime, places[0] if len(places) == 1 else None, scratch)
-    for sink in sinks:
+    for sink in filter(None, places):
         read_late(sink, files.plan, job.source, runtime.access, runtime.task_run(None), runtime.logical_date)
         admit(sink, files, own or answer_type_for(job.output_type), job.table.output_column, settings.policy)
     return files, destination
@@ -209,7 +232,12 @@ def finish(
 
 
 def deliver_output(
-    run: Run, column: str, destination: Sink | None, each: EachTable | None, max_failed_fraction: float | None = None
+    run: Run,
+    column: str,
+    destination: Sink | None,
+    each: EachTable | None,
+    max_failed_fraction: float | None = None,
+    earlier: Earlier | None = None,
 ) -> Delivered:
     space, current, steps = run.space, run.current, list(map(answers_of, run.steps))
     files, _, answer_type, *_ = steps[0]
@@ -223,9 +251,11 @@ def deliver_output(
     tolerated = current.policy.max_failed_fraction if max_failed_fraction is None else max_failed_fraction
     with run.attending(), scratch_folder() as scratch:
         answer_type.keep_file = partial(keep_in, scratch)
-        tables = assembly.tables(steps, scratch)
+        tables = assembly.tables(steps, scratch, earlier and earlier.by_row)
         spelling = destination.spelling if destination else None
-        make_receipt = partial(receipt_of, run, assembly, spelling, space.clock.now)
+        make_receipt = partial(
+            receipt_of, run, assembly, spelling, space.clock.now, earlier.receipts if earlier else {}
+        )
         require_current = partial(_require_current, run, current.id)
         made = deliver(
             tables, column, make_receipt, destination, each, scratch, space.clock, require_current, tolerated

@@ -14,7 +14,8 @@ import hashlib
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,13 +30,29 @@ from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.job.estimate import supposed
-from airflow_provider_llm._core.job.execute import Delivered, deliver_output, remove_working_files, writing_to
-from airflow_provider_llm._core.job.inputs import begin_steps, give_types, open_run, plan_job, run_named, settings_of
-from airflow_provider_llm._core.job.receipt import Receipt, added_up, receipt
+from airflow_provider_llm._core.job.execute import (
+    Delivered,
+    Earlier,
+    begin,
+    deliver_output,
+    remove_working_files,
+    writing_to,
+)
+from airflow_provider_llm._core.job.inputs import (
+    begin_steps,
+    destination_at,
+    give_types,
+    open_run,
+    plan_job,
+    run_named,
+    settings_of,
+)
+from airflow_provider_llm._core.job.receipt import Outcome, Receipt, added_up, receipt
 from airflow_provider_llm._core.job.runtime import Runtime, StageRuntime
 from airflow_provider_llm._core.ledger.events import Attached, Part, Planned
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import Pass, State
+from airflow_provider_llm._core.output.sink import EachTable
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.funding import limits_of, recent_answers
@@ -51,6 +68,7 @@ from airflow_provider_llm._core.storage.tables import KEY, MissingFile, mapped
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+OWN = ""  # in place of a stage's name, for the task's own run
 
 
 class Bookmark(NamedTuple):
@@ -108,6 +126,7 @@ class Program:
         self._runs: dict[str, Run] = {}
         self._passes: dict[str, Pass] = {}
         self._delivered: dict[str, Delivered] = {}
+        self._outcomes: dict[str, Outcome] = {}
         self._receipt: Receipt | None = None
         self._named: Exception | None = None  # an error that names the jobs it leaves already
         self._plans, self._attendance = ExitStack(), ExitStack()
@@ -118,20 +137,49 @@ class Program:
 
     def ask_all(self, jobs: Mapping[str, TableSpec]) -> dict[str, Stage]:
         """As `ask`, for stages that run side by side."""
+        with self._completed(jobs, self._begin):
+            return {name: self._deliver(name, job) for name, job in jobs.items()}
+
+    def ask_each(self, name: str, job: TableSpec, each: EachTable) -> None:
+        """As `ask`, for a table that is better taken a chunk at a time."""
+        with self._completed({name: job}, self._begin):
+            self._delivered[name] = deliver_output(self._runs[name], job.table.output_column, None, each)
+
+    def conclude(self, job: TableSpec, each: EachTable | None, taken: pa.Table) -> Outcome:
+        """The last stage is the task's own run. It writes the destination, and its receipt is that of all stages."""
+        runtime, job = self.runtime, self._timed(job)
+
+        def begin_own(_: object) -> None:
+            self._attend(OWN, self._by_our_deadline(begin(job, runtime, has_reader=each is not None)))
+
+        with self._completed({OWN: job}, begin_own):
+            run, earlier = self._runs[OWN], Earlier({name: one.receipt for name, one in self._delivered.items()}, taken)
+            destination = destination_at(job.destination, job.table.output_format, runtime.access)
+            self._delivered[OWN] = deliver_output(run, job.table.output_column, destination, each, None, earlier)
+        self.finish()
+        return self._outcomes[OWN]
+
+    def has_begun(self, name: str) -> bool:
+        return name in self._runs
+
+    @contextmanager
+    def _completed(
+        self, jobs: Mapping[str, TableSpec], begin_new: Callable[[Mapping[str, TableSpec]], None]
+    ) -> Iterator[None]:
         for name, job in jobs.items():
             self._require_same_input(name, job)
         if new := {name: job for name, job in jobs.items() if name not in self._runs}:
             self._require_replayed(jobs)
-            self._begin(new)
+            begin_new(new)
         runs, dropped = {name: self._runs[name] for name in jobs}, spend_of(self._dropped()).written_off()
         for name, run in runs.items():
             give_types(run, jobs[name])
-            run.space.is_variant = True
+            run.space.is_variant = name != OWN
             run.share_limits(self._spend_beside(run, dropped))
         try:
             with self.runtime.attending_stages(self._runs):
                 self._complete(runs)
-                return {name: self._deliver(name, job) for name, job in jobs.items()}
+                yield
         except Exception as error:
             self._named = error
             raise
@@ -163,8 +211,8 @@ class Program:
         if self._receipt is None:
             self._require_replayed(())
             for name, delivered in self._delivered.items():
-                log.info(f"{self._noun.capitalize()} {name}:")
-                delivered.record()
+                self._announce(name)
+                self._outcomes[name] = delivered.record()
             self._attendance.close()
             self._receipt = _joint_receipt({name: each.receipt for name, each in self._delivered.items()})
         return self._receipt
@@ -182,7 +230,7 @@ class Program:
             with self._plans, self._attendance:
                 # All at once, so that the task answers for a later stage's jobs while it replays an earlier one.
                 for name, pass_id in bookmark.passes.items():
-                    task = self.runtime_of(name).task_run(None)
+                    task = (runtime if name == OWN else self.runtime_of(name)).task_run(None)
                     assert task is not None
                     self._attend(name, run_named(task, None, runtime, pass_id))
                 yield
@@ -203,7 +251,10 @@ class Program:
         return any(current.compacted for current in self._passes.values())
 
     def _naming(self, name: str) -> AbstractContextManager[None]:
-        return about(f"{self._noun.capitalize()} {name!r}")
+        return nullcontext() if name == OWN else about(f"{self._noun.capitalize()} {name!r}")
+
+    def _announce(self, name: str) -> None:
+        log.info("The last stage:" if name == OWN else f"{self._noun.capitalize()} {name}:")
 
     def _as_stage(self, job: TableSpec) -> TableSpec:
         """The limits are the program's, and it decides what becomes of failed rows."""
@@ -214,7 +265,19 @@ class Program:
             "budget": limits.budget,
             "max_failed_fraction": 1.0,
         }
-        return job.but(**shared)
+        return self._timed(job.but(**shared))
+
+    def _timed(self, job: TableSpec) -> TableSpec:
+        """batch_until counts from the first try of the first stage, and not from that of each."""
+        first = next(iter(self._passes.values()), None)
+        if (
+            first is None
+            or first.policy.batch_until is None
+            or first.policy.batch_until != job.settings.policy.batch_until
+        ):
+            return job
+        until = first.planned.batch_until
+        return job.but(batch_until=None if until is None else datetime.fromtimestamp(until, UTC))
 
     def _require_same_input(self, name: str, job: TableSpec) -> None:
         """Rows that the function computes must come out the same. Any other source is read once a try, as a job's."""
@@ -237,7 +300,7 @@ class Program:
         if unplanned := {name: job for name, job in jobs.items() if name not in self._forecasts}:
             self.plan(unplanned)
         require_conditional_create(self.runtime.work_dir)
-        deadline = min((current.deadline for current in self._passes.values()), default=None)
+        stages = {name: self._as_stage(job) for name, job in jobs.items()}
         with writing_to(self.runtime.work_dir):
             if roster := self._roster():
                 for task in (task for name in jobs for task in self._forecasts[name].tasks):
@@ -246,13 +309,17 @@ class Program:
                 forecast = self._forecasts[name]
                 with self._naming(name):
                     run = open_run(job, self.runtime_of(name), forecast.files.plan)
-                    begin_steps(run, self._as_stage(job), forecast.files, self.runtime.by)
-                    for step in run.steps:
-                        if deadline and deadline < (own := step.current).deadline:
-                            step.space.ledger.append(Attached(pass_id=own.id, by=own.by, deadline=deadline))
-                    self._attend(name, run)
+                    begin_steps(run, stages[name], forecast.files, self.runtime.by)
+                    self._attend(name, self._by_our_deadline(run))
         self._forecasts.clear()
         self._plans.close()
+
+    def _by_our_deadline(self, run: Run) -> Run:
+        deadline = min((self._passes[name].deadline for name in self._delivered), default=None)
+        for step in run.steps:
+            if deadline and deadline < (own := step.current).deadline:
+                step.space.ledger.append(Attached(pass_id=own.id, by=own.by, deadline=deadline))
+        return run
 
     def _attend(self, name: str, run: Run) -> None:
         """Whatever fails from here on, this run too records that the try has left."""
@@ -263,7 +330,7 @@ class Program:
         # Each takes its share of the budget before any can spend more on a retry round.
         for name, run in runs.items():
             if not run.current.turns:
-                log.info(f"{self._noun.capitalize()} {name}:")
+                self._announce(name)
             with self._naming(name):
                 run.prepare()
         while True:

@@ -66,19 +66,31 @@ def receipt(**figures: Any) -> Receipt:
     } | figures
 
 
-def receipt_of(run: Run, assembly: Assembly, destination: str | None, now: Callable[[], float]) -> Receipt:
+def receipt_of(
+    run: Run, assembly: Assembly, destination: str | None, now: Callable[[], float], stages: Mapping[str, Receipt]
+) -> Receipt:
+    """`stages` came before this run, in a program that it ends."""
     state, current, states = run.space.state, run.space.state.current, run.states
     steps = [
         {**figures_of(one, account(one)), "jobs": one.job_ids, "rows": counts.total(), "counts": dict(counts)}
         | {"down": one.current.left_service}
         for one, counts in zip(states, assembly.by_step, strict=True)
     ]
-    figures: dict[str, Any] = {name: steps[0][name] for name in ("model", "prediction", "packing")} | added_up(steps)
+    figures: dict[str, Any] = {name: steps[0][name] for name in ("model", "prediction", "packing")} | added_up(
+        [*stages.values(), *steps]
+    )
+    if stages:
+        own = added_up(steps) | {
+            "model": figures["model"],
+            "rows": current.planned.plan.rows,
+            "counts": dict(assembly.counts),
+        }
+        figures["stages"] = {name: {key: one[key] for key in own} for name, one in stages.items()} | {"answers": own}
     dropped = [figures_of(one, account(one))["run_cost_usd"] for one in run.dropped_steps()]
     figures["run_cost_usd"] = total([figures["run_cost_usd"], *dropped])
     return receipt(
         destination=destination,
-        started_at=_timestamp(state.passes[0].started_at),
+        started_at=min([_timestamp(state.passes[0].started_at), *(one["started_at"] for one in stages.values())]),
         finished_at=(current.receipt or {}).get("finished_at") or _timestamp(current.ended_at or now()),
         rows=current.planned.plan.rows,
         counts=dict(assembly.counts),

@@ -22,6 +22,7 @@ from airflow_provider_llm._core.output.outcomes import (
     learn_from,
     outcomes_of,
     side_by_side,
+    with_earlier,
 )
 from airflow_provider_llm._core.output.samples import Samples
 from airflow_provider_llm._core.output.sink import Sink
@@ -71,13 +72,17 @@ class Assembly:
         self._destination = destination
         self._learnt = False
 
-    def tables(self, steps: Sequence[StepAnswers], scratch: Path) -> Iterator[pa.Table]:
+    def tables(
+        self, steps: Sequence[StepAnswers], scratch: Path, earlier: pa.Table | None = None
+    ) -> Iterator[pa.Table]:
+        """`earlier` is what other stages took for each row."""
         self.samples.prompt_columns = steps[0].files.plan.prompt_columns
         self.by_step = [Counter(dict.fromkeys(ROW_STATUSES, 0)) for _ in steps]
         for each in side_by_side([outcomes_of(step, scratch, self.savings) for step in steps]):
             for counts, outcomes in zip(self.by_step, each, strict=True):
                 counts.update(filter(None, outcomes.statuses))
-            yield self._table(best_of(each) if len(each) > 1 else each[0])
+            best, start = best_of(each) if len(each) > 1 else each[0], self.counts.total()
+            yield self._table(best if earlier is None else with_earlier(best, earlier.slice(start, len(best.rows))))
 
     def schema(self, rows: pa.Table) -> pa.Schema:
         """Of the table that such source rows become."""

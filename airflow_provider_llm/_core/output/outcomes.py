@@ -162,6 +162,16 @@ def best_of(steps: Sequence[Outcomes]) -> Outcomes:
     )
 
 
+def with_earlier(outcomes: Outcomes, earlier: pa.Table) -> Outcomes:
+    answers = outcomes.answers
+    for name in ("input_tokens", "output_tokens"):
+        answers = answers.set_column(
+            answers.column_names.index(name), name, pc.add(answers[name].fill_null(0), earlier[name])
+        )
+    costs, reused = pc.add(outcomes.costs, earlier["cost_usd"]), pc.and_(outcomes.reused, earlier["reused"])
+    return outcomes._replace(answers=answers, costs=costs, reused=reused)
+
+
 def _partition_by_chunk(step: StepAnswers, scratch: Path, savings: Savings) -> ChunkAnswers:
     """Copy each answer to a partition for every chunk that needs it. Each block is read once, in any row order."""
     files, answer_files, learnt = step.files, step.answer_files, False

@@ -85,6 +85,7 @@ class Plan(Strict):
     unsent: int
     has_raw_bodies: bool = False
     has_subjects: bool = False
+    has_many_subjects: bool = False  # for one request, in the column `subjects`
     prompt_columns: tuple[str, ...] = ()  # as far as the prompt names them
     # The most output of a body with a cap of its own. None if one has no cap at all.
     max_output_tokens: int | None

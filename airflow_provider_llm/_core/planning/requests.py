@@ -34,6 +34,7 @@ from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.planning.attachments import any_file, attachment
 from airflow_provider_llm._core.planning.bounds import Meter
 from airflow_provider_llm._core.planning.plan import REQUESTS, Plan, PlanFiles, chunk_name, fingerprint, request_id
+from airflow_provider_llm._core.planning.prepared import MESSAGE, SUBJECTS, UNSTORED
 from airflow_provider_llm._core.planning.printing import Skip, is_null
 from airflow_provider_llm._core.planning.prompts import Prompter, Row
 from airflow_provider_llm._core.planning.subjects import subject_column_in, with_subjects
@@ -77,7 +78,8 @@ def make_plan(
     chunk_rows: list[int] = []
 
     def write(rows: pa.Table, lines: Sequence[Sequence[_Line]]) -> None:
-        file = write_table(builders[0].folder / chunk_name("rows", len(chunk_rows)), rows)
+        stored = rows.drop_columns([name for name in UNSTORED if name in rows.column_names])
+        file = write_table(builders[0].folder / chunk_name("rows", len(chunk_rows)), stored)
         for builder, own in zip(builders, lines, strict=True):
             if builder.number:
                 (builder.folder / file.name).hardlink_to(file)
@@ -91,7 +93,7 @@ def make_plan(
             write(rows, lines)
     if not chunk_rows:
         write(pa.Table.from_batches([], source.schema), [()] * len(builders))
-    first, *later = (one.close(chunk_rows, source.schema.names, bool(subject_column), is_whole) for one in builders)
+    first, *later = (one.close(chunk_rows, source.schema.names, subject_column, is_whole) for one in builders)
     return replace(first, fallback=tuple(later))
 
 
@@ -167,9 +169,9 @@ class _RequestBuilder:
         self._longest_input = max(self._longest_input, pc.max(table["max_input_tokens"]).as_py())
         return table
 
-    def close(self, chunk_rows: Sequence[int], names: Sequence[str], has_subjects: bool, is_whole: bool) -> PlanFiles:
+    def close(self, chunk_rows: Sequence[int], names: Sequence[str], subjects: str | None, is_whole: bool) -> PlanFiles:
         with naming_step(self.number):
-            self._report(is_whole)
+            self._report(is_whole and MESSAGE not in names)
         if self.sampled:
             _separate_repeats(self.folder, len(chunk_rows), self.folder.parent)
         location, settings = Location.local(self.folder), identity_of(self._backend) | self._prompter.description
@@ -180,8 +182,11 @@ class _RequestBuilder:
             chunk_rows=tuple(chunk_rows),
             unsent=self.skipped + self.errors.total(),
             has_raw_bodies=self.meter.has_raw_bodies,
-            has_subjects=has_subjects,
-            prompt_columns=tuple(filter(None, (match_column(name, names) for name in self._prompter.columns))),
+            has_subjects=subjects is not None,
+            has_many_subjects=subjects == SUBJECTS,
+            prompt_columns=tuple(
+                filter(None, (match_column(name, names) for name in self._prompter.columns if name not in UNSTORED))
+            ),
             max_output_tokens=self.meter.own_output_tokens,
             bounds=self.meter.bounds(self._longest_input),
             setting_digests={name: digest(value) for name, value in settings.items()},

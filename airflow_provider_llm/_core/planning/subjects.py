@@ -7,8 +7,10 @@ import re
 import unicodedata
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from airflow_provider_llm._core.contract.errors import InputError
+from airflow_provider_llm._core.planning.prepared import SUBJECTS
 from airflow_provider_llm._core.sources.columns import listed, match_column
 from airflow_provider_llm._core.storage.tables import KEY
 from airflow_provider_llm._core.storage.values import python_values
@@ -44,7 +46,7 @@ def subject_column_in(schema: pa.Schema, name: str | None) -> str | None:
         raise InputError(
             f"The source has no column {name!r}, which subject_column names. Its columns are: {listed(schema.names)}."
         )
-    if pa.types.is_nested(schema.field(column).type):
+    if pa.types.is_nested(schema.field(column).type) and column != SUBJECTS:
         raise InputError(f"subject_column {column!r} holds lists or objects. Name a column with one value in each row.")
     return column
 
@@ -52,4 +54,19 @@ def subject_column_in(schema: pa.Schema, name: str | None) -> str | None:
 def with_subjects(requests: pa.Table, rows: pa.Table, column: str | None) -> pa.Table:
     if column is None:
         return requests
+    if column == SUBJECTS:
+        each = rows[column].combine_chunks().cast(pa.list_(KEY))
+        firsts = pc.list_slice(each, 0, 1, return_fixed_size_list=True).values
+        return requests.append_column("subject", firsts).append_column("subjects", each)
     return requests.append_column("subject", pa.array(map(subject_hash, python_values(rows[column])), KEY))
+
+
+def subject_pairs(requests: pa.Table) -> pa.Table:
+    """A `key` and a `subject` for everyone whose rows went into each request."""
+    pairs = requests.select(["key", "subject"])
+    if "subjects" not in requests.column_names:
+        return pairs
+    each = requests["subjects"].combine_chunks()
+    return pa.concat_tables(
+        [pairs, pa.table([requests["key"].take(pc.list_parent_indices(each)), each.flatten()], pairs.schema.names)]
+    )

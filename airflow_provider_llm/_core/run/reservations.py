@@ -22,6 +22,7 @@ from airflow_provider_llm._core.contract.errors import LLMError, RecordError
 from airflow_provider_llm._core.ledger.events import Committed, Planned
 from airflow_provider_llm._core.ledger.state import Pass, Turn
 from airflow_provider_llm._core.planning.plan import INDEX
+from airflow_provider_llm._core.planning.subjects import subject_pairs
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
@@ -211,7 +212,8 @@ def _add(space: Workspace, turn: Turn, base: Catalog, *, merge: bool) -> bool:
 
 def uses_of(space: Workspace, owner: Pass) -> Iterator[pa.Table]:
     files = space.plan_files(owner)
-    for keys in files.keyed(files.marks):
+    for keys in files.keyed(files.marks + ["subjects"] * files.plan.has_many_subjects):
+        keys = subject_pairs(keys) if files.plan.has_many_subjects else keys
         subjects = keys["subject"] if files.plan.has_subjects else pa.nulls(len(keys), KEY)
         yield pa.table([keys["key"], subjects, pa.repeat(owner.started_at, len(keys))], schema=USES)
 

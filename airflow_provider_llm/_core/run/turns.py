@@ -56,6 +56,7 @@ from airflow_provider_llm._core.storage.tables import MissingFile
 
 log = logging.getLogger(__name__)
 
+_SMALL_LEVEL = 100  # requests
 _EARLIER = ".borrowed.parquet"
 
 
@@ -183,6 +184,8 @@ def cut_for(space: Workspace, pending: Pending, scratch: Path) -> Cut:
     def cut(limits: Limits | None) -> PartCutter:
         current = space.state.current
         cutter, canary = space.cutter(scratch), 0 if space.state.collected(current) else current.policy.canary_rows
+        if current.planned.settings.is_upper_level and current.policy.mode == "auto" and pending.count <= _SMALL_LEVEL:
+            limits = None
         cutter.cut(pending, limits, canary=canary, pack=current.policy.rows_per_request)
         return cutter
 
@@ -209,7 +212,7 @@ def first_parts(
     parts = (cutter := cut_for(space, pending, scratch)(limits)).parts
     if not all(part.live for part in parts):
         space.backends.batch(planned.settings.target, planned.settings.generation).check_batch()
-    if limits and policy.mode == "batch" and pending.count:
+    if limits and policy.mode == "batch" and pending.count and not planned.settings.is_upper_level:
         rows = pending.count if whole_table else planned.plan.rows - planned.plan.unsent
         calls = sum(part.calls for part in parts)
         too_small = -(-rows // policy.rows_per_request) < limits.min_records
@@ -373,7 +376,7 @@ def announce_round(owner: Pass, limits: Limits | None) -> None:
         + ("The price is unknown." if bound is None else f"They can cost at most {dollars(bound)}.")
     )
     leftover = sum(part.calls for part in opened.parts if part.live and not part.canary)
-    if leftover and limits:
+    if leftover and limits and not owner.planned.settings.is_upper_level:
         log.warning(
             f"{counted(leftover, 'request does', 'requests do')} not make a batch job "
             f"(minimum {limits.min_records:,} records), so {'it goes' if leftover == 1 else 'they go'} "

@@ -1,0 +1,215 @@
+"""Every row counts once in its group's answer, and a change buys only the path above it."""
+
+import random
+import re
+import time
+from collections import Counter
+from datetime import timedelta
+
+import pyarrow as pa
+import pytest
+from airflow.providers.common.compat.sdk import AirflowException, AirflowFailException
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from airflow_provider_llm import forget, run_table
+from airflow_provider_llm._core.groups.borders import parts
+from airflow_provider_llm.testing import Reply
+from tests.harness import execute, fire
+from tests.memory_service import MemoryService
+
+GROUP = {"by": "shop", "prompt": "What did {{ group.shop }} sell in all?", "max_chars": 300}
+SUMS = {"group": GROUP, "output_type": int, "prompt": "Sold {{ row.n }} today."}
+
+
+def add_up(call):
+    total = sum(map(int, re.findall(r"\d+", call.prompt)))
+    return str(total) if call.schema else f"In all, {total}."
+
+
+def sales(**shops):
+    return [{"shop": shop, "n": n, "who": f"{shop}{n}"} for shop, count in shops.items() for n in range(count)]
+
+
+def answers(memory):
+    return {row["shop"]: (row["rows"], row["answer"]) for row in memory.rows}
+
+
+@pytest.fixture(autouse=True)
+def adding(memory):
+    memory.service.respond = add_up
+
+
+@pytest.mark.parametrize("deferrable", [False, True])
+def test_each_group_has_one_row_whose_dollars_are_those_of_all_its_levels(memory, deferrable):
+    memory.service.job_seconds = 0.03
+    receipt = memory.run(sales(big=1_500, small=3), deferrable=deferrable, **SUMS)
+    assert answers(memory) == {"big": (1_500, sum(range(1_500))), "small": (3, 3)}
+    assert list(memory.rows[0])[:3] == ["shop", "rows", "answer"]
+    bill = memory.service.bill
+    assert (receipt["rows"], receipt["sent"], receipt["input_tokens"]) == (2, bill.total, bill.input_tokens)
+    assert sum(memory.column("answer_input_tokens")) == bill.input_tokens
+    assert sum(memory.column("answer_cost_usd")) == pytest.approx(receipt["cost_usd"])
+    assert [len(stage["jobs"]) for stage in receipt["stages"].values()][:2] == [1, 0]
+    assert max(map(len, bill.answers)) <= 300
+    assert not list(memory.work_dir.glob("runs/**/*.parquet"))
+
+
+def test_a_group_that_fits_is_one_request_and_a_null_is_a_group(memory):
+    rows = [*sales(a=4), {"shop": None, "n": 7}, {"shop": None, "n": None}, {"shop": "empty", "n": None}]
+    memory.run(rows, deferrable=True, **SUMS)
+    assert (answers(memory), memory.service.bill.total) == ({"a": (4, 6), "empty": (1, None), None: (2, 7)}, 2)
+    assert memory.column("answer_status") == ["ok", "skipped", "ok"]
+
+
+def test_a_new_order_and_a_few_changes_buy_only_their_paths(memory):
+    rows, job = sales(big=3_000), SUMS | {"group": GROUP | {"max_chars": 1_000}}
+    first = memory.run(rows, **job)
+    memory.next_day()
+    rows = random.Random(0).sample([*rows[2:], {"shop": "big", "n": 9_999}], 2_999)
+    assert memory.run(rows, **job)["sent"] <= 4 * len(first["stages"]) < first["sent"] / 5
+    assert answers(memory) == {"big": (2_999, sum(row["n"] for row in rows))}
+
+
+def test_order_by_and_the_chunks_of_a_text_keep_their_order(memory):
+    memory.service.respond = lambda call: " ".join(re.findall(r"\d+", call.prompt))
+    group = {"by": "shop", "prompt": "List them."}
+    memory.run(sales(a=30)[::-1], prompt="{{ row.n }}", group=group | {"order_by": "n"})
+    assert memory.column("answer") == [" ".join(map(str, range(30)))]
+    texts = [" ".join(map(str, range(start, start + 30))) for start in (100, 200)]
+    for order in (1, -1):
+        memory.next_day()
+        rows = [{"shop": "a", "text": text} for text in texts[::order]]
+        receipt = memory.run(rows, group=group, source_options={"split": {"max_chars": 10}})
+        assert memory.column("answer")[0] in (" ".join(texts), " ".join(texts[::-1]))
+    assert receipt["sent"] == 0
+
+
+def test_a_failed_part_stops_only_its_group_and_says_which(memory):
+    memory.service.respond = lambda call: Reply(finish="refusal") if "Sold 77 " in call.prompt else add_up(call)
+    with pytest.raises(AirflowException, match="1 of 2 rows failed"):
+        memory.run(sales(bad=100, good=50), **SUMS)
+    assert answers(memory) == {"bad": (100, None), "good": (50, sum(range(50)))}
+    assert re.match(r"1 of the group's \d+ parts in level 1 failed.*refused", memory.column("answer_error")[0])
+
+
+def test_a_fallback_covers_every_level(memory, monkeypatch):
+    MemoryService(time.time, add_up).install(monkeypatch, "dear")
+    memory.service.respond = lambda call: (
+        add_up(call) if len(call.prompt) % 2 and not call.schema else Reply(finish="refusal")
+    )
+    memory.run(sales(big=500), fallback=[{"model": "dear:large"}], deferrable=True, **SUMS)
+    assert (answers(memory), memory.column("answer_model")) == ({"big": (500, sum(range(500)))}, ["large"])
+
+
+def test_a_row_that_is_too_long_names_split_and_buys_nothing_for_its_group(memory):
+    rows = [{"shop": "a", "text": "1"}, {"shop": "a", "text": "x" * 301}]
+    with pytest.raises(AirflowException, match=r"row 2: .*split"):
+        memory.run(rows, group=GROUP)
+    assert (memory.column("answer_status"), memory.service.bill.total) == (["error"], 0)
+
+
+def test_notes_that_do_not_shrink_stop_their_group(memory):
+    memory.service.respond = lambda call: call.prompt[:220]
+    memory.run(sales(big=100), max_failed_fraction=1, **SUMS)
+    assert "no shorter" in memory.column("answer_error")[0]
+    assert all("The rows" in prompt for prompt in memory.service.bill.answers)
+
+
+def test_forget_reaches_every_note_that_a_row_went_into(memory):
+    receipt = memory.run(sales(big=500, small=3), subject_column="who", **SUMS)
+    report = forget(["big250"], work_dir=memory.work_dir)
+    assert (report["complete"], report["answers"]) == (True, len(receipt["stages"]))
+    memory.next_day()
+    assert memory.run(sales(big=500, small=3), subject_column="who", **SUMS)["sent"] == len(receipt["stages"])
+
+
+def test_a_wake_up_does_not_read_the_source_again_and_a_clear_buys_nothing_twice(memory):
+    memory.service.hold()
+    for _ in range(2):
+        memory.ti.clear()
+        deferred = execute(memory.task(sales(big=300), deferrable=True, **SUMS), memory.ti)
+    memory.service.release()
+    execute(memory.task([], deferrable=True, **SUMS), memory.ti, fire(deferred.trigger))
+    assert (answers(memory), memory.billed_twice()) == ({"big": (300, sum(range(300)))}, 0)
+
+
+def test_batch_until_counts_from_the_first_level(memory):
+    memory.service.hold()
+    memory.run(sales(big=300), mode="batch", batch_until=timedelta(seconds=0.2), **SUMS)
+    assert (answers(memory), len(memory.service.jobs)) == ({"big": (300, sum(range(300)))}, 1)
+
+
+def test_the_estimate_and_the_cap_cover_all_levels(memory):
+    memory.run(sales(other=300), **SUMS)
+    memory.next_day()
+    estimate = memory.run(sales(big=1_000), estimate_only=True, **SUMS)["estimate"]
+    first = estimate["levels"]["first"]["to_send"]
+    with pytest.raises(AirflowFailException, match="max_requests"):
+        memory.run(sales(big=1_000), max_requests=first, **SUMS)
+    memory.next_day()
+    assert estimate["to_send"] == pytest.approx(first + memory.run(sales(big=1_000), **SUMS)["sent"], rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"min_agreement": 0.9, "output_type": bool}, "min_agreement"),
+        ({"rows_per_request": 5}, "rows_per_request"),
+        ({"incremental": True}, "incremental"),
+        ({"fallback": [{"prompt": "{{ row.n }}"}]}, "prompt in a fallback"),
+        ({"group": {"by": "shop"}}, "prompt"),
+        ({"group": GROUP | {"by": "absent"}}, "absent"),
+        ({"group": GROUP | {"prompt": "{{ group.n }}"}}, "'n'"),
+        ({"group": GROUP | {"prompt": "{group.shop}"}}, "double braces"),
+        ({"group": GROUP | {"max_chars": 10}}, "max_chars"),
+        ({"output_column": "shop"}, "output_column"),
+        ({"destination": __file__ + "/out"}, "destination"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_sent(memory, changes, message):
+    with pytest.raises(AirflowFailException, match=message):
+        memory.run(sales(big=100), **SUMS | changes)
+    assert not memory.service.operations
+
+
+def test_a_source_with_no_rows_gives_a_table_with_none(memory):
+    assert memory.run([], **SUMS)["rows"] == 0
+    assert memory.run(pa.table({"shop": ["a"], "n": [1]})[:0], **SUMS)["rows"] == 0
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.integers(1, 10), st.integers(0, 5)), min_size=1), st.integers(10, 40))
+def test_parts_fit_and_cover_each_item_once(items, room):
+    sizes, ranks = map(list, zip(*items, strict=True))
+    found = list(parts(sizes, ranks, room))
+    assert [place for part in found for place in part] == list(range(len(items)))
+    assert all(part and sum(sizes[place] for place in part) <= room for part in found)
+
+
+@settings(max_examples=12, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.integers(1, 400), min_size=1, max_size=4), st.integers(1, 500), st.integers(200, 600), st.integers())
+def test_every_answer_is_its_true_sum_or_says_that_it_failed(tmp_path_factory, monkeypatch, sizes, values, most, seed):
+    chance = random.Random(seed)
+    rows = [
+        {"shop": "abcd"[shop], "n": chance.randrange(values)} for shop, size in enumerate(sizes) for _ in range(size)
+    ]
+    chance.shuffle(rows)
+    refused = set()
+
+    def unreliable(call):
+        if chance.random() < 0.01:
+            refused.add(call.prompt.split()[2])
+            return Reply(finish="refusal")
+        return Reply(error=500) if call.attempt == 1 and chance.random() < 0.1 else add_up(call)
+
+    job = SUMS | {"group": GROUP | {"max_chars": most}, "work_dir": tmp_path_factory.mktemp("work")}
+    service = MemoryService(time.time, unreliable).install(monkeypatch)
+    table = run_table(rows, model=service.model, max_failed_fraction=1, **job).to_arrow().to_pylist()
+    sums = Counter()
+    for row in rows:
+        sums[row["shop"]] += row["n"]
+    assert [(row["shop"], row["rows"], row["answer"], row["answer_status"] == "ok") for row in table] == [
+        (shop, size, None if shop in refused else sums[shop], shop not in refused)
+        for shop, size in zip("abcd", sizes, strict=False)
+    ]
