@@ -45,7 +45,7 @@ Count = Annotated[int, Field(ge=1)]
 Dollars = Annotated[float, Field(ge=0)]
 _DEFAULT: Any = JobArguments
 
-Format = Literal["csv", "jsonl", "parquet", "xlsx", "files"]
+Format = Literal["csv", "jsonl", "parquet", "xlsx", "files", "documents"]
 
 
 def _seconds_as_number(value: object) -> object:
@@ -265,6 +265,10 @@ class SourceOptions(Strict):
     footer_rows: int | None = Field(default=None, ge=0, le=1000)
     sheet: str | None = Field(default=None, min_length=1)
     split: Split | None = None
+
+    @property
+    def has_row_per_file(self) -> bool:
+        return self.format in ("files", "documents")
 
     @field_validator("encoding")
     @classmethod

@@ -209,7 +209,7 @@ class _Night:
             policy.min_agreement,
             self._options.model_dump(exclude_defaults=True),
             # In the user's own rows, only the columns that the prompt names matter.
-            sorted(columns) if self._reading.reads != "only" and self._options.format != "files" else [],
+            sorted(columns) if self._reading.reads != "only" and not self._options.has_row_per_file else [],
         ]
         shapes_output += ["packed"] * (policy.rows_per_request > 1)
         # A step that is added or changed may answer the rows that had failed.
@@ -302,7 +302,7 @@ class _Night:
 
     def _narrowed_documents(self) -> tuple[Source, Comparison] | None:
         is_by_path = [folded(self._reading.keys[at]) for at in self._of_document] == ["path"]
-        if self._options.format != "files" or not self.place or self._reading.version_column or not is_by_path:
+        if not self._options.has_row_per_file or not self.place or self._reading.version_column or not is_by_path:
             return None
         files = [entry.location for entry in list_source(self.place, documents=True)[0]]
         self._file_versions = dict(zip((file.uri for file in files), versions_of(files), strict=True))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -14,25 +15,38 @@ from airflow_provider_llm._core.sources.batches import Batch, Readable
 from airflow_provider_llm._core.sources.columns import folded, listed, match_column
 from airflow_provider_llm._core.sources.own_values import is_hidden, own_field
 
-CHUNK = "chunk"
+CHUNK, PAGE = "chunk", "page"
+# What a document's row has in the place of `page` until it is split.
+PAGE_LENGTHS = pa.field(PAGE, pa.list_(pa.int32()))
 _WINDOW_CHUNKS = 16
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.null())
 
+_Chunk = tuple[str | None, int | None]  # its text and its page
 
-def split_rows(whole: Readable, split: Split, origin: str) -> Readable:
-    """Every row gives at least one, whatever its text."""
+
+def split_rows(whole: Readable, split: Split, origin: str, *, paged: bool) -> Readable:
+    """Every row gives at least one, whatever its text. `paged` says that the rows have `PAGE_LENGTHS`."""
     with needs_extra("documents"):
         from semantic_text_splitter import TextSplitter
     column = _text_column(whole.schema, split.column, origin)
     splitter = TextSplitter(split.max_chars, overlap=split.overlap)
 
-    def cut(text: str | None) -> list[str] | list[None]:
+    def pieces(text: str) -> Iterable[str]:
+        return [text] if len(text) <= split.max_chars else _windowed(splitter, text, split.max_chars)
+
+    def cut(text: str | None, lengths: list[int] | None) -> list[_Chunk]:
         if text is None:
-            return [None]
-        return [text] if len(text) <= split.max_chars else list(_windowed(splitter, text, split.max_chars)) or [""]
+            return [(None, None)]
+        if lengths is None:
+            return [(piece, None) for piece in pieces(text)] or [("", None)]
+        # Each page is cut alone, so an edit on one page leaves the chunks of the others as they were.
+        pages = (text[start:end].strip() for start, end in pairwise(accumulate(lengths, initial=0)))
+        return [(piece, at) for at, page in enumerate(pages, 1) if page for piece in pieces(page)] or [("", None)]
 
     schema = whole.schema.append(pa.field(CHUNK, pa.int64()))
-    return Readable(schema, lambda: (piece for batch in whole.read() for piece in _chunked(batch, column, cut)))
+    if paged:
+        schema = schema.set(schema.get_field_index(PAGE), pa.field(PAGE, pa.int64()))
+    return Readable(schema, lambda: (piece for batch in whole.read() for piece in _chunked(batch, column, cut, paged)))
 
 
 def _windowed(splitter: Any, text: str, max_chars: int) -> Iterator[str]:
@@ -58,15 +72,19 @@ def _text_column(schema: pa.Schema, name: str, origin: str) -> str:
     return column
 
 
-def _chunked(batch: Batch, column: str, cut: Callable[[str | None], list[str] | list[None]]) -> Iterator[Batch]:
+def _chunked(
+    batch: Batch, column: str, cut: Callable[[str | None, list[int] | None], list[_Chunk]], paged: bool
+) -> Iterator[Batch]:
     table, faults = batch
-    others, field = table.drop_columns([column]), table.schema.field(column)
-    held: list[tuple[int, int, str | None]] = []
+    others, field = table.drop_columns([column, *[PAGE] * paged]), table.schema.field(column)
+    held: list[tuple[int, int, str | None, int | None]] = []
 
     def joined() -> Batch:
-        rows, numbers, texts = zip(*held, strict=True)
+        rows, numbers, texts, pages = zip(*held, strict=True)
         columns = {name: others[name].take(list(rows)) for name in others.column_names}
         columns |= {column: pa.array(texts, field.type), CHUNK: pa.array(numbers, pa.int64())}
+        if paged:
+            columns[PAGE] = pa.array(pages, pa.int64())
         if (own := own_field(column)).name in columns:
             columns[own.name] = pa.nulls(len(rows), own.type)  # it holds the whole value
         its_faults = {at: faults[row] for at, row in enumerate(rows) if row in faults}
@@ -74,11 +92,11 @@ def _chunked(batch: Batch, column: str, cut: Callable[[str | None], list[str] | 
 
     size, usual = 0, others.nbytes // (len(table) or 1)
     for row, text in enumerate(table[column].to_pylist()):
-        chunks = cut(text)
+        chunks = cut(text, table[PAGE][row].as_py() if paged else None)
         # Each chunk repeats the row's other values, which may be large.
         repeated = others.slice(row, 1).nbytes if len(chunks) > 1 else usual
-        for number, chunk in enumerate(chunks, 1):
-            held.append((row, number, chunk))
+        for number, (chunk, page) in enumerate(chunks, 1):
+            held.append((row, number, chunk, page))
             size += repeated + len(chunk or "")
             if len(held) == limits.BATCH_ROWS or size >= limits.BATCH_BYTES:
                 yield joined()

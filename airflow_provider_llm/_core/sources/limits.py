@@ -26,6 +26,11 @@ SHEET_CELLS = 20_000_000
 WORKBOOK_RATIO = 100
 SMALL_WORKBOOK_BYTES = 32 * 2**20
 
+# A document is held whole too. The first limit is on the file, and on all that it unpacks to.
+DOCUMENT_BYTES = 256 * 2**20
+DOCUMENT_MEMORY = 2**30
+DOCUMENT_SECONDS = 120
+
 ROW_TOO_LARGE = f"the row is larger than the limit of {ROW_BYTES >> 20} MB"
 TOO_MANY_SEPARATORS = f"the row has more than the limit of {ROW_SEPARATORS:,} separators"
 TOO_MANY_COLUMNS = f"there are more than the limit of {COLUMNS:,} columns"

@@ -22,11 +22,12 @@ from airflow_provider_llm._core.sources.columns import folded, match_column, req
 from airflow_provider_llm._core.sources.files.csv import open_csv
 from airflow_provider_llm._core.sources.files.delta import open_delta
 from airflow_provider_llm._core.sources.files.discovery import HIDDEN_RULE, SourceFile, format_of, list_source
+from airflow_provider_llm._core.sources.files.documents import Extractor
 from airflow_provider_llm._core.sources.files.excel import open_workbook
 from airflow_provider_llm._core.sources.files.jsonl import open_jsonl
 from airflow_provider_llm._core.sources.files.manifests import verified_copy
 from airflow_provider_llm._core.sources.files.parquet import open_parquets
-from airflow_provider_llm._core.sources.files.text import open_document
+from airflow_provider_llm._core.sources.files.text import open_document, stored_text
 from airflow_provider_llm._core.sources.objects import open_iterable, open_list
 from airflow_provider_llm._core.sources.own_values import LAYOUT, is_hidden, layout_column, own_column, own_field
 from airflow_provider_llm._core.sources.pandas import open_pandas
@@ -103,11 +104,16 @@ def open_source(
         members = [Member(origin, part, {})] if part else []
     table = Source(members)
     if members and options.split:
+        paged = isinstance(source, Location) and _is_paged(options)
         whole = Readable(table.own_schema, partial(table.batches, own=True))
-        table = Source([Member(origin, split_rows(whole, options.split, origin), {})])
+        table = Source([Member(origin, split_rows(whole, options.split, origin, paged=paged), {})])
     if members:
         require_columns(needed, table.schema.names, origin)
     return table
+
+
+def _is_paged(options: SourceOptions) -> bool:
+    return options.format == "documents" and options.split is not None and folded(options.split.column) == "text"
 
 
 def _before_split(needed: Collection[str], options: SourceOptions) -> Collection[str]:
@@ -117,11 +123,11 @@ def _before_split(needed: Collection[str], options: SourceOptions) -> Collection
 
 
 def _open_files(source: Location, needed: Collection[str], scratch: Path, options: SourceOptions) -> list[Member]:
-    listed, hidden = list_source(source, documents=options.format == "files")
+    listed, hidden = list_source(source, documents=options.has_row_per_file)
     parts = zip(listed, _parts(listed, needed, scratch, options), strict=True)
     members = [Member(str(entry.location), part, entry.partition) for entry, part in parts if part]
     # Every document is a row, so none is opened to find that out.
-    if hidden and not any(options.format == "files" or next(member.part.read(), None) for member in members):
+    if hidden and not any(options.has_row_per_file or next(member.part.read(), None) for member in members):
         raise InputError(f"The source {source} has no rows, but it passed over {hidden}. {HIDDEN_RULE}")
     if hidden:
         log.warning("Passed over %s. %s", hidden, HIDDEN_RULE)
@@ -133,7 +139,9 @@ def _parts(
 ) -> Iterator[Readable | None]:
     kinds = ["delta" if entry.in_delta else options.format or format_of(entry.location) for entry in listed]
     files = [
-        verified_copy(entry.location, entry.checksum, scratch) if entry.checksum and kind != "files" else entry.location
+        verified_copy(entry.location, entry.checksum, scratch)
+        if entry.checksum and not options.has_row_per_file
+        else entry.location
         for entry, kind in zip(listed, kinds, strict=True)
     ]
 
@@ -145,6 +153,8 @@ def _parts(
         "jsonl": iter(open_jsonl(all_of("jsonl"), options.encoding)),
         "parquet": iter(open_parquets(all_of("parquet"), scratch)),
     }
+    is_extracted = options.format == "documents"
+    text_of = Extractor(scratch, options.encoding) if is_extracted else partial(stored_text, options.encoding)
     for entry, file, kind in zip(listed, files, kinds, strict=True):
         in_file = [name for name in needed if match_column(name, list(entry.partition)) is None]
         if kind in together:
@@ -156,7 +166,8 @@ def _parts(
         elif kind == "delta":
             yield open_delta(file, entry.in_delta, scratch)
         else:
-            yield open_document(file, options.encoding, needs_text=match_column("text", in_file) is not None)
+            needs_text = match_column("text", in_file) is not None
+            yield open_document(file, text_of, needs_text=needs_text, paged=_is_paged(options))
 
 
 def _open_in_memory(source: Any, scratch: Path, limit: int | None) -> tuple[str, Readable | None]:

@@ -44,7 +44,7 @@ _NEVER_DATA = re.compile(
 )
 _CHECKSUM_OR_SYSTEM_FILE = re.compile(r"thumbs\.db|desktop\.ini|.*_\$folder\$|.*\.(crc|md5|sha256)", re.I)
 _EVERYTHING: set[Pattern] = {(), ("*",), ("**",)}
-_AS_DOCUMENTS = 'To make a row of each document, set source_options={"format": "files"}.'
+_AS_DOCUMENTS = 'To make a row of each document, set source_options={"format": "documents"} or "files".'
 HIDDEN_RULE = (
     "Names that start with _ or . are left out. To read them, rename them, or spell out that first character "
     "in the source."

@@ -5,22 +5,23 @@ from __future__ import annotations
 import gzip
 import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import IO
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.batches import Batch, Readable, changed
+from airflow_provider_llm._core.sources.chunks import PAGE_LENGTHS
 from airflow_provider_llm._core.storage.locations import Location, file_type, open_text
 
 log = logging.getLogger(__name__)
 
 GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
-_BAD_GZIP = "the gzip data is cut off or damaged. If the file is not gzipped, take .gz off its name"
+BAD_GZIP = "the gzip data is cut off or damaged. If the file is not gzipped, take .gz off its name"
 IF_PARQUET = 'If it is Parquet, set source_options={"format": "parquet"}'
 IF_TEXT = 'set source_options={"format": "csv"} or "jsonl"'
 _WORKBOOKS = ("xlsx", "xls", "ods")
@@ -37,8 +38,9 @@ _HEAD_BYTES = 8192
 _DOCUMENT = pa.schema([("path", pa.string()), ("text", pa.string())])
 _BLOCK = 2**16
 # The row holds the path too.
-_MOST_BYTES = limits.ROW_BYTES - _BLOCK
-_ATTACH = 'To send a PDF or an image as it is, set file_columns=["path"] and leave row.text out of the prompt'
+TEXT_BYTES = limits.ROW_BYTES - _BLOCK
+_EXTRACT = 'To extract its text, set source_options={"format": "documents"}'
+ATTACH = 'To send a PDF or an image as it is, set file_columns=["path"] and leave row.text out of the prompt'
 
 
 def line_error(file: object, line: int, problem: str) -> InputError:
@@ -87,54 +89,75 @@ def _lines(text: IO[str], file: Location, encoding: str) -> Iterator[str]:
             file, number, f"{problem}. {IF_PARQUET}" if number == 1 else problem
         ) from None
     except GZIP_ERRORS:
-        raise line_error(file, number, _BAD_GZIP) from None
+        raise line_error(file, number, BAD_GZIP) from None
 
 
-class _NoText(Exception):
+class NoText(Exception):
     """Says why."""
 
 
-def open_document(file: Location, encoding: str, *, needs_text: bool) -> Readable:
+class Text(NamedTuple):
+    text: str | None
+    pages: list[int] | None = None  # how many characters each has
+
+
+def open_document(file: Location, text_of: Callable[[Location], Text], *, needs_text: bool, paged: bool) -> Readable:
     """A file without text has null. If the prompt needs text, that row fails and the others run."""
+    schema = _DOCUMENT.append(PAGE_LENGTHS) if paged else _DOCUMENT
 
     def read() -> Iterator[Batch]:
-        text, faults = None, {}
+        found, faults = Text(None), {}
         try:
-            text = _text(file, encoding)
+            found = text_of(file)
         except FileNotFoundError:
             raise changed(file) from None
-        except _NoText as reason:
+        except NoText as reason:
             log.log(logging.WARNING if needs_text else logging.DEBUG, "%s: %s.", file, reason)
             faults = {0: str(reason)} if needs_text else {}
         try:
-            row = pa.table([[file.uri], [text]], schema=_DOCUMENT)
+            row = pa.table([[file.uri], [found.text], [found.pages]][: len(schema)], schema=schema)
         except UnicodeEncodeError:
             raise InputError(f"The name of {file.uri!a} is not valid UTF-8. Rename the file.") from None
         yield Batch(row, faults)
 
-    return Readable(_DOCUMENT, read)
+    return Readable(schema, read)
 
 
-def _text(file: Location, encoding: str) -> str:
-    pieces, size = [], 0
+def container_of(head: bytes) -> str | None:
+    """Which library opens a file that starts like this."""
+    if head.startswith(b"%PDF-"):
+        return "pdf"
+    return "office" if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"{\\rtf")) else None
+
+
+def stored_text(encoding: str, file: Location) -> Text:
     try:
-        with file.open_unpacked() as stream, open_text(stream, encoding, newline="") as text:
-            # Some PDFs are plain ASCII, and in some encodings any bytes are valid.
-            if (kind := file_type(stream.read(_HEAD_BYTES)).extension) in _PDF_OR_IMAGE:
-                raise _NoText(f"the file is a {kind.upper()}, not text. {_ATTACH}")
-            stream.seek(0)
+        with file.open_unpacked() as stream:
+            return Text(decoded(stream, encoding, "files"))
+    except GZIP_ERRORS:
+        raise NoText(BAD_GZIP) from None
+
+
+def decoded(stream: IO[bytes], encoding: str, format_: str) -> str:
+    head, pieces, size = stream.read(_HEAD_BYTES), [], 0
+    # Some PDFs are plain ASCII, and in some encodings any bytes are valid.
+    if (kind := file_type(head).extension) in _PDF_OR_IMAGE:
+        raise NoText(f"the file is a {kind.upper()}, not text. {f'{_EXTRACT}. ' * (kind == 'pdf')}{ATTACH}")
+    stream.seek(0)
+    try:
+        with open_text(stream, encoding, newline="") as text:
             for piece in iter(partial(text.read, _BLOCK), ""):
                 if "\0" in piece:  # valid in most encodings, and in no document
                     raise UnicodeError
                 pieces.append(piece)
                 size += len(piece.encode())
-                if size > _MOST_BYTES:
-                    raise _NoText(f"the file is larger than the limit of {limits.ROW_BYTES >> 20} MB")
+                if size > TEXT_BYTES:
+                    raise NoText(f"the file is larger than the limit of {limits.ROW_BYTES >> 20} MB")
         return "".join(pieces)
     except UnicodeError:
-        raise _NoText(
+        if container_of(head):
+            raise NoText(f"the file is an Office document or an archive, not text. {_EXTRACT}") from None
+        raise NoText(
             f"the file is not {encoding} text. If it is text, name its encoding, as in "
-            f'source_options={{"format": "files", "encoding": "cp1252"}} or "utf-16". {_ATTACH}'
+            f'source_options={{"format": "{format_}", "encoding": "cp1252"}} or "utf-16". {ATTACH}'
         ) from None
-    except GZIP_ERRORS:
-        raise _NoText(_BAD_GZIP) from None

@@ -1,0 +1,237 @@
+"""Extracts the text of one document after another, in a process of its own, since a library may crash or hang.
+
+It is run as a script and imports nothing of this package, and each library only once a document needs it.
+A line on standard input is an order. An empty line on standard output says that its result has been written.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import json
+import math
+import os
+import re
+import resource
+import signal
+import sys
+import zipfile
+from collections import Counter
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+DAMAGED, LOCKED, TOO_LARGE, SCAN, UNKNOWN = "damaged", "locked", "too large", "scan", "unknown"
+BROKEN_MACHINE = 3
+
+_HEADING_SCALE, _HEADING_CHARS = 1.15, 120
+_PARAGRAPH_GAP = 1.6  # in font sizes, from one baseline to the next
+_TABLE_RULES = 4
+_OUTLINES = 200  # so many shapes on a page without text are letters that were turned into drawings
+_MARGIN, _STAMP_CHARS = 0.12, 80
+# PDFium marks a hyphen at which it has joined two lines with U+0002 or U+FFFE.
+_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\ufffe\uffff]")
+
+
+class Refusal(Exception):
+    """Its arguments are the reason and, for a scan, the pages."""
+
+
+class Line(NamedTuple):
+    text: str
+    size: float
+    baseline: float
+
+
+def read_pdf(data: bytes) -> list[str]:
+    """The text of each page."""
+    import pypdfium2 as pdfium
+
+    if b"%%EOF" not in data.rstrip(b"\0")[-4096:]:  # PDFium would give what is left of a file that is cut off
+        raise Refusal(DAMAGED)
+    try:
+        document = pdfium.PdfDocument(data)
+    except pdfium.PdfiumError as error:
+        is_locked = error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY)
+        raise Refusal(LOCKED if is_locked else DAMAGED) from None
+    pages, tables, scans = [], {}, []
+    with closing(document):
+        for at in range(len(document)):
+            with closing(document[at]) as page:
+                text = page.get_textpage()
+                pages.append(lines := _lines(text))
+                shapes, pictured = _drawings(page)
+                if _is_scan(page, text, sum(len(line.text) for line in lines), shapes, pictured):
+                    scans.append(at + 1)
+                elif shapes >= _TABLE_RULES and lines and not scans:
+                    tables[at] = _with_tables(document, at, lines)
+    if scans:
+        raise Refusal(SCAN, scans)
+    sizes: Counter[float] = Counter()
+    for lines in pages:
+        for line in lines:
+            sizes[line.size] += len(line.text)
+    body = max(sizes, key=sizes.__getitem__, default=0)
+    return [tables.get(at) or _markdown(lines, body) for at, lines in enumerate(pages)]
+
+
+def _lines(text: Any) -> list[Line]:
+    from pypdfium2 import raw
+
+    lines, start, matrix, handle = [], 0, raw.FS_MATRIX(), text.raw
+    for line in text.get_text_range().split("\n"):
+        if words := _UNPRINTABLE.sub("", line).strip():
+            first = raw.FPDFText_GetCharIndexFromTextIndex(handle, start + len(line) - len(line.lstrip()))
+            raw.FPDFText_GetMatrix(handle, first, matrix)
+            size = raw.FPDFText_GetFontSize(handle, first) * math.hypot(matrix.c, matrix.d)
+            lines.append(Line(words, round(size, 1), matrix.f))
+        start += len(line.encode("utf-16-le")) // 2 + 1
+    return lines
+
+
+def _markdown(lines: list[Line], body: float) -> str:
+    """A short line in larger type than the body's is a heading, and a gap starts a paragraph."""
+    pieces = []
+    for before, line in zip([None, *lines], lines, strict=False):
+        if before:
+            is_near = before.size == line.size and abs(before.baseline - line.baseline) <= _PARAGRAPH_GAP * line.size
+            pieces.append("\n" if is_near else "\n\n")
+        if line.size >= _HEADING_SCALE * body > 0 and len(line.text) <= _HEADING_CHARS:
+            pieces.append("# " if line.size >= 1.5 * body else "## ")
+        pieces.append(line.text)
+    return "".join(pieces)
+
+
+def _drawings(page: Any, form: Any = None, scale: float = 1) -> tuple[int, float]:
+    """How many strokes and shapes a page has, and the area of its pictures."""
+    from pypdfium2 import raw
+
+    count, item_of = (
+        (raw.FPDFFormObj_CountObjects, raw.FPDFFormObj_GetObject)
+        if form
+        else (raw.FPDFPage_CountObjects, raw.FPDFPage_GetObject)
+    )
+    shapes, area, matrix, parent = 0, 0.0, raw.FS_MATRIX(), form or page.raw
+    for at in range(count(parent)):
+        kind = raw.FPDFPageObj_GetType(item := item_of(parent, at))
+        if kind == raw.FPDF_PAGEOBJ_PATH:
+            shapes += max(1, raw.FPDFPath_CountSegments(item) // 5)  # a rectangle has five
+        elif kind in (raw.FPDF_PAGEOBJ_IMAGE, raw.FPDF_PAGEOBJ_FORM):
+            raw.FPDFPageObj_GetMatrix(item, ctypes.byref(matrix))
+            own = scale * abs(matrix.a * matrix.d - matrix.b * matrix.c)
+            inner = (0, own) if kind == raw.FPDF_PAGEOBJ_IMAGE else _drawings(page, item, own)
+            shapes, area = shapes + inner[0], area + inner[1]
+    return shapes, area
+
+
+def _is_scan(page: Any, text: Any, chars: int, shapes: int, pictured: float) -> bool:
+    """A scan may bear a little real text, such as a page number, a scanner's footer or a watermark."""
+    if not (chars and pictured):
+        return not chars and (pictured > 0 or shapes >= _OUTLINES)
+    left, bottom, right, top = page.get_bbox()
+    share, margin = pictured / ((right - left) * (top - bottom)), _MARGIN * (top - bottom)
+    if share >= 0.8 and chars < _STAMP_CHARS:
+        return True
+    return share >= 0.5 and not text.get_text_bounded(left, bottom + margin, right, top - margin).strip()
+
+
+def _with_tables(document: Any, at: int, lines: list[Line]) -> str | None:
+    """anydoc finds tables, but it gives no page numbers, and refuses or leaves out some text that PDFium reads."""
+    import anydoc
+
+    with closing(type(document).new()) as alone:
+        alone.import_pages(document, [at])
+        alone.save(saved := io.BytesIO())
+    try:
+        markdown = anydoc.to_markdown_bytes(saved.getvalue(), "pdf", ocr="reject")
+    except anydoc.ConvertError:
+        return None
+    if not re.search(r"^\| ?---", markdown, re.M):
+        return None
+    lost = Counter(filter(str.isalnum, "".join(line.text for line in lines))) - Counter(markdown)
+    return None if lost else markdown.strip()
+
+
+def read_office(data: bytes, most_unpacked: int) -> str:
+    import anydoc
+
+    if data.startswith(b"PK"):
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if sum(member.file_size for member in archive.infolist()) > most_unpacked:
+                raise Refusal(TOO_LARGE)
+            if any(member.flag_bits & 1 for member in archive.infolist()):
+                raise Refusal(LOCKED)
+    elif data.startswith(b"{") and not data.rstrip(b"\0 \t\r\n").endswith(b"}"):  # RTF that is cut off
+        raise Refusal(DAMAGED)
+    # Office wraps a locked file in a container that tells nothing of its format.
+    kind = anydoc.format_from_bytes(data) or ("docx" if "EncryptedPackage".encode("utf-16-le") in data else None)
+    try:
+        text = anydoc.to_markdown_bytes(data, kind, ocr="reject")  # "hosted" would upload the file
+    except anydoc.EncryptedError:
+        raise Refusal(LOCKED) from None
+    except anydoc.ResourceLimitError:
+        raise Refusal(TOO_LARGE) from None
+    except anydoc.UnsupportedError:
+        raise Refusal(UNKNOWN) from None
+    if not text.strip() and anydoc.to_document(data, kind).assets:
+        raise Refusal(SCAN)
+    return text.strip()
+
+
+def read_html(data: bytes) -> str:
+    import html_to_markdown as html
+
+    options = html.ConversionOptions(
+        extract_metadata=False,
+        compact_tables=True,
+        inline_data_media="alt_text_only",
+        exclude_selectors=["nav"],
+        preprocessing=html.PreprocessingOptions(enabled=False),  # it drops forms, and some sites are one form
+    )
+    result = html.convert(data.decode(), options)
+    if any(warning.kind == html.WarningKind.DEPTH_LIMIT_EXCEEDED for warning in result.warnings):
+        raise Refusal(TOO_LARGE)
+    return (result.content or "").strip()
+
+
+def extract(order: dict[str, Any]) -> dict[str, Any]:
+    try:
+        data, kind = Path(order["document"]).read_bytes(), order["kind"]
+        if kind == "pdf":
+            pages = read_pdf(data)
+        else:
+            pages = [read_html(data) if kind == "html" else read_office(data, order["unpacked"])]
+        if sum(len(page.encode()) + 6 for page in pages) > order["text"]:  # with what a page adds to its row
+            raise Refusal(TOO_LARGE)
+        return {"pages": [page.replace("\0", "") for page in pages]}
+    except Refusal as refusal:
+        return {"refusal": refusal.args}
+    except MemoryError:
+        return {"refusal": [TOO_LARGE]}
+    except ImportError:
+        sys.exit(BROKEN_MACHINE)
+    except Exception:  # its words may quote the document
+        return {"refusal": [DAMAGED]}
+
+
+def main() -> None:
+    replies = os.dup(1)
+    os.dup2(2, 1)  # what a library prints is no reply
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    os.write(replies, b"\n")
+    for order in map(json.loads, sys.stdin):
+        for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, order["memory"])):
+            with suppress(ValueError):  # a lower limit is in force
+                resource.setrlimit(limit, (most, most))
+        signal.alarm(math.ceil(2 * order["seconds"]))  # in case the task is killed while a library hangs
+        result = json.dumps(extract(order))
+        signal.alarm(0)
+        try:
+            Path(order["result"]).write_text(result)
+        except OSError:
+            sys.exit(BROKEN_MACHINE)
+        os.write(replies, b"\n")
+
+
+if __name__ == "__main__":
+    main()
