@@ -26,6 +26,7 @@ from airflow_provider_llm._core.maintenance.inventory import (
     settle,
 )
 from airflow_provider_llm._core.output.samples import all_samples, erase, read_all_editions
+from airflow_provider_llm._core.planning.subjects import subject_pairs
 from airflow_provider_llm._core.run.live_worker import last_heartbeat
 from airflow_provider_llm._core.run.loop import compact
 from airflow_provider_llm._core.storage.locations import Location, delete_all, remove_empty_folders
@@ -211,9 +212,10 @@ class Traces:
     def learn(self, file: Location) -> bool:
         """Take the subjects' keys from a file of requests or uses. Returns whether it has a row of theirs."""
         subjects, seen = pa.array(self._keys, KEY), False
-        for block in _stored(file).blocks(["key", "subject"]):
+        for block in _stored(file).blocks(["key", "subject", "subjects"]):
             if "subject" not in block.column_names:
                 break
+            block = subject_pairs(block)
             for row in block.filter(pc.is_in(block["subject"], subjects)).to_pylist():
                 self._add(row["subject"], row["key"])
                 seen = True

@@ -124,6 +124,13 @@ def test_forget_reaches_every_note_that_a_row_went_into(memory):
     assert memory.run(sales(big=500, small=3), subject_column="who", **SUMS)["sent"] == len(receipt["stages"])
 
 
+def test_forget_finds_a_subject_in_a_run_that_is_still_at_work(memory):
+    memory.service.hold()
+    execute(memory.task(sales(big=100), subject_column="who", deferrable=True, **SUMS), memory.ti)
+    report = forget([row["who"] for row in sales(big=100)], work_dir=memory.work_dir)
+    assert (report["complete"], report["not_found"], len(report["under_way"])) == (False, [], 1)
+
+
 def test_a_wake_up_does_not_read_the_source_again_and_a_clear_buys_nothing_twice(memory):
     memory.service.hold()
     for _ in range(2):
