@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from airflow_provider_llm._core.cache.files import SEGMENT, AnswerBlocks, Segmen
 from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.results import PREDICTED
 from airflow_provider_llm._core.parsing.judge import rows_in
+from airflow_provider_llm._core.parsing.text import has_defaults
 from airflow_provider_llm._core.parsing.types import MISFIT, AnswerType, Invalid
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.storage.locations import Location
@@ -84,7 +85,9 @@ def judged(
     answer_type: AnswerType, answers: pa.Table, statuses: list[Any], errors: list[str | None], rows: pa.Table | None
 ) -> tuple[pa.Array, list[Any], list[str | None], dict[int, str]]:
     """The answer column, and the statuses, errors and details as they are for today's type and for each row."""
-    cell, details = answer_type.cell, {}
+    # Labels and short typed answers repeat. A field that the model leaves out may differ each time, as an id does.
+    repeats = answer_type.schema and not (answer_type.reads_rows or has_defaults(answer_type.schema))
+    cell, details = cache(answer_type.cell) if repeats else answer_type.cell, {}
     values: list[Any] = [None] * len(statuses)
     seen = rows_in(rows) if rows is not None and answer_type.reads_rows and any(statuses) else None
     for place, text in enumerate(answers[answer_type.payload].to_pylist()):

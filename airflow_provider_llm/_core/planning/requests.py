@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -43,7 +43,15 @@ from airflow_provider_llm._core.sources.own_values import without_own
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.spool import Spool, partitions_for
-from airflow_provider_llm._core.storage.tables import BLOCK_ROWS, KEY, StoredTable, is_first, numbers, write_table
+from airflow_provider_llm._core.storage.tables import (
+    BLOCK_ROWS,
+    KEY,
+    StoredTable,
+    is_first,
+    numbers,
+    stretches,
+    write_table,
+)
 from airflow_provider_llm._core.storage.values import leaves
 
 log = logging.getLogger(__name__)
@@ -52,7 +60,8 @@ _MAX_REQUEST_BYTES = 100_000_000
 _CHUNK_TEXT_BYTES = 32 << 20
 _json = msgspec.json.encode
 _ANY_ID = request_id("", 0)
-_Line = tuple[Any, ...]  # of REQUESTS, without the row
+_LINES = REQUESTS.remove(0)  # not yet numbered
+_Line = tuple[Any, ...]
 
 _SHAPES = 'text, a list of {"role": ..., "content": ...} messages, a request body as a dict, or None'
 
@@ -77,7 +86,7 @@ def make_plan(
         builders.append(_RequestBuilder(number, prompter, backend, scratch / f"plan-{number}"))
     chunk_rows: list[int] = []
 
-    def write(rows: pa.Table, lines: Sequence[Sequence[_Line]]) -> None:
+    def write(rows: pa.Table, lines: Sequence[pa.Table]) -> None:
         stored = rows.drop_columns([name for name in UNSTORED if name in rows.column_names])
         file = write_table(builders[0].folder / chunk_name("rows", len(chunk_rows)), stored)
         for builder, own in zip(builders, lines, strict=True):
@@ -92,24 +101,28 @@ def make_plan(
         for rows, lines in _chunks(batch, builders, rows_per_chunk):
             write(rows, lines)
     if not chunk_rows:
-        write(pa.Table.from_batches([], source.schema), [()] * len(builders))
+        write(pa.Table.from_batches([], source.schema), [_LINES.empty_table()] * len(builders))
     first, *later = (one.close(chunk_rows, source.schema.names, subject_column, is_whole) for one in builders)
     return replace(first, fallback=tuple(later))
 
 
 def _chunks(
     batch: Batch, builders: Sequence[_RequestBuilder], most_rows: int
-) -> Iterator[tuple[pa.Table, list[tuple[_Line, ...]]]]:
+) -> Iterator[tuple[pa.Table, list[pa.Table]]]:
     """The batch and each step's lines, cut further where prompts are far longer than their rows."""
-    lines: list[tuple[_Line, ...]] = []
-    held = start = 0
-    for place, steps in enumerate(zip(*(builder.lines(batch) for builder in builders), strict=True), 1):
-        lines.append(steps)
-        for line in steps:
-            held += line[1]
-        if held > _CHUNK_TEXT_BYTES or len(lines) == most_rows or place == len(batch.table):
-            yield without_own(batch.table).slice(start, len(lines)), list(zip(*lines, strict=True))
-            lines, held, start = [], 0, place
+    blocks, start = [builder.blocks(batch) for builder in builders], 0
+    held = [_LINES.empty_table()] * len(builders)
+    while start < len(batch.table):
+        held = [lines if len(lines) else next(more) for lines, more in zip(held, blocks, strict=True)]
+        length = min(most_rows, *map(len, held))
+        yield without_own(batch.table).slice(start, length), [lines[:length] for lines in held]
+        held, start = [lines[length:] for lines in held], start + length
+
+
+def _table_of(columns: Iterable[Sequence[Any]]) -> pa.Table:
+    return pa.table(
+        [pa.array(column, field.type) for column, field in zip(columns, _LINES, strict=True)], schema=_LINES
+    )
 
 
 def identity_of(backend: Backend) -> dict[str, Any]:
@@ -155,18 +168,25 @@ class _RequestBuilder:
         self._max_size = min(_MAX_REQUEST_BYTES, job_bytes)
         folder.mkdir()
 
-    def lines(self, batch: Batch) -> Iterator[_Line]:
+    def blocks(self, batch: Batch) -> Iterator[pa.Table]:
+        """The batch's lines, in tables of bounded size."""
         with naming_step(self.number):
-            yield from self._lines(batch)
+            bulk = None if batch.faults else self._prompter.in_bulk(batch.table)
+            if bulk and (splice := self._backend.splice(bulk[0])):
+                yield from self._in_bulk(batch.table, *bulk, splice.frame_bytes + 1)
+                return
+            lines, held = [], 0
+            for place, row in enumerate(self._prompter.rows(batch.table)):
+                lines.append(line := self._line(row, batch.faults.get(place)))
+                if (held := held + line[1]) > _CHUNK_TEXT_BYTES or place + 1 == len(batch.table):
+                    yield _table_of(zip(*lines, strict=True))
+                    lines, held = [], 0
 
-    def table(self, lines: Sequence[_Line]) -> pa.Table:
+    def table(self, lines: pa.Table) -> pa.Table:
         """Of the next rows."""
-        if not lines:
-            return REQUESTS.empty_table()
-        columns = [numbers(self._rows, len(lines)), *zip(*lines, strict=True)]
-        table = pa.table([pa.array(c, field.type) for c, field in zip(columns, REQUESTS, strict=True)], schema=REQUESTS)
+        table = lines.add_column(0, REQUESTS.field(0), numbers(self._rows, len(lines)))
         self._rows += len(lines)
-        self._longest_input = max(self._longest_input, pc.max(table["max_input_tokens"]).as_py())
+        self._longest_input = max(self._longest_input, pc.max(table["max_input_tokens"]).as_py() or 0)
         return table
 
     def close(self, chunk_rows: Sequence[int], names: Sequence[str], subjects: str | None, is_whole: bool) -> PlanFiles:
@@ -193,23 +213,25 @@ class _RequestBuilder:
         )
         return PlanFiles(plan, location)
 
-    def _lines(self, batch: Batch) -> Iterator[_Line]:
-        table, bound = batch.table, self._prompter.bind(batch.table.column_names)
-        bulk = None if batch.faults else self._prompter.in_bulk(table)
-        splice = bulk and self._backend.splice(bulk[0])
-        if not bulk or not splice:
-            for place, row in enumerate(self._prompter.rows(table)):
-                yield self._line(row, batch.faults.get(place))
-            return
-        system, texts = bulk
-        key_of, frame = text_keys(self.settings, system), splice.frame_bytes + 1
-        around = 0
-        for place, text in enumerate(texts):
-            if text is None or (size := frame + len(_json(text))) > self._max_size:
-                yield self._line(Row({name: table[column][place].as_py() for name, column in bound.items()}), None)
-            else:
-                around, encoded = around or self.meter.around_text(system, text), text.encode()
-                yield key_of(encoded), size, around + self.meter.weight * len(encoded), system, text, True, None, None
+    def _in_bulk(self, rows: pa.Table, system: str | None, texts: list[str | None], frame: int) -> Iterator[pa.Table]:
+        """By column. A row that has no text here, or too long a one, is then asked for singly."""
+        sizes = [frame + len(_json(text)) for text in texts]
+        singly = [at for at, text in enumerate(texts) if text is None or sizes[at] > self._max_size]
+        bound, key_of, count = self._prompter.bind(rows.column_names), text_keys(self.settings, system), len(texts)
+        first = next((text for text, size in zip(texts, sizes, strict=True) if text and size <= self._max_size), None)
+        around, contents = (
+            self.meter.around_text(system, first) if first else 0,
+            [(text or "").encode() for text in texts],
+        )
+        tokens = [around + self.meter.weight * len(content) for content in contents]
+        constants = ([value] * count for value in (True, None, None))
+        columns: list[list[Any]] = [list(map(key_of, contents)), sizes, tokens, [system] * count, contents, *constants]
+        for at in singly:
+            line = self._line(Row({name: rows[column][at].as_py() for name, column in bound.items()}), None)
+            for column, value in zip(columns, line, strict=True):
+                column[at] = value
+        for cut in stretches(pa.array(sizes, pa.int64()), _CHUNK_TEXT_BYTES):
+            yield _table_of(column[cut] for column in columns)
 
     def _line(self, row: Row, fault: str | None) -> _Line:
         try:

@@ -38,7 +38,7 @@ def test_rendering_by_column_plans_the_same_requests(tmp_path_factory, prompt, s
             prompter.in_bulk = lambda table: None
         backend = backend_for("bedrock:m", {"limits": {"max_bytes": 2_000}})
         builder = _RequestBuilder(0, prompter, backend, tmp_path_factory.mktemp("scratch") / "plan")
-        requests = builder.table(list(builder.lines(Batch(pa.Table.from_pylist(rows, SCHEMA), {}))))
+        requests = pa.concat_tables(builder.blocks(Batch(pa.Table.from_pylist(rows, SCHEMA), {})))
         return requests.to_pylist(), builder.skipped, builder.errors
 
     assert planned(in_bulk=True) == planned(in_bulk=False)
