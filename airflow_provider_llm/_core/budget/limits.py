@@ -70,7 +70,7 @@ class Need(NamedTuple):
     parts: Sequence[Part]
     expected: Expected
     least_usd: float  # the bound of the smallest wave
-    may_probe: bool = False
+    has_begun: bool = True
 
     @property
     def requests(self) -> int:
@@ -83,6 +83,11 @@ class Need(NamedTuple):
     @property
     def expected_usd(self) -> float:
         return min(self.expected.usd or 0.0, self.bound_usd)
+
+    @property
+    def enough_usd(self) -> float:
+        """To finish, since the last wave needs room for its bound."""
+        return min(self.bound_usd, self.expected_usd + self.least_usd)
 
 
 class Allowance(NamedTuple):
@@ -97,17 +102,18 @@ def allowance(planned: Planned, need: Need, limits: Sequence[Limit]) -> Allowanc
     """Raises InputError if waiting would not help."""
     tightest, free = min(limits, key=lambda limit: limit.left), min(limit.free for limit in limits)
     if within(wanted := max(need.expected_usd, need.least_usd), tightest.left):
+        if not need.has_begun:  # or it would take the room that the others' last waves need, and none would finish
+            wanted = min(need.enough_usd, tightest.left)
         return Allowance(free) if within(wanted, free) else Allowance(awaited_usd=wanted)
     probe = min(tightest.left, *(_PROBE_SHARE * limit.usd for limit in limits))
     is_doubtful = need.expected.guessed_usd and within(need.expected_usd - need.expected.guessed_usd, tightest.left)
-    if need.may_probe and is_doubtful:
+    if is_doubtful and not need.has_begun:
         return Allowance(probe, is_probe=True) if within(probe, free) else Allowance(awaited_usd=probe)
     raise too_dear(planned, need, tightest)
 
 
 def too_dear(planned: Planned, need: Need, limit: Limit) -> InputError:
-    # The last wave needs room for its bound.
-    enough = limit.spent + min(need.bound_usd, need.expected_usd + need.least_usd)
+    enough = limit.spent + need.enough_usd
     cost = f"{counted(need.requests, 'request')} would cost about {dollars(need.expected_usd)}"
     cost += f" and could cost {dollars(need.bound_usd)}"
     tokens = fitting_max_tokens(planned, need, limit.left)

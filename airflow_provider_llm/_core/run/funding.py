@@ -138,7 +138,7 @@ def need_of(space: Workspace, whole: PartCutter, jobs: Limits | None, recent: Ca
     state, settings = space.state, whole.planned.plan.settings_digest
     has_tried = any(state.collected(owner) for owner in state.passes if owner.planned.plan.settings_digest == settings)
     expected = expected_in_run(state, whole.parts, recent)
-    return Need(whole.parts, expected, whole.least_usd(whole.parts[0], jobs), may_probe=not has_tried)
+    return Need(whole.parts, expected, whole.least_usd(whole.parts[0], jobs), has_begun=has_tried)
 
 
 def recent_answers(space: Workspace, planned: Planned) -> pa.Table:

@@ -86,7 +86,7 @@ class Neighbours:
         if is_short() and (budget := current.policy.budget):
             folder = BudgetFolder.of(budget, space.work_dir)
             for hold in folder.read().holds:
-                if hold.task != space.task:
+                if hold.task != space.task or not space.state.pass_named(hold.pass_id):
                     self._tend_hold(folder, hold)
         if not is_short():
             return None

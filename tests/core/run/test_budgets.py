@@ -128,7 +128,7 @@ def test_a_run_waits_deferred_for_money_that_another_has_reserved(memory, caplog
     first, second = day(memory, 1, 10, 85, deferrable=True), day(memory, 2, 10, 85, deferrable=True)
     with caplog.at_level(logging.INFO):
         assert all(isinstance(execute(*run), TaskDeferred) for run in (first, second))
-    assert (len(memory.service.jobs), "Waiting for $10.00 in the budget 'team'" in caplog.text) == (2, True)
+    assert (len(memory.service.jobs), "Waiting for $18.00 in the budget 'team'" in caplog.text) == (2, True)
     memory.service.release()
     # The first never wakes, so the second collects its job and settles for it.
     assert run_task(*second)["counts"]["ok"] == 10
@@ -148,6 +148,26 @@ def test_a_run_that_has_begun_keeps_its_expected_cost(memory):
     assert (balance(memory).spent, [hold.expected_usd for hold in balance(memory).holds]) == ({"": 20}, [80])
     memory.service.release()
     assert run_task(*first)["counts"]["ok"] == billed(memory) == 100
+
+
+def test_a_run_does_not_begin_with_the_room_that_the_last_waves_need(memory):
+    learn_length(memory)
+    memory.service.hold()
+    for number in (1, 2):
+        assert isinstance(execute(*day(memory, number, 10, 95, deferrable=True)), TaskDeferred)
+    assert [hold.task.run_id for hold in balance(memory).holds] == ["day1"]
+
+
+def test_a_cleared_run_settles_what_it_had_reserved_before_it_was_purged(memory):
+    learn_length(memory)
+    memory.service.hold()
+    task, ti = day(memory, 1, 10, 85, deferrable=True, deadline=2)
+    execute(task, ti)
+    [folder] = memory.work_dir.glob("runs/*/*/day1-*")
+    shutil.rmtree(folder)
+    ti.clear()
+    with pytest.raises(AirflowFailException, match=r"has spent \$80.00"):
+        run_task(task, ti)
 
 
 def test_what_a_run_with_no_records_had_reserved_counts_as_spent(memory):
