@@ -1,4 +1,4 @@
-"""Thirty days through `airflow backfill create`, on an account that allows five jobs at a time."""
+"""Days through `airflow backfill create`: on an account that allows five jobs at a time, and under a budget."""
 
 import json
 import time
@@ -71,3 +71,31 @@ def test_a_backfill_side_by_side_waits_for_the_quota_and_pays_once(lone_scene):
     assert "being bought by other runs" in logs
     lone_scene.assert_billed_once(text for texts in days.values() for text in texts)
     assert sorted(task.xcom()["reused"] for task in tasks) == [0] + [100] * 29
+
+
+def test_a_backfill_that_needs_eight_dollars_spends_five_and_goes_on_once_the_budget_is_raised(lone_scene):
+    scene, cluster, bedrock = lone_scene, lone_scene.cluster, lone_scene.bedrock
+    bedrock.respond, bedrock.job_seconds = lambda call: "1234", 2  # one token, so a day costs $0.50
+    days = {f"2025-01-{day:02}": [f"day {day} ticket {ticket}" for ticket in range(400)] for day in range(1, 17)}
+    for day, texts in days.items():
+        (scene.folder / f"{day}.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+
+    def ended():
+        runs = cluster.runs("budgeted")
+        return len(runs) == 16 and set(runs.values()) <= {"success", "failed"} and [run.task("ask") for run in runs]
+
+    cluster.api.call("POST", "/variables", json={"key": "backfill_usd", "value": "5"})
+    dates = ("--from-date", min(days), "--to-date", max(days))
+    cluster.create_backfill("budgeted", *dates, "--max-active-runs", "16", "--dag-run-conf", json.dumps(scene.conf))
+    tasks = cluster.wait(ended, "the backfill to end", patience=900)
+    failed, billed = [task for task in tasks if task.state == "failed"], bedrock.bill.output_tokens / 800
+    print(f"{16 - len(failed)} runs finished, for ${billed:.2f}.")
+    assert billed <= 5
+    assert 16 - len(failed) >= 8
+    assert {task.try_number for task in tasks} == {1}
+    assert all("Raise its usd and clear the task" in task.log() for task in failed)
+
+    cluster.api.call("PATCH", "/variables/backfill_usd", json={"key": "backfill_usd", "value": "9"})
+    cluster.api.call("POST", "/dags/budgeted/clearTaskInstances", json={"dry_run": False, "only_failed": True})
+    assert {task.state for task in cluster.wait(ended, "the cleared runs to end", patience=900)} == {"success"}
+    scene.assert_billed_once(text for texts in days.values() for text in texts)

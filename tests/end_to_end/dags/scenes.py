@@ -91,3 +91,20 @@ with DAG(
     LLMTableOperator(
         task_id="ask", source=FOLDER + "/{{ ds }}.jsonl", destination=OUT + "{{ ds }}", deferrable=True, **ASK
     )
+
+with DAG(
+    "budgeted",
+    schedule="@daily",
+    start_date=datetime(2025, 1, 1, tzinfo=UTC),
+    end_date=datetime(2025, 1, 16, tzinfo=UTC),
+):
+    LLMTableOperator(
+        task_id="ask",
+        source=FOLDER + "/{{ ds }}.jsonl",
+        destination=OUT + "{{ ds }}",
+        budget={"name": "backfill", "usd": "{{ var.value.backfill_usd }}"},
+        prices={"input": 0, "output": 1_250, "batch_output": 1_250},
+        max_tokens=4,
+        deferrable=True,
+        **ASK | RETRIES,
+    )
