@@ -32,6 +32,7 @@ BENCHMARKS: dict[str, Callable[[], object]] = {
     "large-answers": tables.large_answers,
     "daily-runs": history.daily_runs,
     "s3-calls": history.calls_to_s3,
+    "budget-calls": history.calls_of_a_budget,
     "large-store": history.a_large_store,
     "nights": nights.main,
     "frame": frames.main,
@@ -44,6 +45,7 @@ BENCHMARKS: dict[str, Callable[[], object]] = {
     "triggers": triggers.main,
     "real-triggerer": real_triggerer.main,
     "live": live_throughput.main,
+    "metered": live_throughput.metered,
 }
 
 if __name__ == "__main__":

@@ -26,6 +26,10 @@ def calls_to_s3() -> None:
     _in_worker("calls")
 
 
+def calls_of_a_budget() -> None:
+    _in_worker("budget-calls")
+
+
 def _in_worker(case: str) -> None:
     with tempfile.TemporaryDirectory() as folder, remote("bare") as service:
         facts = service.ask()

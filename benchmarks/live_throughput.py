@@ -66,7 +66,7 @@ def serve(listener: socket.socket, answered: Any, times: Any) -> None:
     asyncio.run(listen())
 
 
-def run_operator(folder: Path, url: str) -> tuple[int, float, float, float]:
+def run_operator(folder: Path, url: str, changes: dict[str, Any]) -> tuple[int, float, float, float]:
     """Rows that are ok, seconds, CPU seconds and peak megabytes."""
     os.environ.update(AIRFLOW_HOME=str(folder / "airflow"), AIRFLOW__LOGGING__LOGGING_LEVEL="WARNING")
     from airflow_provider_llm import LLMTableOperator
@@ -81,6 +81,7 @@ def run_operator(folder: Path, url: str) -> tuple[int, float, float, float]:
         concurrency=CONCURRENCY,
         destination=str(folder / "out"),
         work_dir=str(folder / "work"),
+        **changes,
     )
     started, cpu_before = time.monotonic(), time.process_time()
     receipt = run_task(lambda: task)
@@ -89,7 +90,7 @@ def run_operator(folder: Path, url: str) -> tuple[int, float, float, float]:
     return receipt["counts"]["ok"], seconds, cpu_seconds, peak_bytes / 1e6
 
 
-def measure(rows: int) -> Measurement:
+def measure(rows: int, **changes: Any) -> Measurement:
     answered, times = _PROCESSES.RawValue("q", 0), _PROCESSES.RawArray("d", rows)
     with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
         with Path(folder, "tickets.jsonl").open("w") as source:
@@ -100,7 +101,7 @@ def measure(rows: int) -> Measurement:
         try:
             with ProcessPoolExecutor(1, _PROCESSES) as worker:
                 url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-                ok, seconds, cpu_seconds, peak_mb = worker.submit(run_operator, Path(folder), url).result()
+                ok, seconds, cpu_seconds, peak_mb = worker.submit(run_operator, Path(folder), url, changes).result()
         finally:
             server.kill()
             server.join()
@@ -126,6 +127,14 @@ def main(sizes: Sequence[int] = (20_000, 60_000)) -> dict[str, Any]:
     fast = all(run.end_to_end_rate >= TARGET_SHARE * POSSIBLE_RATE for run in runs)
     flat = runs[-1].peak_mb <= MAX_MEMORY_GROWTH * runs[0].peak_mb
     return {"runs": [asdict(run) for run in runs], "passed": fast and flat}
+
+
+def metered(rows: int = 10_000) -> None:
+    """The bound is about 15 times the bill. Under twice the bill, a few requests first find out the answers' length."""
+    bill, money = rows * (120 + 5 * 50) / 1e6, {"prices": {"input": 1, "output": 5}, "max_tokens": 1_000}
+    for name, cap in (("No cap", None), ("A cap of four bills", 4 * bill), ("A cap of two bills", 2 * bill)):
+        run = measure(rows, max_cost_usd=cap, **money)
+        print(f"{name}: {rows / run.end_to_end_rate:.1f} s, {run.cpu_ms_per_row:.2f} CPU ms a row", flush=True)
 
 
 if __name__ == "__main__":
