@@ -1,11 +1,14 @@
 """Checks the bill. An excuse covers one charge for one request, whose answer no program could have kept."""
 
+import re
 from collections import defaultdict
 from itertools import pairwise
 
+from airflow_provider_llm._core.budget.shared import BudgetFolder
+from airflow_provider_llm._core.contract.settings import Budget
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.live_worker import LEASE_SECONDS, SAVE_SECONDS
-from tests.simulation.scenario import MAX_DRIFT, MAX_ROUNDS, SETTLE_SECONDS
+from tests.simulation.scenario import BUDGET, MAX_DRIFT, MAX_ROUNDS, SETTLE_SECONDS
 from tests.simulation.scheduler import EPOCH
 
 _SLACK = 1.0  # for the calls that a save makes, none of them stalled
@@ -19,6 +22,7 @@ LATE_CREATE = "a create took effect after settle_seconds"
 ABANDONED = "its job would not stop or could not be reached, and is on record as doubtful"
 NOT_AWAITED = "after batch_until, a run did not wait for another run's job"
 UNREPAIRED = "an invalid answer whose repair was cut short was asked for afresh"
+DEAD_CALL = "a call died and nobody repeated it, so the next run that is short of money settles for it"
 
 
 class Audit:
@@ -28,7 +32,8 @@ class Audit:
     def check(self):
         by_request, by_task = defaultdict(list), defaultdict(list)
         for charge in self._world.charges:
-            by_request[charge.service, charge.prompt, charge.repairs].append(charge)
+            if not charge.is_spoiled:
+                by_request[charge.service, charge.prompt, charge.repairs].append(charge)
             if not charge.flaw:  # one good answer is enough, whichever round or step gave it
                 by_request[charge.service, charge.prompt].append(charge)
                 by_request[charge.task, charge.prompt].append(charge)
@@ -40,6 +45,7 @@ class Audit:
                 self._billed_once(charges)
         for task, charges in by_task.items():
             self._within_cap(task, charges)
+        self._within_budget([charge for charge in self._world.charges if charge.trip.process.budget_usd])
 
     def _was_called_for(self, charge):
         world, task, shown = self._world, charge.task, charge.repairs
@@ -80,6 +86,27 @@ class Audit:
             self._world.violate("cap passed", f"{task.name} was billed ${_usd(charges)} under a cap of ${cap}")
         elif over:
             self._world.excuse("cap passed", LATE_CREATE)
+
+    def _within_budget(self, charges):
+        world = self._world
+        balance = BudgetFolder.of(Budget(name=BUDGET, usd=0), world.work_dir).read()
+        for usd in {charge.trip.process.budget_usd for charge in charges}:
+            self._at_most(usd, [c for c in charges if c.trip.process.budget_usd <= usd], "budget passed")
+        # Or else the next run could pass it.
+        counted = sum(balance.spent.values()) + sum(hold.bound_usd for hold in balance.holds)
+        self._at_most(counted, charges, "spending forgotten")
+        for hold in balance.holds:
+            task = world.tasks[re.match(r"run\d+", hold.task.run_id)[0]]
+            if task.unfinished_calls:
+                world.excuse("money reserved", DEAD_CALL)
+            else:
+                world.violate("money reserved", f"{task.name} has ended, and still has {hold!r}")
+
+    def _at_most(self, usd, charges, promise):
+        if _usd(charge for charge in charges if not _created_late(charge)) > usd + 1e-9:
+            self._world.violate(promise, f"${_usd(charges)} was billed, which is more than ${usd}")
+        elif _usd(charges) > usd + 1e-9:
+            self._world.excuse(promise, LATE_CREATE)
 
     def _excuse(self, charge):
         if charge.job:
@@ -152,7 +179,7 @@ class Audit:
 
 
 def _usd(charges):
-    return sum(charge.usd for charge in charges)
+    return round(sum(charge.usd for charge in charges), 9)
 
 
 def _first(charge):

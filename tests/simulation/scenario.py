@@ -1,6 +1,6 @@
 """What a seed decides before anything runs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
@@ -17,6 +17,7 @@ WEAK_SPOTS = (*IN_THE_OUTPUT, "/ledger/", "/catalog/", "/parts/", "/bought/", "s
 DEEDS = ("clear", "edit", "mark failed", "cancel at the vendor", "purge", "evict", "lose touch", "read")
 FIRST, SECOND = "memory:echo", "dear:large"
 MAX_ROUNDS = 3
+BUDGET = "team"
 # The core's own figures, shrunk to fit a history of a few rows and minutes.
 SMALL = {"FEW": 2, "CANCEL_SECONDS": 40.0, "OUTAGE_SECONDS": 60.0}
 
@@ -66,6 +67,7 @@ class Scenario:
     habits: Habits = field(default_factory=Habits)  # of the first service
     figures: dict = field(default_factory=SMALL.copy)
     reruns: bool = False  # whether each table is run once more at the end, as on the next night
+    knows_length: bool = False  # whether runs expect answers of the usual length, with none stored
 
 
 def draw(random):
@@ -149,6 +151,51 @@ def _add_batch_until(scenario, random, flaws):
         if random.random() < 0.7:
             run.arguments["mode"] = "batch"
     return {"stuck": random.choice((0.3, 0.7)) * everyone, "deaf": random.choice((0, 0, 0.5))}
+
+
+def add_budgets(scenario, random):
+    """Bounds far above the bills, with caps that force waves and a budget that all runs share."""
+    if random.random() < 0.6:
+        return scenario
+    slack, has_budget = random.choice((1, 2, 4, 4)), random.random() < 0.7
+    share = random.choice((0, 0.15, 0.7))
+    wordy = {f"q{n}" for n in range(40) if random.random() < share}
+    if has_budget and len(scenario.runs) == 1:
+        [run] = scenario.runs
+        scenario.runs.append(replace(run, name="run1", arguments=run.arguments | {"destination": "sim://out/run1"}))
+    scenario.habits = replace(scenario.habits, wordy=wordy)
+    if scenario.weak_spot not in IN_THE_OUTPUT and random.random() < 0.5:
+        scenario.weak_spot = random.choice(("ask", "budgets/"))
+        scenario.faults = [*scenario.faults, "kills after"]
+    bills = []
+    for run in scenario.runs:
+        run.texts = run.texts + [f"q{n}" for n in random.sample(range(12, 40), random.choice((2, 4, 6)))]
+        price = LIVE_USD if run.arguments["mode"] == "live" else BATCH_USD
+        bills.append(price * sum(slack if text in wordy else 1 for text in set(run.texts)))
+        run.arguments["max_tokens"] = slack * MAX_TOKENS
+        run.arguments.pop("max_cost_usd", None)
+        if not run.twins and random.random() < (0.3 if has_budget else 1):
+            run.arguments["max_cost_usd"] = bills[-1] * random.choice((0.8, 1, 1.5, 2)) + slack * price
+    usd = sum(bills) * random.choice((0.4, 0.6, 0.6, 0.8, 1, 2))
+    for run in scenario.runs * has_budget:
+        run.arguments["budget"] = {"name": BUDGET, "usd": usd}
+    # A first run can only guess at the answers' length, and the guess is their bound.
+    scenario.knows_length = random.random() < 0.7
+    return scenario
+
+
+def add_packs(scenario, random):
+    """Every run packs, since one that does not would rightly buy its own answers."""
+    if random.random() < 0.75:
+        return scenario
+    for run in scenario.runs:
+        run.arguments["rows_per_request"] = random.choice((2, 3, 5))
+        if "max_cost_usd" in run.arguments:  # the JSON around the answers is paid for too
+            run.arguments["max_cost_usd"] *= random.choice((3, 6))
+        if budget := run.arguments.get("budget"):
+            run.arguments["budget"] = budget | {"usd": 2 * budget["usd"]}
+    scenario.habits, scenario.reruns = replace(scenario.habits, sloppy=random.choice((0, 0.15, 0.4))), True
+    return scenario
 
 
 def fallback_of(mode):

@@ -19,6 +19,7 @@ class Process:
     drift: float = 0.0
     task: object = None
     cap: float | None = None
+    budget_usd: float | None = None
     ended_at: float | None = None
     killed: bool = False
     is_call: bool = False  # of `run_table`, which nobody gives up on

@@ -9,9 +9,11 @@ import threading
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
+from airflow_provider_llm._core.budget import expected
 from airflow_provider_llm._core.parsing.types import AnswerType
 from airflow_provider_llm._core.run import decisions, retries
 from airflow_provider_llm._core.storage import locations
+from tests.simulation.service import MAX_TOKENS
 
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
@@ -45,6 +47,7 @@ def sealed(world):
             (AnswerType, "chunk_rows", world.scenario.rows_per_output_part),
             *((decisions, name, value) for name, value in world.scenario.figures.items()),
             (retries, "FEW", world.scenario.figures.get("FEW", retries.FEW)),
+            *[(expected, "_TOKENS_OF_FREE_TEXT", MAX_TOKENS)] * world.scenario.knows_length,
             (log, "handlers", [_ToHistory(world.scheduler)]),
             (log, "propagate", False),
         ):

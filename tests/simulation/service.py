@@ -1,5 +1,6 @@
 """The service in memory, behind the network, with a bill that names who bought what."""
 
+import json
 import math
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ from airflow_provider_llm.testing import Reply
 from tests.memory_service import MemoryBackend, MemoryService
 from tests.simulation.scheduler import EPOCH
 
-# Every answer fills max_tokens and input is free, so a request costs exactly its bound and a cap has no slack.
+# A usual answer has this many tokens and input is free. With that max_tokens, a request costs exactly its bound.
 MAX_TOKENS = 5
 PRICES = {"input": 0, "output": 1e6 / MAX_TOKENS}
 LIVE_USD, BATCH_USD = 1.0, 0.5
@@ -24,6 +25,8 @@ class Habits:
     stuck: float = 0.0  # the share of jobs that never end
     stuck_at: tuple = (0.0, 0.5, 1.0)  # the shares of its requests that such a job may have answered
     deaf: float = 0.0  # the share of jobs that will not stop
+    wordy: set = field(default_factory=set)  # prompts whose answers fill max_tokens, whatever it is
+    sloppy: float = 0.0  # how often it refuses a pack, invents an id, or drops or repeats a row's
 
 
 @dataclass(eq=False)
@@ -36,14 +39,21 @@ class Charge:
     service: object
     repairs: object  # the charge whose answer the model was shown
     flaw: str | None
+    tokens: float
+    packed: bool = False
 
     @property
     def task(self):
         return self.trip.process.task
 
     @property
+    def is_spoiled(self):
+        """Whether its pack gave it no good answer, so that it is asked again as if for the first time."""
+        return self.packed and bool(self.flaw)
+
+    @property
     def usd(self):
-        return BATCH_USD if self.job else LIVE_USD
+        return (BATCH_USD if self.job else LIVE_USD) * self.tokens / MAX_TOKENS
 
 
 class Service(MemoryService):
@@ -75,10 +85,14 @@ class Service(MemoryService):
         if not self.job(job_id).deaf:
             super().cancel(job_id)
 
+    def expire(self, job):
+        self._end(job, "expired")
+
     def has_failed(self, prompt):
         """Whether a request for it has ever ended in an error."""
         cut_off = (job for job in self._jobs.values() if job.state in ("expired", "cancelled"))
-        return prompt in self.errors or any(body["turns"][0][1] == prompt for job in cut_off for body in job.bodies)
+        asked = (prompts_in(body["turns"][0][1]) for job in cut_off for body in job.bodies)
+        return prompt in self.errors or any(prompt in prompts for prompts in asked)
 
     def _advance(self):
         for job in self._jobs.values():
@@ -93,21 +107,52 @@ class Service(MemoryService):
     def _respond(self, call):
         prompt, *shown = (text for _, text in call.turns)
         if self.network.rate and self.random.random() < 0.04:
-            self.errors.add(prompt)
+            self.errors.update(prompts_in(prompt))
             return Reply(error=self.random.choice((429, 500)))
-        job = self._working_on if call.batch else None
+        if prompts_in(prompt) != [prompt]:
+            return self._respond_to_pack(call)
         repairs = next(charge for charge in self.charges if charge.answer == shown[0]) if shown else None
         flaw = self.habits.flaws.get(prompt)
         # Only the right answer and its own reason teach the model anything.
         if flaw == "wrong once" and repairs and repairs.prompt == prompt and f"begin with {prompt}#" in shown[1]:
             flaw = None
-        answer = f"{'not ' * bool(flaw)}{prompt}#{len(self.charges)}".ljust(4 * MAX_TOKENS, ".")
-        trip = job.trip if job else self.network.trip
-        charge = Charge(prompt, answer, self.scheduler.now, trip, job, self, repairs, flaw)
-        self.charges.append(charge)
-        how = f"{self.model} {job.id if job else ''}{' as a repair' * bool(repairs)}"
-        self.scheduler.note(f"  BILLED {answer.rstrip('.')} {how}", trip.process)
+        tokens = call.max_tokens if prompt in self.habits.wordy else MAX_TOKENS
+        answer = self._charge(call, prompt, flaw, tokens, repairs).answer
         return Reply(answer, finish="refusal" if flaw == "refused" else "stop")
+
+    def _respond_to_pack(self, call):
+        random, items = self.random, json.loads(call.prompt)
+        sloppy = self.habits.sloppy if self.network.rate else 0.0
+        flaws = [self.habits.flaws.get(item["input"]) for item in items]
+        is_refused, entries, charges = "refused" in flaws or random.random() < sloppy / 2, [], []
+        for item, flaw in zip(items, flaws, strict=True):
+            times = 0 if is_refused else random.choice((0, 2)) if random.random() < sloppy else 1
+            charges.append(self._charge(call, item["input"], flaw if times == 1 else "unanswered", 3, packed=True))
+            entries += [{"id": item["id"], "answer": charges[-1].answer}] * times
+        if random.random() < sloppy:
+            entries.append({"id": len(items) + 1, "answer": "q0#invented"})
+        random.shuffle(entries)
+        text = "No." if is_refused else json.dumps({"answers": entries}, separators=(",", ":"))
+        tokens = math.ceil(len(text) / 4)
+        for charge in charges:
+            charge.tokens = min(tokens, call.max_tokens) / len(charges)
+            charge.flaw = "cut off" if tokens > call.max_tokens else charge.flaw
+        self.errors.update(charge.prompt for charge in charges if charge.flaw in ("unanswered", "cut off"))
+        return Reply(text, finish="refusal" if is_refused else "stop")
+
+    def _charge(self, call, prompt, flaw, tokens, repairs=None, packed=False):
+        answer = f"{'not ' * bool(flaw)}{prompt}#{len(self.charges)}".ljust(4 * tokens, ".")
+        job = self._working_on if call.batch else None
+        trip = job.trip if job else self.network.trip
+        charge = Charge(prompt, answer, self.scheduler.now, trip, job, self, repairs, flaw, tokens, packed)
+        self.charges.append(charge)
+        how = f"{self.model} {job.id if job else ''}{' as a repair' * bool(repairs)}{' in a pack' * packed}"
+        self.scheduler.note(f"  BILLED {answer.rstrip('.')} {how}", trip.process)
+        return charge
+
+
+def prompts_in(message):
+    return [item["input"] for item in json.loads(message)] if message.startswith("[") else [message]
 
 
 class Backend(MemoryBackend):
@@ -121,7 +166,7 @@ class Backend(MemoryBackend):
         try:
             return self._call(f"ask {prompt}", super().send, requests, risk="paid", seconds=seconds)
         except TransientError:
-            self.service.errors.add(prompt)
+            self.service.errors.update(prompts_in(prompt))
             raise
 
     def stage(self, submission, lines):

@@ -21,6 +21,7 @@ from tests.simulation.service import Backend
 from tests.simulation.storage import StorageDown
 
 GRACE_SECONDS = 5.0  # between SIGTERM and SIGKILL
+PLENTY_USD = 1_000.0
 
 
 @dataclass
@@ -94,6 +95,15 @@ class Task:
             self.tables.append(texts)
         self.clear()
 
+    def lift_limit(self):
+        """False if no limit on money is left to lift."""
+        if self.arguments.pop("max_cost_usd", None):
+            return True
+        budget = self.arguments.get("budget")
+        if is_tight := bool(budget) and budget["usd"] < PLENTY_USD:
+            self.arguments["budget"] = budget | {"usd": PLENTY_USD}
+        return is_tight
+
     def mark_failed(self):
         runtime, scheduler = self.runtime, self.world.scheduler
         if self.ended:
@@ -151,6 +161,7 @@ class Task:
             arguments["subject_column"] = "who"
         job = TableSpec.of({**self.arguments, **arguments, "source": pa.table(columns)})
         runtime, ending, started_at = runtime or self._open_runtime(is_trigger=False), [], self.world.scheduler.now
+        runtime.process.budget_usd = self.arguments.get("budget", {}).get("usd")
 
         def work():
             try:

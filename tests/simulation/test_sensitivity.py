@@ -1,15 +1,20 @@
 """Each test puts one fault into the core, to show that the simulation would find it."""
 
+import json
 from random import Random
 
 import pytest
 
+from airflow_provider_llm._core.budget import shared
+from airflow_provider_llm._core.budget.limits import Limit
+from airflow_provider_llm._core.budget.metering import Metering
 from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.job import execute, fallback
 from airflow_provider_llm._core.ledger.state import State
 from airflow_provider_llm._core.maintenance import retention
 from airflow_provider_llm._core.maintenance.forget_runs import Traces
-from airflow_provider_llm._core.run import decisions, retries, turns
+from airflow_provider_llm._core.parsing import packs
+from airflow_provider_llm._core.run import decisions, reservations, retries, turns
 from airflow_provider_llm._core.run.batch_jobs import BatchParts
 from airflow_provider_llm._core.run.decisions import PartStep
 from airflow_provider_llm._core.run.live_client import LiveEngine
@@ -98,7 +103,36 @@ def any_outage_moves_the_table(patch):
     patch(decisions, "silence", silence)
 
 
+def what_other_runs_hold_counts_as_free(patch):
+    patch(Limit, "free", Limit.left)
+
+
+def metered_calls_cost_nothing(patch):
+    patch(Metering, "affordable", 10**6)
+
+
+def a_budget_forgets_what_is_in_doubt(patch):
+    patch(shared, "_cost_of_part", lambda part: (part.collected and part.collected.budget_usd) or 0.0)
+
+
+def a_turn_keeps_its_hold(patch):
+    patch(reservations, "release_holds", lambda space: None)
+
+
+def a_pack_is_paired_by_position(patch):
+    def answers_in(reply, rows, typed):
+        found = [entry["answer"] for entry in json.loads(reply)["answers"]]
+        return (found + [None] * rows)[:rows]
+
+    patch(packs, "answers_in", answers_in)
+
+
 NEEDS = {
+    what_other_runs_hold_counts_as_free: "budget",
+    metered_calls_cost_nothing: "budget",
+    a_budget_forgets_what_is_in_doubt: "budget",
+    a_turn_keeps_its_hold: "budget",
+    a_pack_is_paired_by_position: "rows_per_request",
     the_answers_of_a_later_step_are_not_looked_for: "fallback",
     any_outage_moves_the_table: "fallback",
     a_late_job_is_given_up_without_being_cancelled: "batch_until",
@@ -127,6 +161,11 @@ def aims_at(seed, promise):
         (an_invalid_answer_is_asked_for_again_unchanged, "billed twice"),
         (a_late_job_is_given_up_without_being_cancelled, "billed twice"),
         (any_outage_moves_the_table, "needless fallback"),
+        (what_other_runs_hold_counts_as_free, "budget passed"),
+        (metered_calls_cost_nothing, "budget passed"),
+        (a_budget_forgets_what_is_in_doubt, "spending forgotten"),
+        (a_turn_keeps_its_hold, "money reserved"),
+        (a_pack_is_paired_by_position, "output"),
         (a_superseded_try_writes_its_output, "output"),
         (readers_trust_any_part_that_the_manifest_names, "output"),
         (what_killed_writers_left_on_a_cache_stays, "erasure"),

@@ -47,7 +47,7 @@ def simulate(seed, given=None, direct=lambda world: None):
 class World:
     def __init__(self, seed, given=None):
         self.seed, self.random = seed, Random(seed)
-        self.scenario = given or scenario.add_second_attempts(scenario.draw(self.random), Random(f"again {seed}"))
+        self.scenario = given or self._draw()
         self.scheduler = Scheduler()
         self.network = Network(self.scheduler, self.random, self.scenario)
         self.storage = Storage(self.scheduler, self.network, self.scenario.coarse_stamps)
@@ -70,6 +70,11 @@ class World:
         self.drifts = {}  # by a process's name, in place of the seed's
         self._processes, self._numbers = [], count()
 
+    def _draw(self):
+        drawn = scenario.add_second_attempts(scenario.draw(self.random), Random(f"again {self.seed}"))
+        drawn = scenario.add_budgets(drawn, Random(f"budgets {self.seed}"))
+        return scenario.add_packs(drawn, Random(f"packs {self.seed}"))
+
     def play(self):
         scheduler = self.scheduler
         for plan in self.scenario.runs:
@@ -78,6 +83,8 @@ class World:
         scheduler.run(self.scenario.calm_at)
         self.network.rate = 0.0
         scheduler.note("The faults stop.")
+        if any("budget" in plan.arguments for plan in self.scenario.runs):
+            scheduler.after(_SECONDS_TO_END / 2, self._expire_jobs)
         # Nobody clears a failed run yet: the others must end without it.
         if self._all_end():
             scheduler.run(max(scheduler.now + _LONGEST_STALL, self.scenario.habits.down[1]))
@@ -140,19 +147,26 @@ class World:
             self.violate("never ends", " ".join(p.name for p in self._processes if p.ended_at is None))
         return ended()
 
+    def _expire_jobs(self):
+        """A failed run's stuck job may yet be billed, so its money is rightly held until the vendor ends it."""
+        for service in self.services.values():
+            for job in service.jobs:
+                if job.state == "running" and job.stuck and job.trip.process.task.state == "failed":
+                    service.expire(job)
+
     def _mend(self, task):
         """A person clears the task, and lifts its cap if that is what stops it."""
         task.arguments.pop("deadline", None)
         # One clear may only learn that a job was cancelled, one that a canary had failed, one that the cap is spent.
         old_news = ["cancelled outside", "cancelled outside", "failed, so the rest were not sent"]
-        for _ in range(4):
+        for _ in range(5):
             self.scheduler.note(f"A person clears {task.name}.")
             task.clear()
             if not self._all_end() or task.state == "success":
                 return
             if news := next((news for news in old_news if news in str(task.error)), None):
                 old_news.remove(news)
-            elif not task.arguments.pop("max_cost_usd", None):
+            elif not task.lift_limit():
                 break
         self.violate("never ends", f"{task.name} fails with no fault: {task.error!r}")
 
@@ -160,7 +174,7 @@ class World:
         """The next night's run of the same table buys nothing for a row that has its good answer."""
         name, good = f"next{task.name}", self.outputs.answers_of(task)
         arguments = {**task.arguments, "destination": f"sim://out/{name}"}
-        for limit in ("deadline", "max_cost_usd"):
+        for limit in ("deadline", "max_cost_usd", "budget"):
             arguments.pop(limit, None)
         plan = replace(task.plan, name=name, starts_at=0.0, texts=task.tables[-1], arguments=arguments, twins=())
         kept = {c.prompt for c in self.charges if c.answer in good and not self.upkeep.deleted(c, self.scheduler.now)}
