@@ -29,7 +29,6 @@ class Handle(Strict):
     conn_id: str | None = None
     output_column: str = "answer"
     jobs: tuple[str, ...] = ()
-    stages: tuple[str, ...] = ()  # that come before the task's own run, as far as they have begun
 
     def run_folder(self) -> Location:
         return self.task.folder(AirflowAccess(self.conn_id).location(self.work_dir))

@@ -102,9 +102,7 @@ class TaskRuntime(Runtime):
             self._task.defer(trigger=trigger, method_name="execute_complete")
 
     def attending_stages(self, runs: Mapping[str, Run]) -> AbstractContextManager[None]:
-        if self.job.table.group:
-            announce_run(self._context, self.handle.model_copy(update={"stages": tuple(filter(None, runs))}))
-        else:
+        if not self.job.table.group:  # whose levels are found from the task's own handle
             handles = {name: self._handle_of(run).model_dump(mode="json") for name, run in runs.items()}
             told = {"format_version": 1, "work_dir": self.work_dir.uri, "variants": handles}
             self._context["ti"].xcom_push(EVALUATION_XCOM, told)

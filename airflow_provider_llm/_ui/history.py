@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import accumulate
 from typing import NamedTuple
@@ -35,7 +35,7 @@ class _Receipt(BaseModel):
 
 
 class _TaskFigures(NamedTuple):
-    rows: Rows
+    rows: Rows | None  # not known until a job with groups has come to its last level
     usd: float | None
     uncollected: bool = False
 
@@ -47,6 +47,7 @@ class RunTotals:
     run_id: str
     date: datetime
     state: str
+    has_figures: bool = False
     unread: bool = False  # some task has neither a receipt nor records
     uncollected: bool = False  # some job's cost is not known yet
     cost_usd: float | None = None
@@ -105,18 +106,24 @@ def totals(groups: Sequence[Group], readings: Readings) -> RunTotals:
     shares = [share for share in found if share]
     if not shares:
         return RunTotals(first.run_id, first.run_date, first.run_state)
-    rows = sum(share.rows.total for share in shares)
-    return RunTotals(
+    paid = RunTotals(
         first.run_id,
         first.run_date,
         first.run_state,
         unread=len(shares) < len(found),
         uncollected=any(share.uncollected for share in shares),
         cost_usd=total([share.usd for share in shares]),
+        has_figures=True,
+    )
+    if len(each := [share.rows for share in shares if share.rows]) < len(shares):
+        return paid
+    rows = sum(one.total for one in each)
+    return replace(
+        paid,
         rows=rows,
-        failed=sum(share.rows.failed for share in shares),
-        open=sum(share.rows.distinct - share.rows.done for share in shares),
-        share_reused=sum(share.rows.reused for share in shares) / rows if rows else 0,
+        failed=sum(one.failed for one in each),
+        open=sum(one.distinct - one.done for one in each),
+        share_reused=sum(one.reused for one in each) / rows if rows else 0,
     )
 
 
@@ -125,7 +132,8 @@ def _share(group: Group, readings: Readings) -> _TaskFigures | None:
     key = key_of(group[0])
     if isinstance(found := readings.get(key), Records):
         run = found.run
-        return _TaskFigures(run.rows, run.figures["run_cost_usd"], any(job.ended_at is None for job in run.jobs))
+        rows = None if run.unit == "part" else run.rows
+        return _TaskFigures(rows, run.figures["run_cost_usd"], any(job.ended_at is None for job in run.jobs))
     if share := _from_receipt(group):
         return share
     never_began = found is None and all(task.note for task in group)

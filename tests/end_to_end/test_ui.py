@@ -126,6 +126,29 @@ def test_a_run_shows_its_tasks_in_order_whatever_became_of_them(site, tickets):
     assert ("Estimate only" in whole.text, "absent.csv" in whole.text, whole["Total rows"]) == (True, True, "100")
 
 
+def test_a_deferred_task_with_groups_shows_every_level(site, tickets, page):
+    rows = [{"shop": "north" if n > 2 else "south", "text": f"Ticket {n}: {'so slow ' * 9}"} for n in range(600)]
+    (tickets.folder / "tickets.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    tickets.bedrock.respond = lambda call: "Speed."
+    tickets.bedrock.hold(answered=40)
+    run = tickets.trigger("tab_groups")
+    run.task("themes").wait_for("deferred")
+    tab = open_tab(page, f"{site}/dags/tab_groups/runs/{quote(run.run_id)}/tasks/themes")
+    expect(tab.get_by_role("progressbar")).to_have_attribute("aria-valuenow", "40")
+    expect(tab.locator(".progress")).to_contain_text("parts of this level done")
+    in_both_themes(page, tab, "level")
+
+    tickets.bedrock.release()
+    assert run.wait() == "success"
+    receipt = run.task("themes").xcom("receipt")
+    expect(tab.locator("header .badge")).to_have_text("finished")
+    expect(figure(tab, "Requests sent")).to_have_text(str(tickets.bedrock.bill.total))
+    expect(figure(tab, "Cost")).to_contain_text(dollars(receipt["cost_usd"]))
+    expect(tab.locator("table").first.locator("tr")).to_have_count(1 + len(receipt["stages"]))
+    assert "_llm_" not in tab.locator("main").inner_html()
+    in_both_themes(page, tab, "levels")
+
+
 def test_a_mapped_task_shows_its_own_rows(site, tickets, page):
     run = tickets.trigger("tab_mapped")
     assert run.wait() == "success"

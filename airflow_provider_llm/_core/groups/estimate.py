@@ -13,6 +13,7 @@ from airflow_provider_llm._core.job.inputs import settings_of
 from airflow_provider_llm._core.job.receipt import Receipt
 from airflow_provider_llm._core.job.runtime import Runtime, StageRuntime
 from airflow_provider_llm._core.run.partition import BYTES_PER_TOKEN
+from airflow_provider_llm._core.storage.names import level_name
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ _OTHER_TOKENS = 1_000  # of an upper request, beside its notes
 
 def estimate_of(notes: TableSpec, answers: TableSpec, level: Level, question: Question, runtime: Runtime) -> Receipt:
     first, whole = (
-        estimate(notes, StageRuntime(runtime, "level 1"), quiet=True)["estimate"],
+        estimate(notes, StageRuntime(runtime, level_name(1)), quiet=True)["estimate"],
         estimate(answers, runtime, quiet=True),
     )
     fitting, settings = whole["estimate"], settings_of(notes)

@@ -24,6 +24,7 @@ from airflow_provider_llm._core.job.receipt import Outcome
 from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.output.sink import EachTable
 from airflow_provider_llm._core.planning.prepared import SUBJECTS, PreparedPrompt, PreparedSystem
+from airflow_provider_llm._core.storage.names import level_name
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 from airflow_provider_llm._core.storage.tables import ArrowFile
 
@@ -62,12 +63,12 @@ def _climb(job: TableSpec, level: Level | None, each: EachTable | None, scratch:
     for number in count(1):
         if level and not level.parts:
             break
-        if level and not program.has_begun(f"level {number}"):
+        if level and not program.has_begun(level_name(number)):
             log.info(
                 f"Level {number}: notes on {counted(level.parts, 'part')} of the groups that do not fit one request."
             )
         notes = ArrowFile.create(scratch, compression="lz4")
-        program.ask_each(f"level {number}", _taking_notes(job, level), notes.append)
+        program.ask_each(level_name(number), _taking_notes(job, level), notes.append)
         level = level_above(number + 1, notes, question, scratch)
     assert level is not None
     return program.conclude(_answering(job, level), each, level.taken())

@@ -15,11 +15,13 @@ from airflow_provider_llm._core.output.join import Assembly
 from airflow_provider_llm._core.output.sink import Sink, is_withheld
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.status.account import (
+    LAST_STAGE,
     account,
     cache_use,
     figures_of,
     packing_in_words,
     prediction_in_words,
+    stages_in_words,
     steps_in_words,
     vanishing_in_words,
 )
@@ -84,8 +86,10 @@ def receipt_of(
             "model": figures["model"],
             "rows": current.planned.plan.rows,
             "counts": dict(assembly.counts),
+            "reused": assembly.reused,
+            "saved_usd": assembly.savings.usd,
         }
-        figures["stages"] = {name: {key: one[key] for key in own} for name, one in stages.items()} | {"answers": own}
+        figures["stages"] = {name: {key: one[key] for key in own} for name, one in stages.items()} | {LAST_STAGE: own}
     dropped = [figures_of(one, account(one))["run_cost_usd"] for one in run.dropped_steps()]
     figures["run_cost_usd"] = total([figures["run_cost_usd"], *dropped])
     return receipt(
@@ -98,7 +102,7 @@ def receipt_of(
         reused=assembly.reused,
         predicted=assembly.predicted,
         changed=[name for opened in current.rounds for name in opened.changed],
-        saved_usd=assembly.savings.usd,
+        saved_usd=total([assembly.savings.usd, *(one["saved_usd"] for one in stages.values())]),
         **figures,
         **({"steps": steps} if len(steps) > 1 else {}),
     )
@@ -127,6 +131,8 @@ def conclude(made: Receipt, assembly: Assembly, max_failed_fraction: float, dest
         f"{counted(made['rows'], 'row')} ({counts or 'none'}): {made['sent']:,} sent, {made['reused']:,} reused, "
         f"costing {cost}.{where}"
     )
+    for name, words in stages_in_words(made).items():
+        log.info(f"{name}: {words}")
     for line in steps_in_words(made):
         log.info(line)
     if packed := packing_in_words(made):

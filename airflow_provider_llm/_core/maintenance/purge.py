@@ -59,6 +59,7 @@ class _Purge:
     def __init__(self, work_dir: Location, cutoff: float, now: Callable[[], float], dry_run: bool) -> None:
         self._work_dir, self._cutoff, self._now, self._dry_run = work_dir, cutoff, now, dry_run
         self._report, self._kept = PurgeReport(), KeptRuns(work_dir, now)
+        self._removed: set[str] = set()
         self._migrated_at = modified_at(work_dir / MARKER) or 0.0
 
     def run(self) -> PurgeReport:
@@ -66,6 +67,7 @@ class _Purge:
         runs = run_folders(self._work_dir)
         for step in (self._is_due, self._remove):
             runs = [run for run in runs if self._take(step, run)]
+        self._report.runs = len(self._removed - set(self._report.in_use))
         scopes_in_use = {place.scope for place in caches(self._work_dir) if self._prune(place)}
         self._remove_leftovers(scopes_in_use)
         if not self._dry_run:
@@ -110,16 +112,13 @@ class _Purge:
         size, job = sum(map(size_of, run.files)), self._job_of(run, ledger.state)
         if not self._dry_run and not self._delete(run, ledger):
             return False
-        self._report.runs += job == str(run.folder)
+        self._removed.add(job)
         self._report.bytes += size
         return True
 
     def _job_of(self, run: RunFolder, state: State) -> str:
-        """The folder of its first step, since the steps of a fallback are reported as one run."""
-        if not (state.passes and state.current.planned.settings.follows):
-            return str(run.folder)
-        task = state.current.planned.task
-        return str(task.model_copy(update={"run_id": task.run_id.rpartition("/")[0]}).folder(self._work_dir))
+        """The folder of the job's own run, since its levels and the steps of its fallback are reported as one."""
+        return str(state.current.planned.task.job.folder(self._work_dir) if state.passes else run.folder)
 
     def _delete(self, run: RunFolder, ledger: Ledger) -> bool:
         state, files = ledger.state, run.files

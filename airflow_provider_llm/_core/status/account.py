@@ -17,6 +17,8 @@ from airflow_provider_llm._core.planning.packs import USUAL_ENTRY_TOKENS
 # By part id: when an open part last saved answers, and what they add up to.
 Uncollected = Mapping[str, tuple[float, Totals]]
 
+LAST_STAGE = "answers"  # the name of a job's own run among the `stages` of its receipt
+
 
 class RunFigures(TypedDict):
     """Under the receipt's keys. They are of the current pass, except that `run_cost_usd` and `doubtful_usd` are of all.
@@ -152,7 +154,8 @@ def _savings(state: State) -> Iterator[tuple[Pass, float, Figures]]:
             at = owner.ended_at or owner.attached_at
             yield owner, at, Figures(predicted=made.predicted_rows, prediction_saved_usd=worth)
         if owner.receipt and (more := (owner.saved_rows or 0) - counted_rows) > 0:
-            usd = owner.receipt.get("saved_usd")
+            # The earlier stages have ledgers of their own.
+            usd = owner.receipt.get("stages", {}).get(LAST_STAGE, owner.receipt).get("saved_usd")
             more_usd = max(0.0, (usd or 0.0) - counted_usd)
             unpriced = more if usd is None else 0
             yield owner, owner.ended_at, Figures(reused=more, saved_usd=more_usd, unpriced_reused=unpriced)
@@ -238,10 +241,24 @@ def steps_in_words(receipt: Mapping[str, Any]) -> list[str]:
     """A sentence for each step of a fallback."""
     return [
         f"{step['model']} answered {step['counts']['ok']:,} of {counted(step['rows'], 'row')}"
-        f"{' before it went down' * step['down']}: {counted(step['sent'] + step['resent'], 'request')}, costing "
-        f"{'an unknown amount' if step['cost_usd'] is None else dollars(step['cost_usd'])}."
+        f"{' before it went down' * step['down']}: {_bought_in_words(step)}."
         for step in receipt.get("steps", ())
     ]
+
+
+def stages_in_words(receipt: Mapping[str, Any]) -> dict[str, str]:
+    """A sentence for each level of a job with groups, by its title."""
+    words = {}
+    for name, stage in receipt.get("stages", {}).items():
+        title, unit = ("Last level", "group") if name == LAST_STAGE else (name.capitalize(), "part")
+        asked = counted(stage["rows"] - stage["counts"]["skipped"], unit)
+        words[title] = f"{stage['counts']['ok']:,} of {asked} answered: {_bought_in_words(stage)}."
+    return words
+
+
+def _bought_in_words(run: Mapping[str, Any]) -> str:
+    cost = "an unknown amount" if run["cost_usd"] is None else dollars(run["cost_usd"])
+    return f"{counted(run['sent'] + run['resent'], 'request')}, costing {cost}"
 
 
 def prediction_in_words(receipt: Mapping[str, Any]) -> str:

@@ -191,7 +191,9 @@ class Overview:
     follows: str | None  # the pass of the step before it
     steps_left: int
     most_steps_left: int  # in any try
+    last_try: int  # of the task that owns the run
     lines: list[RunLine] = field(default_factory=list)
+    unit: Literal["row", "group", "part"] = "row"  # what `rows` counts
 
 
 def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollected) -> Overview:
@@ -236,6 +238,7 @@ def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollec
         follows=current.planned.settings.follows,
         steps_left=current.planned.settings.steps_left,
         most_steps_left=max(owner.planned.settings.steps_left for owner in state.passes),
+        last_try=max(owner.by.number for owner in state.passes),
     )
 
 

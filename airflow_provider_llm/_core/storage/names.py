@@ -25,6 +25,11 @@ def is_folder_name(name: str) -> bool:
     return re.fullmatch(r"([\w-]+-)?[0-9a-f]{12}", name) is not None
 
 
+def level_name(number: int) -> str:
+    """The stage that takes notes on the parts of groups, counted from 1."""
+    return f"level {number}"
+
+
 class TaskRun(Strict):
     """One task instance, over all of its tries."""
 
@@ -44,6 +49,11 @@ class TaskRun(Strict):
     def step(self, number: int) -> TaskRun:
         """The run of a fallback's entry, counted from 1."""
         return self.stage(f"fallback-{number}") if number else self
+
+    @property
+    def job(self) -> TaskRun:
+        """The run of which this one is a level or a fallback's step. Otherwise this one."""
+        return self.model_copy(update={"run_id": re.sub(r"(/level \d+)?(/fallback-\d+)?$", "", self.run_id)})
 
     def task_folder(self, work_dir: Location) -> Location:
         return work_dir / "runs" / folder_name(self.dag_id) / folder_name(self.task_id)

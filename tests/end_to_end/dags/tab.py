@@ -45,6 +45,14 @@ with DAG("tab_evaluated"):
         task_id="evaluate", expected="label", variants=variants, **job | {"destination": FOLDER + "/report"}
     ) >> LLMTableOperator(task_id="triage", **job)
 
+with DAG("tab_groups"):
+    LLMTableOperator(
+        task_id="themes",
+        source=FOLDER + "/tickets.jsonl",
+        group={"by": "shop", "prompt": "What do the customers of {{ group.shop }} want?", "max_chars": 400},
+        **ASK | {"deferrable": True},
+    )
+
 with DAG("fallback"):
     dear = {
         "model": "bedrock:us.anthropic.claude-sonnet-4-5-20250929-v1:0",
