@@ -12,17 +12,19 @@ def text(*lines, size=10, x=72, y=650):
     return f"BT /F {size} Tf {1.2 * size} TL {x} {y} Td " + " ".join(f"({line}) Tj T*" for line in lines) + " ET\n"
 
 
-def pdf(*pages, trailer=""):
+def pdf(*pages, trailer="", catalog="", page_entries="", more=()):
+    """`more` are further objects, which are numbered after the pages."""
     kids = " ".join(f"{4 + 2 * at} 0 R" for at in range(len(pages)))
     objects = [
-        "<< /Type /Catalog /Pages 2 0 R >>",
+        f"<< /Type /Catalog /Pages 2 0 R {catalog} >>",
         f"<< /Type /Pages /Kids [{kids}] /Count {len(pages)} >>",
         "<< /Type /Font /Subtype /Type1 /BaseFont /Helvetica /Encoding /WinAnsiEncoding >>",
     ]
     for at, page in enumerate(pages):
         own = f"/Resources << /Font << /F 3 0 R >> >> /Contents {5 + 2 * at} 0 R"
-        objects.append(f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 612 792] {own} >>")
+        objects.append(f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 612 792] {own} {page_entries} >>")
         objects.append(f"<< /Length {len(page)} >>\nstream\n{page}\nendstream")
+    objects += more
     body, index = "%PDF-1.4\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
     for number, content in enumerate(objects, 1):
         index += f"{len(body):010} 00000 n \n"

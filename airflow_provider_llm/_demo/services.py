@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import hashlib
 import json
+import re
 import signal
 import time
 from collections.abc import Sequence
@@ -50,6 +51,10 @@ _PROBLEMS = {
 _URGENT = "Please fix this today."
 _GARBLED = "[attachment could not be decoded]"
 _ABUSIVE = "[abusive language removed]"
+_CONTRACTS = {
+    "lease.html": "<h1>Lease</h1><p>Ant Ltd lets the shop to Bee Ltd. Bee Ltd shall pay the rent each month.</p>",
+    "supply.rtf": r"{\rtf1 Cat Ltd shall deliver the tea each week. Bee Ltd shall pay within thirty days.\par}",
+}
 _ALL_PROBLEMS = [problem for problems in _PROBLEMS.values() for problem in problems]
 _ENDINGS = ("Can you help?", "Thanks in advance.", _URGENT)
 
@@ -148,6 +153,8 @@ def _seed(bedrock: Any, seeded: set[date]) -> None:
     if not seeded:
         key, content = _labelled_file()
         bedrock._storage.write(f"s3://{_BUCKET}/{key}", content)
+        for name, text in _CONTRACTS.items():
+            bedrock._storage.write(f"s3://{_BUCKET}/contracts/{name}", text.encode())
     for day in {today + timedelta(days=days) for days in _DAYS} - seeded:
         key, content = _tickets_file(day)
         # Not through its S3 client: the advertised name may not resolve on this machine.
@@ -193,6 +200,10 @@ def respond(call: Call) -> str | Reply:
         return Reply(error=400, message="The input holds content that cannot be decoded.")
     if _ABUSIVE in call.prompt:
         return Reply("I cannot help with that.", finish="refusal")
+    if call.schema and "parties" in call.schema.get("properties", {}):
+        parties = sorted(set(re.findall(r"\w+ Ltd", call.prompt)))
+        duties = re.findall(r"\w+ Ltd shall [^.]+", call.prompt)
+        return json.dumps({"parties": parties, "obligations": duties, "brief": f"Between {' and '.join(parties)}."})
     triage = triage_of(call.prompt)
     if call.schema:
         # A value with no fields travels under a key of its own.

@@ -40,7 +40,9 @@ def test_a_dag_file_is_stored_alike_at_each_parse(path, monkeypatch):
     assert first == second != []
 
 
-@pytest.mark.parametrize("name", ["bedrock_table", "bedrock_steps", "evaluate_first", "postgres_nightly"])
+@pytest.mark.parametrize(
+    "name", ["bedrock_table", "bedrock_steps", "evaluate_first", "postgres_nightly", "pgvector_folder"]
+)
 def test_a_main_example_can_be_backfilled_and_buys_nothing_unasked(name, monkeypatch):
     [dag] = dags_in(ROOT / "dags_examples" / f"{name}.py", monkeypatch)
     assert (dag.schedule, dag.catchup, dag.is_paused_upon_creation) == ("@daily", False, True)

@@ -19,7 +19,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("celery"), pytest.mark.t
 
 STORE = SERVICES["object-store"]["environment"]
 BUCKET, KEY, SECRET = STORE["S3_BUCKET"], STORE["AWS_ACCESS_KEY_ID"], STORE["AWS_SECRET_ACCESS_KEY"]
-EXAMPLES = [file for file in PROJECT.glob("dags_examples/*.py") if file.stem != "postgres_nightly"]  # needs a table
+NEED_A_TABLE = ("postgres_nightly", "pgvector_folder")
+EXAMPLES = [file for file in PROJECT.glob("dags_examples/*.py") if file.stem not in NEED_A_TABLE]
 # The cluster has its own address for the first, and the second would listen on every interface.
 LEFT_OUT = ("AIRFLOW__CORE__EXECUTION_API_SERVER_URL", "AIRFLOW__SCHEDULER__ENABLE_HEALTH_CHECK")
 

@@ -90,7 +90,11 @@ import xlsxwriter
 with xlsxwriter.Workbook(source := "rows.xlsx") as book:
     book.add_worksheet().write_column(0, 0, ["text", "a"])
 """,
-    "documents": 'source, more = ["a"], {"source_options": {"split": {"column": "text", "max_chars": 100}}}',
+    "documents": """
+with open(source := "a.html", "w") as page:
+    page.write("<p>a</p>")
+more = {"source_options": {"format": "documents", "split": {"max_chars": 100}}}
+""",
     "predict": 'source, more = ["a"], {"output_type": Literal["a", "b"], "min_agreement": 0.95}',
 }
 

@@ -90,6 +90,32 @@ def test_headings_and_tables_are_markdown(outcomes):
         assert re.search(r"\| ?Milk ?\| ?2 ?\| ?20 ?\|", found)
 
 
+def test_a_pdf_keeps_its_lines_and_paragraphs(outcomes):
+    long = ["Déjà vu, and more words " * 3 + str(number) for number in range(4)]
+    page = text("A title of", "two lines", size=13, y=700) + text(*long, "End.") + text(*long, y=560)
+    assert outcomes({"a.pdf": pdf(page)})["a.pdf"].split("\n") == [
+        "## A title of two lines",
+        "",
+        *long,
+        "End.",
+        "",
+        *long,
+    ]
+
+
+def test_a_form_has_what_was_filled_in(outcomes):
+    value = text("Ada", x=2, y=5)
+    field = "<< /Subtype /Widget /FT /Tx /T (name) /V (Ada) /F 4 /Rect [120 645 220 665] /AP << /N 7 0 R >> >>"
+    look = f"<< /Subtype /Form /BBox [0 0 100 20] /Resources << /Font << /F 3 0 R >> >> /Length {len(value)} >>"
+    form = pdf(
+        text("Name:"),
+        catalog="/AcroForm << /Fields [6 0 R] >>",
+        page_entries="/Annots [6 0 R]",
+        more=[field, f"{look}\nstream\n{value}\nendstream"],
+    )
+    assert outcomes({"a.pdf": form})["a.pdf"].split() == ["Name:", "Ada"]
+
+
 def test_a_bad_document_costs_its_own_row_and_says_why(outcomes, monkeypatch):
     monkeypatch.setattr(limits, "DOCUMENT_BYTES", 100_000)
     cases = {
@@ -98,6 +124,8 @@ def test_a_bad_document_costs_its_own_row_and_says_why(outcomes, monkeypatch):
         "footer.pdf": (pdf(PAGE, SCAN + text("Scanned for you", "x" * 80, y=30)), "page 2 is a scan"),
         "watermark.pdf": (pdf(PAGE, SCAN + text("COPY", y=400)), "page 2 is a scan"),
         "outlines.pdf": (pdf("9 9 2 2 re f\n" * 300), "page 1 is a scan"),
+        "xfa.pdf": (pdf(PAGE, catalog="/NeedsRendering true /AcroForm << /XFA [] >>"), "XFA form"),
+        "hollow.odt": (zipped({"a.txt": "SECRET"}), "damaged"),
         "photo.png": (b"\x89PNG\r\n\x1a\n" + bytes(50), "file_columns"),
         "locked.pdf": (pdf(PAGE, trailer=LOCK), "password"),
         "cut.pdf": (pdf(PAGE, PAGE)[:-300], "damaged"),
@@ -162,7 +190,7 @@ def test_a_library_that_hangs_costs_one_row(outcomes, html_library, monkeypatch)
 def test_one_process_extracts_each_document_once_and_ends_with_the_source(put, read, html_library):
     for number in range(3):
         put(f"d/{number}.html", str(number))
-    assert read("d", format="documents") == read("d", format="documents", split=None)
+    assert read("d", format="documents") == read("d", format="documents")
     assert html_library() == [html_library()[0]] * 3
     assert not psutil.pid_exists(html_library()[0])
 

@@ -281,7 +281,8 @@ def test_a_table_result_holds_the_rows_that_were_worked_on(night, incremental):
     assert len(night.call(incremental=incremental).to_arrow()) == 0
 
 
-def test_unchanged_documents_are_not_opened(night, tmp_path, monkeypatch):
+@pytest.mark.parametrize("format_", ["files", "documents"])
+def test_unchanged_documents_are_not_opened(night, tmp_path, monkeypatch, format_):
     folder, opened, real = tmp_path / "documents", set(), open
     folder.mkdir()
     for name in "abc":
@@ -292,7 +293,7 @@ def test_unchanged_documents_are_not_opened(night, tmp_path, monkeypatch):
             opened.add(Path(file).name)
         return real(file, *args, **kwargs)
 
-    options = {"format": "files", "split": {"max_chars": 5}}
+    options = {"format": format_, "split": {"max_chars": 5}}
     job = {"key": ["path", "chunk"], "source_options": options, "incremental": True, "delete_missing": True}
     night.run(str(folder), **job)
     (folder / "b.txt").write_text("short")

@@ -42,6 +42,11 @@ _CHARSET = re.compile(rb"<(?:meta\s[^>]*charset|\?xml\s[^>]*encoding)\s*=\s*[\"'
 _HEAD_BYTES = 4096
 _MOST_PAGES_NAMED = 10
 _BLOCK = 2**20
+_TUNING = {
+    "RUST_BACKTRACE": "0",
+    "RAYON_NUM_THREADS": "1",  # each thread's stack would count against the limit on memory
+    "MALLOC_TOP_PAD_": str(16 * 2**20),  # or glibc returns each page's memory, and fetches it again for the next
+}
 
 _SLOW, _CRASHED = "slow", "crashed"
 _SAVE_AGAIN = "Open it and save it again"
@@ -49,6 +54,7 @@ _REASONS = {
     script.DAMAGED: f"the file is cut off or damaged. {_SAVE_AGAIN}",
     script.LOCKED: "the file is protected by a password. Save a copy without one",
     script.UNKNOWN: "the file is an archive, or another format that is not read. Unpack it, or save it as PDF",
+    script.XFA: "the file is an XFA form, which only Adobe's programs show. Print it to a new PDF",
     script.SCAN: f"the file has only pictures, and no text. {ATTACH}",
     script.TOO_LARGE: (
         f"the file is too large or too deeply nested. The limits are {limits.DOCUMENT_BYTES >> 20} MB unpacked, "
@@ -85,6 +91,8 @@ class Extractor:
                 return Text(text)
             data = text.encode()
         found = self._extracted(data, kind)
+        if found.get("refusal") == [script.UNKNOWN] and extension(file) in _OFFICE:
+            raise NoText(_REASONS[script.DAMAGED])
         if "refusal" in found:
             raise NoText(_reason(*found["refusal"]))
         pages = found["pages"]
@@ -176,8 +184,7 @@ class _Worker:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # Its complaints may quote the document.
             bufsize=0,
-            # Each thread's stack would count against the limit on memory.
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "RUST_BACKTRACE": "0", "RAYON_NUM_THREADS": "1"},
+            env=os.environ | _TUNING | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
         self._stop = weakref.finalize(self, _end, process)
         if _await_reply(process, None):

@@ -18,14 +18,18 @@ import sys
 import zipfile
 from collections import Counter
 from contextlib import closing, suppress
+from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
-DAMAGED, LOCKED, TOO_LARGE, SCAN, UNKNOWN = "damaged", "locked", "too large", "scan", "unknown"
+DAMAGED, LOCKED, TOO_LARGE, SCAN, XFA, UNKNOWN = "damaged", "locked", "too large", "scan", "xfa", "unknown"
 BROKEN_MACHINE = 3
 
 _HEADING_SCALE, _HEADING_CHARS = 1.15, 120
 _PARAGRAPH_GAP = 1.6  # in font sizes, from one baseline to the next
+_FULL_LINE_CHARS = 60
+_PROSE_LINES = 10  # with as many objects as lines, such a page has no room for a drawing
 _TABLE_RULES = 4
 _OUTLINES = 200  # so many shapes on a page without text are letters that were turned into drawings
 _MARGIN, _STAMP_CHARS = 0.12, 80
@@ -37,10 +41,15 @@ class Refusal(Exception):
     """Its arguments are the reason and, for a scan, the pages."""
 
 
-class Line(NamedTuple):
-    text: str
+class Block(NamedTuple):
+    """A paragraph or a heading."""
+
+    lines: list[str]
     size: float
-    baseline: float
+
+    @property
+    def chars(self) -> int:
+        return sum(map(len, self.lines))
 
 
 def read_pdf(data: bytes) -> list[str]:
@@ -56,50 +65,71 @@ def read_pdf(data: bytes) -> list[str]:
         raise Refusal(LOCKED if is_locked else DAMAGED) from None
     pages, tables, scans = [], {}, []
     with closing(document):
+        if (form := document.get_formtype()) == pdfium.raw.FORMTYPE_XFA_FULL:
+            raise Refusal(XFA)
         for at in range(len(document)):
+            if form:  # what was filled in is not part of the page until then
+                with closing(document[at]) as page:
+                    pdfium.raw.FPDFPage_Flatten(page, pdfium.raw.FLAT_NORMALDISPLAY)
             with closing(document[at]) as page:
                 text = page.get_textpage()
-                pages.append(lines := _lines(text))
-                shapes, pictured = _drawings(page)
-                if _is_scan(page, text, sum(len(line.text) for line in lines), shapes, pictured):
+                pages.append(blocks := _blocks(text))
+                chars, lines = sum(block.chars for block in blocks), sum(len(block.lines) for block in blocks)
+                is_prose = lines >= _PROSE_LINES and pdfium.raw.FPDFPage_CountObjects(page) == lines
+                shapes, pictured = (0, 0.0) if is_prose else _drawings(page)
+                if _is_scan(page, text, chars, shapes, pictured):
                     scans.append(at + 1)
-                elif shapes >= _TABLE_RULES and lines and not scans:
-                    tables[at] = _with_tables(document, at, lines)
+                elif shapes >= _TABLE_RULES and chars and not scans:
+                    tables[at] = _with_tables(document, at, blocks)
     if scans:
         raise Refusal(SCAN, scans)
     sizes: Counter[float] = Counter()
-    for lines in pages:
-        for line in lines:
-            sizes[line.size] += len(line.text)
+    for blocks in pages:
+        for block in blocks:
+            sizes[block.size] += block.chars
     body = max(sizes, key=sizes.__getitem__, default=0)
-    return [tables.get(at) or _markdown(lines, body) for at, lines in enumerate(pages)]
+    return [tables.get(at) or "\n\n".join(_markdown(b, body) for b in blocks) for at, blocks in enumerate(pages)]
 
 
-def _lines(text: Any) -> list[Line]:
+def _blocks(text: Any) -> list[Block]:
+    """A change of size or a gap starts a block. Asking for either is slow, so long lines run on without it."""
     from pypdfium2 import raw
 
-    lines, start, matrix, handle = [], 0, raw.FS_MATRIX(), text.raw
-    for line in text.get_text_range().split("\n"):
-        if words := _UNPRINTABLE.sub("", line).strip():
-            first = raw.FPDFText_GetCharIndexFromTextIndex(handle, start + len(line) - len(line.lstrip()))
-            raw.FPDFText_GetMatrix(handle, first, matrix)
-            size = raw.FPDFText_GetFontSize(handle, first) * math.hypot(matrix.c, matrix.d)
-            lines.append(Line(words, round(size, 1), matrix.f))
-        start += len(line.encode("utf-16-le")) // 2 + 1
-    return lines
+    lines, matrix = text.get_text_range().split("\n"), raw.FS_MATRIX()
+    # PDFium counts in units of UTF-16.
+    starts = [0, *accumulate(len(line) if line.isascii() else len(line.encode("utf-16-le")) // 2 for line in lines)]
+    full = max(_FULL_LINE_CHARS, 0.75 * max(map(len, lines)))
+
+    @cache
+    def look(at: int) -> tuple[float, float]:
+        indent = len(lines[at]) - len(lines[at].lstrip())
+        first = raw.FPDFText_GetCharIndexFromTextIndex(text.raw, starts[at] + at + indent)
+        raw.FPDFText_GetMatrix(text.raw, first, matrix)
+        return round(raw.FPDFText_GetFontSize(text.raw, first) * math.hypot(matrix.c, matrix.d), 1), matrix.f
+
+    blocks: list[Block] = []
+    before = 0
+    for at, line in enumerate(lines):
+        if not (words := line.strip()).isprintable():
+            words = _UNPRINTABLE.sub("", words).strip()
+        if not words:
+            continue
+        if not blocks:
+            blocks.append(Block([], look(at)[0]))
+        elif len(blocks[-1].lines) == 1 or len(line) < full or len(lines[before]) < full:
+            (size, baseline), above = look(at), look(before)[1]
+            if size != blocks[-1].size or abs(above - baseline) > _PARAGRAPH_GAP * size:
+                blocks.append(Block([], size))
+        blocks[-1].lines.append(words)
+        before = at
+    return blocks
 
 
-def _markdown(lines: list[Line], body: float) -> str:
-    """A short line in larger type than the body's is a heading, and a gap starts a paragraph."""
-    pieces = []
-    for before, line in zip([None, *lines], lines, strict=False):
-        if before:
-            is_near = before.size == line.size and abs(before.baseline - line.baseline) <= _PARAGRAPH_GAP * line.size
-            pieces.append("\n" if is_near else "\n\n")
-        if line.size >= _HEADING_SCALE * body > 0 and len(line.text) <= _HEADING_CHARS:
-            pieces.append("# " if line.size >= 1.5 * body else "## ")
-        pieces.append(line.text)
-    return "".join(pieces)
+def _markdown(block: Block, body: float) -> str:
+    """A short block in larger type than the body's is a heading."""
+    if block.size >= _HEADING_SCALE * body > 0 and block.chars <= _HEADING_CHARS:
+        return " ".join(["#" if block.size >= 1.5 * body else "##", *block.lines])
+    return "\n".join(block.lines)
 
 
 def _drawings(page: Any, form: Any = None, scale: float = 1) -> tuple[int, float]:
@@ -126,8 +156,10 @@ def _drawings(page: Any, form: Any = None, scale: float = 1) -> tuple[int, float
 
 def _is_scan(page: Any, text: Any, chars: int, shapes: int, pictured: float) -> bool:
     """A scan may bear a little real text, such as a page number, a scanner's footer or a watermark."""
-    if not (chars and pictured):
-        return not chars and (pictured > 0 or shapes >= _OUTLINES)
+    if not chars:  # A font that does not say which letters it draws gives only unprintable ones.
+        return pictured > 0 or shapes >= _OUTLINES or bool(text.get_text_range().strip())
+    if not pictured:
+        return False
     left, bottom, right, top = page.get_bbox()
     share, margin = pictured / ((right - left) * (top - bottom)), _MARGIN * (top - bottom)
     if share >= 0.8 and chars < _STAMP_CHARS:
@@ -135,7 +167,7 @@ def _is_scan(page: Any, text: Any, chars: int, shapes: int, pictured: float) -> 
     return share >= 0.5 and not text.get_text_bounded(left, bottom + margin, right, top - margin).strip()
 
 
-def _with_tables(document: Any, at: int, lines: list[Line]) -> str | None:
+def _with_tables(document: Any, at: int, blocks: list[Block]) -> str | None:
     """anydoc finds tables, but it gives no page numbers, and refuses or leaves out some text that PDFium reads."""
     import anydoc
 
@@ -148,7 +180,7 @@ def _with_tables(document: Any, at: int, lines: list[Line]) -> str | None:
         return None
     if not re.search(r"^\| ?---", markdown, re.M):
         return None
-    lost = Counter(filter(str.isalnum, "".join(line.text for line in lines))) - Counter(markdown)
+    lost = Counter(filter(str.isalnum, "".join(line for block in blocks for line in block.lines))) - Counter(markdown)
     return None if lost else markdown.strip()
 
 
