@@ -23,7 +23,8 @@ from airflow_provider_llm._core.storage.values import plain_values
 FAILED, OTHER = "(failed)", "(another answer)"
 _MOST_LABELS, _LABEL_CHARS = 300, 80
 
-# {"row": from 1, "values": by column, "expected": by field, "answers": {variant: {"status", "fields", "wrong"}}}
+# {"row": from 1, "values": by column, "expected": by field,
+#  "answers": {variant: {"status", "error", "fields", "wrong"}}}
 WrongRow = dict[str, Any]
 
 _MOST_ROWS = 500
@@ -31,7 +32,7 @@ _MOST_ROWS = 500
 
 @dataclass(frozen=True)
 class Variant:
-    table: pa.Table  # the output table, in the order of the sample. Only the answer and its status are read
+    table: pa.Table  # the output table, in the order of the sample. Only the answer's columns are read
     output_type: Any
     # Copied into the summary: model, cost_usd, projected_cost_usd, input_tokens, output_tokens and any others.
     figures: dict[str, Any] = field(default_factory=dict)
@@ -44,6 +45,11 @@ class Variant:
     @cached_property
     def statuses(self) -> list[str]:
         return list(self.table[f"{self.output_column}_status"].to_pylist())
+
+    @cached_property
+    def errors(self) -> list[str | None]:
+        """They can quote a row, so they are kept with the wrong rows and never in the summary."""
+        return [error and short(error) for error in self.table[f"{self.output_column}_error"].to_pylist()]
 
     def read(self, name: str, wanted: int) -> tuple[Field, list[Any]]:
         found = find_field(self.fields, name, wanted)
@@ -146,7 +152,7 @@ class VariantRun(NamedTuple):
 def wrong_rows(
     sample: pa.Table,
     markings: Mapping[str, Mapping[str, Marking]],
-    statuses: Mapping[str, Sequence[str]],
+    variants: Mapping[str, Variant],
     dissent: Sequence[int],
 ) -> list[WrongRow]:
     """Those that most variants got wrong come first."""
@@ -158,8 +164,11 @@ def wrong_rows(
             "expected": {field: short(m.labels[row]) for field, m in first.items() if row in m.labels},
             "answers": {
                 name: {
-                    "status": statuses[name][row],
-                    "fields": {f: short(m.answers[row]) for f, m in fields.items() if statuses[name][row] == "ok"},
+                    "status": variants[name].statuses[row],
+                    "error": variants[name].errors[row],
+                    "fields": {
+                        f: short(m.answers[row]) for f, m in fields.items() if variants[name].statuses[row] == "ok"
+                    },
                     "wrong": [field for field, m in fields.items() if not m.right.get(row, True)],
                 }
                 for name, fields in markings.items()

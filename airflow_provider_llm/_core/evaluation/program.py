@@ -26,10 +26,11 @@ from airflow_provider_llm._core.evaluation.projection import (
     projected_total,
     usage_of,
 )
-from airflow_provider_llm._core.evaluation.report import page, terminal_table
+from airflow_provider_llm._core.evaluation.report import page
 from airflow_provider_llm._core.evaluation.report_folder import ReportFolder, labelling_sheet
 from airflow_provider_llm._core.evaluation.sample import Sample, columns_read, draw, drawn_by, open_whole, spelled_as_in
 from airflow_provider_llm._core.evaluation.verdict import judge
+from airflow_provider_llm._core.evaluation.wording import terminal_table
 from airflow_provider_llm._core.job.estimate import estimate
 from airflow_provider_llm._core.job.inputs import Opened, plan_job, settings_of
 from airflow_provider_llm._core.job.program import Bookmark, Forecast, Program, Stage, run_program
@@ -75,10 +76,6 @@ def in_words(summary: Mapping[str, Any]) -> str:
     if "estimate" in summary:
         return estimate_in_words(summary)
     lines = [terminal_table(summary)]
-    for name, variant in summary["variants"].items():
-        each = (f"{s['model']} answered {s['answered']:,} of {s['rows']:,}" for s in variant.get("steps", ()))
-        if steps := ", then ".join(each):
-            lines.append(f"{name}: {steps}.")
     if summary["report"]:
         lines.append(f"Report: {summary['report']}")
     if sheet := summary.get("sheet"):
@@ -201,7 +198,9 @@ def _answered(job: TableSpec, stage: Stage, whole: FullRun) -> _Answered:
             {name: step[name] for name in ("model", "rows", "sent", "cost_usd")} | {"answered": step["counts"]["ok"]}
             for step in receipt["steps"]
         ]
-    table = table.select([ANSWER_COLUMN]).append_column(status, pa.array(statuses, pa.string()))
+    table = table.select([ANSWER_COLUMN, f"{ANSWER_COLUMN}_error"]).append_column(
+        status, pa.array(statuses, pa.string())
+    )
     kept = VariantRun(run.space.folder, run.current.id, marks_of(replace(run.space.plan_files(run.current), only=None)))
     return _Answered(Variant(table, job.output_type, figures, ANSWER_COLUMN), kept, gaps)
 

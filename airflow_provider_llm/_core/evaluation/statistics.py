@@ -66,9 +66,13 @@ class PairedTest:
 @dataclass(frozen=True)
 class Ranking:
     leader: str
-    best: str | None
+    good: list[str]  # those that are shown to be good enough, cheapest first and unknown prices last
     comparisons: dict[str, PairedTest]  # of all but the leader
     floors: dict[str, float]  # the lower ends of the intervals, as the gate sees them
+
+    @property
+    def best(self) -> str | None:
+        return next(iter(self.good), None)
 
 
 def choose(
@@ -87,7 +91,7 @@ def choose(
         good = [name for name in by_cost if name == leader or comparisons[name].within_margin]
     else:
         good = [name for name in by_cost if floors[name] > min_accuracy]
-    return Ranking(leader, next((name for name in good if totals[name]), None), comparisons, floors)
+    return Ranking(leader, [name for name in good if totals[name]], comparisons, floors)
 
 
 def _compare(leader: Sequence[bool], other: Sequence[bool], variants: int) -> PairedTest:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -11,8 +12,8 @@ import pyarrow as pa
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._core.evaluation.labels import Expected, check_sample, label_columns, labels_in, shared_fields
 from airflow_provider_llm._core.evaluation.metrics import Marking, Variant, WrongRow, share, wrong_rows
-from airflow_provider_llm._core.evaluation.report import comparison_in_words, conclusion, partly_labelled
 from airflow_provider_llm._core.evaluation.statistics import choose
+from airflow_provider_llm._core.evaluation.wording import comparison_in_words, conclusion, partly_labelled
 from airflow_provider_llm._core.storage.values import for_xcom
 
 Markings = dict[str, dict[str, Marking]]  # by variant and field
@@ -62,6 +63,7 @@ def judge(
         entries[name] = {
             **share(right[name], measure),
             "failed": sum(status != "ok" for status in variant.statuses),
+            "failures": dict(Counter(status for status in variant.statuses if status != "ok")),
             **dict.fromkeys(("model", "cost_usd", "projected_cost_usd")),
             **variant.figures,
             "comparison": compared and asdict(compared),
@@ -82,13 +84,12 @@ def judge(
         "warnings": warnings,
         "variants": entries,
     }
-    summary["conclusion"] = conclusion(summary)
+    summary["conclusion"] = conclusion(summary, choice.good)
     dissent = [0] * sample.num_rows if expected else [len(variants)] * sample.num_rows
     for place, row in enumerate(judged):
         dissent[row] = sum(not each[place] for each in right.values())
-    statuses = {name: variant.statuses for name, variant in variants.items()}
     hidden = label_columns(expected).values() if expected else ()
-    shown = wrong_rows(sample.drop_columns(list(set(hidden))), markings, statuses, dissent)
+    shown = wrong_rows(sample.drop_columns(list(set(hidden))), markings, variants, dissent)
     summary["wrong_rows"] = sum(map(bool, dissent))
     return Verdict(for_xcom(summary), shown, dissent)
 

@@ -28,7 +28,9 @@ def variant(answers, output_type=Letter, cost=None):
     values = [each.model_dump() if isinstance(each, BaseModel) else each for each in answers]
     column = pa.array(values, answer_type_for(output_type).arrow_type)
     statuses = ["invalid" if each is None else "ok" for each in answers]
-    return Variant(pa.table({"answer": column, "answer_status": statuses}), output_type, {"projected_cost_usd": cost})
+    errors = ["The reply is not JSON." if each is None else None for each in answers]
+    table = pa.table({"answer": column, "answer_status": statuses, "answer_error": errors})
+    return Variant(table, output_type, {"projected_cost_usd": cost})
 
 
 def judged(columns, expected, min_accuracy=None, **variants):

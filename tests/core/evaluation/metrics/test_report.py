@@ -5,9 +5,10 @@ from html.parser import HTMLParser
 import pyarrow as pa
 import pytest
 
-from airflow_provider_llm._core.evaluation.report import STYLES, confusion_matrix, cost_chart, page, terminal_table
+from airflow_provider_llm._core.evaluation.report import STYLES, confusion_matrix, cost_chart, page
 from airflow_provider_llm._core.evaluation.report_folder import labelling_sheet
 from airflow_provider_llm._core.evaluation.verdict import judge
+from airflow_provider_llm._core.evaluation.wording import terminal_table
 from tests.core.evaluation.metrics.answers import Ticket, judged, variant
 
 
