@@ -14,13 +14,13 @@ from airflow.providers.common.compat.sdk import AirflowSensorTimeout
 
 from airflow_provider_llm._airflow.access import AirflowAccess
 from airflow_provider_llm._airflow.execution import Context, airflow_errors, explained, task_run
-from airflow_provider_llm._airflow.reporting import DEPLOYMENT_XCOM, DeploymentNote, Sighting, leave, note_shapes
+from airflow_provider_llm._airflow.reporting import DEPLOYMENT_XCOM, leave, note_shapes
 from airflow_provider_llm._core.contract.errors import TransientError
 from airflow_provider_llm._core.contract.settings import checked
 from airflow_provider_llm._oci.candidates import how_chosen
 from airflow_provider_llm._oci.client import DataScience, Json
 from airflow_provider_llm._oci.deployment import Deploying
-from airflow_provider_llm._oci.lifecycle import shape_and_price, state_of
+from airflow_provider_llm._oci.notes import DeploymentNote, Sighting
 from airflow_provider_llm._oci.settings import Pace, Removal, Spec
 from airflow_provider_llm._oci.tags import TagOwner
 from airflow_provider_llm._oci.teardown import Search, TearingDown
@@ -130,17 +130,12 @@ def _noted(context: Context, conn_id: str, steps: Steps, **choice: Any) -> Itera
     try:
         yield
     finally:
-        seen = [_sighting(deployment) for deployment in steps.seen.values()]
+        seen = [Sighting.of(deployment) for deployment in steps.seen.values()]
         if seen or steps.progress.refused or steps.progress.looked:
             note = DeploymentNote(
                 conn_id=conn_id, seen_at=time.time(), deployments=seen, refused=steps.progress.refused, **choice
             )
             leave(context, DEPLOYMENT_XCOM, note)
-
-
-def _sighting(deployment: Json) -> Sighting:
-    shape, hourly_usd = shape_and_price(deployment)
-    return Sighting(id=deployment["id"], state=state_of(deployment), shape=shape, hourly_usd=hourly_usd)
 
 
 def _search(api: DataScience, place: DeploymentScope) -> Search:

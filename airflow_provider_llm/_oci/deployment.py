@@ -21,7 +21,7 @@ from airflow_provider_llm._oci.lifecycle import (
     work_requests,
 )
 from airflow_provider_llm._oci.settings import BucketPath, Candidate, Spec, digest
-from airflow_provider_llm._oci.tags import SERVING, SETTINGS, SHAPE, TagOwner, is_deleted, tag
+from airflow_provider_llm._oci.tags import SERVING, SETTINGS, SHAPE, TagOwner, description_of, is_deleted, tag
 from airflow_provider_llm._oci.waiting import ResourceWait, Steps, TryState, wait_for
 
 if TYPE_CHECKING:
@@ -168,7 +168,7 @@ class Deploying(Steps):
         tags = {SETTINGS: spec.settings_digest, SERVING: spec.serving_digest, SHAPE: candidate.shape + price}
         return {
             "displayName": spec.display_name or task.label[:255],
-            "description": f"Made by Airflow for {task.label}, run {task.run_id}"[:400],
+            "description": description_of(task),
             "freeformTags": spec.tags | tags,
             **payloads.deployment_details(spec, candidate, *entries),
         }

@@ -64,10 +64,18 @@ def failure_reasons(api: DataScience, resource: Json) -> str:
 
 def shape_and_price(deployment: Json) -> tuple[str | None, float | None]:
     shape, _, price = tag(deployment, SHAPE).partition(" ")
-    configuration = deployment.get("modelDeploymentConfigurationDetails") or {}
-    pool = configuration.get("infrastructureConfigurationDetails") or configuration.get("modelConfigurationDetails")
-    actual = ((pool or {}).get("instanceConfiguration") or {}).get("instanceShapeName")
+    actual = (_pool(deployment).get("instanceConfiguration") or {}).get("instanceShapeName")
     return actual or shape or None, float(price) if price.replace(".", "", 1).isdigit() else None
+
+
+def instance_count(deployment: Json) -> int | None:
+    """None if it scales by itself."""
+    return (_pool(deployment).get("scalingPolicy") or {}).get("instanceCount")
+
+
+def _pool(deployment: Json) -> Json:
+    details = deployment.get("modelDeploymentConfigurationDetails") or {}
+    return details.get("infrastructureConfigurationDetails") or details.get("modelConfigurationDetails") or {}
 
 
 def receipt(deployment: Json) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from dataclasses import dataclass
 from datetime import datetime
@@ -34,6 +35,21 @@ def made_by(resource: Json) -> tuple[str, str]:
     """The task id and map index."""
     task_id, _, map_index = tag(resource, TASK).rpartition(" ")
     return task_id, map_index
+
+
+def description_of(task: TaskRun) -> str:
+    return f"Made by Airflow for {task.label}, run {task.run_id}"[:400]
+
+
+def maker_of(resource: Json) -> TaskRun | None:
+    """The description names the DAG and the run, and the tags vouch for it."""
+    task_id, map_index = made_by(resource)
+    pattern = rf"Made by Airflow for (\S+)\.{re.escape(task_id)}, run (.+)"
+    named = re.fullmatch(pattern, resource.get("description") or "")
+    if not named or not re.fullmatch(r"-?[0-9]+", map_index):
+        return None
+    task = TaskRun(dag_id=named[1], task_id=task_id, run_id=named[2], map_index=int(map_index))
+    return task if run_digest(task) == tag(resource, RUN) else None
 
 
 def short_task_id(task_id: str) -> str:

@@ -16,10 +16,11 @@ from pydantic import BaseModel, ValidationError
 from sqlalchemy import select
 
 from airflow_provider_llm._airflow.access import AirflowAccess
-from airflow_provider_llm._airflow.reporting import DEPLOYMENT_XCOM, SHAPE_XCOM, DeploymentNote, ShapeNote
+from airflow_provider_llm._airflow.reporting import DEPLOYMENT_XCOM, SHAPE_XCOM, ShapeNote
 from airflow_provider_llm._core.contract.errors import LLMError
 from airflow_provider_llm._oci.client import DataScience, NotFound
 from airflow_provider_llm._oci.lifecycle import state_of
+from airflow_provider_llm._oci.notes import DeploymentNote, Sighting
 from airflow_provider_llm._ui.database import xcom_value
 from airflow_provider_llm._ui.records import Read, Unread, read_all
 from airflow_provider_llm.gpu._report import COLUMNS, NUMBER_COLUMNS
@@ -30,7 +31,7 @@ _LATEST_NOTES = 500
 
 log = logging.getLogger(__name__)
 
-_WAIT_SECONDS = 3.0
+WAIT_SECONDS = 3.0
 _NOT_SHOWN = "NOT_SHOWN"
 
 # For each of OCI's states: its name on the page, the badge's class, and what it means for the bill.
@@ -116,7 +117,12 @@ class Deployment:
     seen_at: float
     shape: str | None
     hourly_usd: float | None
+    instances: int | None
     doubt: str | None = None  # why `state` is only what a task last saw
+
+    @classmethod
+    def of(cls, seen: Sighting, task: GPUTask, conn_id: str, seen_at: float) -> Deployment:
+        return cls(seen.id, task, conn_id, seen.state, seen_at, seen.shape, seen.hourly_usd, seen.instances)
 
     @property
     def words(self) -> tuple[str, str, str]:
@@ -133,16 +139,11 @@ def last_seen(tasks: Iterable[GPUTask]) -> dict[str, Deployment]:
     for task, note in sorted(((task, task.note) for task in tasks if task.note), key=lambda pair: pair[1].seen_at):
         for seen in note.deployments:
             first = found.get(seen.id)
-            shape, price = (first.shape, first.hourly_usd) if first and first.shape else (seen.shape, seen.hourly_usd)
-            by = first.task if first else task
-            found[seen.id] = Deployment(seen.id, by, note.conn_id, seen.state, note.seen_at, shape, price)
+            if first and first.shape:
+                found[seen.id] = replace(first, conn_id=note.conn_id, state=seen.state, seen_at=note.seen_at)
+            else:
+                found[seen.id] = Deployment.of(seen, first.task if first else task, note.conn_id, note.seen_at)
     return found
-
-
-def billed_now(tasks: Iterable[GPUTask]) -> list[Deployment]:
-    newest_first = sorted(last_seen(tasks).values(), key=lambda deployment: -deployment.seen_at)
-    suspects = [deployment for deployment in newest_first if deployment.may_be_billed]
-    return [deployment for deployment in asked(suspects) if deployment.may_be_billed]
 
 
 def asked(deployments: Sequence[Deployment]) -> list[Deployment]:
@@ -150,7 +151,7 @@ def asked(deployments: Sequence[Deployment]) -> list[Deployment]:
     living = [each for each in deployments if each.state != "DELETED"]
     # With the time of the sighting in the key, an answer is never older than what a task has seen.
     keys = [(each.conn_id, each.id, each.seen_at) for each in living]
-    answers = read_all([Read("OCI", key, partial(_ask, *key)) for key in keys], _WAIT_SECONDS)
+    answers = read_all([Read("OCI", key, partial(_ask, *key)) for key in keys], WAIT_SECONDS)
     now = {each.id: _with_answer(each, answer) for each, answer in zip(living, answers, strict=True)}
     return [now.get(each.id, each) for each in deployments]
 
@@ -180,6 +181,7 @@ def _ask(conn_id: str, id_: str, seen_at: float) -> str | Unread:
 class GPUCard:
     task: GPUTask
     deployments: list[Deployment] = field(default_factory=list)
+    shape: str | None = None  # the one that `why` explains
     why: list[str] = field(default_factory=list)
     comparison: ShapeNote | None = None
     columns = tuple((name, name in NUMBER_COLUMNS) for name in COLUMNS)
@@ -224,6 +226,13 @@ def _card(task: GPUTask, deployments: list[Deployment], run: Sequence[GPUTask]) 
     selector = task if task.comparison else deployer and _selector_of(deployer, run)
     comparison = selector.comparison if selector else None
     note = deployer.note if deployer else None
-    why = [comparison.why] if comparison else [note.why] if note and note.why else []
-    why += [f"There was no room on {shape}: {reason}." for shape, reason in (note.refused if note else {}).items()]
-    return GPUCard(task, deployments, why, comparison)
+    first_choice = comparison.shape if comparison else None
+    shape = next((each.shape for each in reversed(deployments) if each.shape), None)
+    no_room = [f"There was no room on {name}: {reason}." for name, reason in (note.refused if note else {}).items()]
+    if comparison and shape and first_choice and shape != first_choice:
+        why = [f"It is the next shape that fits the model and had room. The first choice was {first_choice}."]
+    elif comparison and no_room and not shape:
+        why, first_choice = [], None
+    else:
+        why = [comparison.why] if comparison else [note.why] if note and note.why else []
+    return GPUCard(task, deployments, shape or first_choice, why + no_room, comparison)

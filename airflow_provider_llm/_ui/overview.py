@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache, partial
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from airflow.api_fastapi.app import get_auth_manager
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity, DagDetails
@@ -20,19 +20,28 @@ from airflow.utils.session import create_session
 from cachetools import LRUCache
 from fastapi import APIRouter, Depends, HTTPException, Query
 from fastapi.responses import HTMLResponse
-from sqlalchemy import select
+from sqlalchemy import and_, or_, select
+from sqlalchemy.orm import aliased
 
 from airflow_provider_llm._airflow.access import AirflowAccess
-from airflow_provider_llm._airflow.reporting import DEPLOYMENT_XCOM, EVALUATION_XCOM, RUN_XCOM
+from airflow_provider_llm._airflow.reporting import DEPLOYMENT_XCOM, EVALUATION_XCOM, NOTE_XCOM, RECEIPT_XCOM, RUN_XCOM
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.maintenance.budgets import BudgetStatus, budget_named
 from airflow_provider_llm._core.maintenance.inventory import RunFolder, run_folders
 from airflow_provider_llm._core.maintenance.spend import Line, archived, latest, report, run_lines
 from airflow_provider_llm._core.storage.locations import Location, in_parallel
 from airflow_provider_llm._ui.database import same_task, xcom_value
-from airflow_provider_llm._ui.gpus import billed_now, latest_gpu_tasks
+from airflow_provider_llm._ui.gpus import latest_gpu_tasks
 from airflow_provider_llm._ui.records import Read, Unread, read_all
 from airflow_provider_llm._ui.rendering import HEADERS, render
+from airflow_provider_llm._ui.running import (
+    NAMES_A_RUN,
+    RunningTask,
+    billed_now,
+    declared_scopes,
+    run_exists,
+    running_tasks,
+)
 
 PERIODS = {"7": "7 days", "30": "30 days", "90": "90 days", "all": "All time"}
 _STACKED = ("cost_usd", "saved_usd", "prediction_saved_usd")  # from the bottom
@@ -47,9 +56,7 @@ _PLACES = 8  # half of those that `read_all` has, so the tabs keep theirs
 _NOT_YET = "Its records are still being read: there are many, or work_dir is slow."
 _NO_RECORDS = "It has no records. They were deleted, or the API server cannot see work_dir."
 
-_NAMES_A_RUN = XComModel.key.in_((RUN_XCOM, EVALUATION_XCOM))
-_AT_WORK = ("running", "deferred", "up_for_reschedule", "up_for_retry", "scheduled", "queued")
-
+_Period = Annotated[str, Query(pattern=r"^([1-9][0-9]{0,3}|all)$")]
 _Filter = Annotated[str, Query(pattern=r"^[^\x00]*$", max_length=2_000)]
 
 router = APIRouter()
@@ -145,14 +152,18 @@ _READINGS: LRUCache[SpendSource, _RunReading] = LRUCache(maxsize=10_000)
 _LOCK = threading.Lock()
 
 
-def read_spend(sources: Sequence[SpendSource]) -> DagSpend:
-    """A reading that outlasts the wait goes on, and a later call has it. Until then the one before stands."""
+def read_spend(sources: Sequence[SpendSource], unused: Collection[SpendSource] = ()) -> DagSpend:
+    """A reading that outlasts the wait goes on, and a later call has it. Until then the one before stands.
+
+    No records are missed in the `unused` sources.
+    """
     due = sorted((source for source in sources if _last(source).due <= time.time()), key=lambda each: _last(each).due)
     places = {name: f"overview {n % _PLACES}" for n, name in enumerate(sorted({each.work_dir for each in sources}))}
     wait = _FIRST_WAIT_SECONDS if any(_last(source) is _NEVER for source in due) else _LATER_WAIT_SECONDS
     outcomes = read_all([Read(places[source.work_dir], source, partial(_read, source)) for source in due], wait)
     unread = {source: outcome for source, outcome in zip(due, outcomes, strict=True) if isinstance(outcome, Unread)}
-    gaps = {gap for source in sources if (gap := _gap(source.dag_id, _last(source), unread.get(source)))}
+    missed = [source for source in sources if source not in unused or _last(source).note != _NO_RECORDS]
+    gaps = {gap for source in missed if (gap := _gap(source.dag_id, _last(source), unread.get(source)))}
     return DagSpend(latest(_last(source).lines for source in sources), sorted(gaps), _budget_bars(sources))
 
 
@@ -216,29 +227,27 @@ def _fingerprint(run: RunFolder) -> int:
     return hash(tuple(file.path for file in run.files))
 
 
-@dataclass(frozen=True)
-class RunningTask:
-    dag_id: str
-    run_id: str
-    task_id: str
-    map_index: int
-    state: str | None
-    started: datetime | None
-
-
 def _dags_with_our_tasks() -> list[str]:
     query = select(XComModel.dag_id).where(XComModel.key.in_((RUN_XCOM, EVALUATION_XCOM, DEPLOYMENT_XCOM)))
     with create_session() as session:
         return sorted(session.scalars(query.distinct()))
 
 
-def _work_dirs(dag_ids: Collection[str]) -> list[SpendSource]:
-    query = select(XComModel.dag_id, XComModel.value).where(_NAMES_A_RUN, XComModel.dag_id.in_(dag_ids))
+def _work_dirs(dag_ids: Collection[str]) -> tuple[list[SpendSource], set[SpendSource]]:
+    """All, and those of them where no task is known to have got as far as a record."""
+    ti, other = TaskInstance, aliased(XComModel)
+    has = select(other.key).where(same_task(other))
+    has_receipt, has_note = (has.where(other.key == key).exists() for key in (RECEIPT_XCOM, NOTE_XCOM))
+    began = or_(has_receipt, and_(ti.state.in_(("deferred", "success")), ~has_note))
+    query = select(XComModel.dag_id, XComModel.value, began).join(ti, same_task(ti))
+    query = query.where(NAMES_A_RUN, XComModel.dag_id.in_(dag_ids)).order_by(XComModel.timestamp)
     with create_session() as session:
-        rows = session.execute(query.order_by(XComModel.timestamp)).all()
-    found = (each for dag_id, stored in rows for each in sources_in(dag_id, _decoded(stored)))
+        rows = session.execute(query).all()
+    found = [(each, has_begun) for dag_id, stored, has_begun in rows for each in sources_in(dag_id, _decoded(stored))]
     # The newest run's connection is the likeliest to exist still.
-    return list({(source.dag_id, source.work_dir): source for source in found}.values())
+    sources = {(source.dag_id, source.work_dir): source for source, _ in found}
+    used = {(source.dag_id, source.work_dir) for source, has_begun in found if has_begun}
+    return list(sources.values()), {source for key, source in sources.items() if key not in used}
 
 
 def sources_in(dag_id: str, xcom: Any) -> Iterator[SpendSource]:
@@ -255,18 +264,6 @@ def sources_in(dag_id: str, xcom: Any) -> Iterator[SpendSource]:
                 yield SpendSource(dag_id, work_dir, conn_id if isinstance(conn_id, str) else None)
 
 
-def _running_tasks(dag_ids: Collection[str]) -> list[RunningTask]:
-    ti = TaskInstance
-    ours = select(XComModel.key).where(same_task(ti), _NAMES_A_RUN).exists()
-    query = (
-        select(ti.dag_id, ti.run_id, ti.task_id, ti.map_index, ti.state, ti.start_date)
-        .where(ti.state.in_(_AT_WORK), ti.dag_id.in_(dag_ids), ours)
-        .order_by(ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
-    )
-    with create_session() as session:
-        return [RunningTask(*row) for row in session.execute(query)]
-
-
 def _decoded(stored: Any) -> Any:
     return _fetched(stored) if isinstance(stored, str) else stored
 
@@ -277,29 +274,42 @@ _fetched = lru_cache(maxsize=50_000)(xcom_value)  # a custom XCom backend reads 
 # As deep as the tabs' addresses, so that the same relative links hold.
 @router.get("/all/dags/overview")
 def overview_page(
-    user: Annotated[Any, Depends(get_user)],
-    days: Literal["7", "30", "90", "all"] = "30",
-    dag_id: _Filter = "",
-    model: _Filter = "",
+    user: Annotated[Any, Depends(get_user)], days: _Period = "30", dag_id: _Filter = "", model: _Filter = ""
 ) -> HTMLResponse:
-    dag_ids = [each for each in ([dag_id] if dag_id else _dags_with_our_tasks()) if _may(user, each)]
-    if dag_id and not dag_ids:
-        raise HTTPException(403, "Forbidden")
-    spend = read_spend(_work_dirs(dag_ids))
-    running = _running_tasks(dag_ids)
-    deployments = billed_now(latest_gpu_tasks(dag_ids))
+    if dag_id and not _may(user, dag_id):
+        raise HTTPException(403)
+    declared = declared_scopes()
+    ours = sorted({*_dags_with_our_tasks(), *declared})
+    dag_ids = [each for each in ours if dag_id in ("", each) and _may(user, each)]
+    spend = read_spend(*_work_dirs(dag_ids))
+    lines, running, budgets = spend.lines, running_tasks(dag_ids), spend.budgets
+    if model:
+        lines, running, budgets = of_model(model, spend, running)
+        dag_ids = sorted({line.dag_id for line in lines})
+    billed = billed_now(latest_gpu_tasks(dag_ids), {each: declared[each] for each in dag_ids if each in declared})
     html = render(
         "overview.html",
-        figures=figures([line for line in spend.lines if model in ("", line.model)], days, datetime.now(UTC).date()),
+        figures=figures(lines, days, datetime.now(UTC).date()),
         gaps=spend.gaps,
-        budgets=spend.budgets,
+        budgets=budgets,
         running=running,
-        deployments=deployments,
+        deployments=[(each, run_exists(each.task.dag_id, each.task.run_id)) for each in billed.deployments],
+        unasked=billed.unasked,
+        matches_nothing=bool((dag_id or model) and not dag_ids and not spend.gaps),
         periods=PERIODS,
         query={name: value for name, value in {"days": days, "dag_id": dag_id, "model": model}.items() if value},
-        busy=bool(running or deployments or any(gap.slow for gap in spend.gaps)),
+        busy=bool(running or billed.deployments or any(gap.slow for gap in spend.gaps)),
     )
     return HTMLResponse(html, headers=HEADERS)
+
+
+def of_model(
+    model: str, spend: DagSpend, running: Sequence[RunningTask]
+) -> tuple[list[Line], list[RunningTask], list[BudgetBar]]:
+    lines = [line for line in spend.lines if line.model == model]
+    budgets = {line.budget for line in lines}
+    tasks = [task for task in running if any(map(task.has, lines))]
+    return lines, tasks, [bar for bar in spend.budgets if bar.name in budgets]
 
 
 def _may(user: Any, dag_id: str) -> bool:

@@ -79,12 +79,16 @@ def failures_page(
     return render("failures.html", card=shown, found=found, query=query, reason=reason, busy=bool(shown and shown.slow))
 
 
-def history_page(newest_first: Sequence[Task], evaluations: Sequence[EvaluationTask] = ()) -> str:
+def history_page(
+    newest_first: Sequence[Task], evaluations: Sequence[EvaluationTask] = (), query: Mapping[str, Any] | None = None
+) -> str:
     tasks = sorted([*newest_first, *_variants(evaluations)], key=lambda task: task.run_date, reverse=True)
     groups = group_by_run(tasks)
     runs = totals_by_run(groups, read_records([], lacking_receipts(groups)))
     busy = any(run.state in ("queued", "running") for run in runs)
-    return render("history.html", runs=runs, charts=charts(runs), drifts=drifts(list(newest_first)), busy=busy)
+    return render(
+        "history.html", runs=runs, charts=charts(runs), drifts=drifts(list(newest_first)), query=query or {}, busy=busy
+    )
 
 
 def _variants(evaluations: Sequence[EvaluationTask]) -> list[Task]:

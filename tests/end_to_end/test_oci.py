@@ -1,6 +1,7 @@
 """The example that rents GPUs leaves none running, however it ends."""
 
 import json
+import re
 import threading
 from contextlib import contextmanager
 
@@ -85,6 +86,18 @@ def test_a_run_leaves_nothing_running_and_the_next_reuses_its_answers(scene):
             assert [text in tab for text in (oci.deployments[0].shape, "the cheapest", ">deleted<")] == [True] * 3
         key_line = oci.config["key_content"].splitlines()[5]
         assert not any(key_line in first.task(name).log() for name in TASKS)
+
+
+def test_the_overview_lists_a_deployment_whose_run_was_deleted(scene):
+    with tenancy(scene) as oci:
+        oci.hold()
+        run, api = scene.trigger("oci_gpu"), scene.cluster.api
+        scene.cluster.wait(lambda: oci.deployments, "the deployment")
+        run.task("deploy").wait_for("deferred")
+        run.mark_failed()
+        api.call("DELETE", run.path)
+        listed = re.compile(rf"{re.escape(run.run_id)} <span[^>]*>run deleted.*{oci.deployments[0].id}", re.S)
+        scene.cluster.wait(lambda: listed.search(api.page("/all/dags/overview")), "the deployment to be listed")
 
 
 def test_a_failed_table_fails_the_run_and_only_its_own_deployment_is_deleted(scene):

@@ -43,8 +43,16 @@ def test_a_user_sees_the_spend_and_the_tasks_of_readable_dags_only(cluster, site
         expect(frame.locator("main")).not_to_contain_text("support_tickets")
         frame.get_by_role("link", name=allowed.run_id).click()
         expect(frame.get_by_role("heading", name="summarise")).to_be_visible()
-        page.go_back()
+        expect(frame.locator("#origin")).to_have_text(f"← Overview product_reviews {allowed.run_id}")
+        frame.get_by_role("link", name="← Overview").click()
         expect(frame.locator("#running")).to_be_visible()
+        for model, is_listed in (("bedrock:us.amazon.nova-pro-v1:0", True), ("<i>", False)):
+            html = get(site, f"{OVERVIEW}?model={quote(model)}", "outsider").text
+            assert (allowed.run_id in html, "Nothing matches" not in html, "<i>" in html) == (
+                is_listed,
+                is_listed,
+                False,
+            )
 
         scene.bedrock.release()
         assert (denied.wait(), allowed.wait()) == ("success", "success")
@@ -66,6 +74,27 @@ def test_a_user_sees_the_spend_and_the_tasks_of_readable_dags_only(cluster, site
         queries = {"dag_id=support_tickets": 403, "days=-1": 422, "dag_id=%00": 422, "dag_id=../..": 200}
         assert {query: get(site, f"{OVERVIEW}?{query}", "outsider").status_code for query in queries} == queries
         assert get(site, OVERVIEW).status_code == 401
+
+
+def test_a_bad_filter_or_address_gives_a_page_that_says_so(site, page):  # noqa: F811
+    told = {
+        f"{OVERVIEW}?days=14": (200, "14 days"),
+        f"{OVERVIEW}?days=0": (422, "days must be a number of days"),
+        f"{OVERVIEW}?days=<i>": (422, "days must be a number of days"),
+        f"{OVERVIEW}?dag_id=no_such": (200, "Nothing matches this filter"),
+        "/dags/product_reviews/run": (422, "run_id is missing"),
+        "/dags/product_reviews/run?run_id=no_such": (404, "There is no such run"),
+        "/dags/no_such/history": (404, "There is no such DAG"),
+        "/no/such/page/at/all": (404, "There is no such page"),
+    }
+    for path, (status, words) in told.items():
+        assert page.goto(f"{site}/llm{path}").status == status
+        expect(page.locator("main")).to_contain_text(words)
+    expect(page.locator(".empty")).to_have_css("text-align", "center")
+    page.get_by_role("link", name="Open the overview").click()
+    expect(page.locator("#totals")).to_be_visible()
+    assert "You are not logged in" in get(site, OVERVIEW).text
+    assert "You may not see this page" in get(site, "/dags/support_tickets/history", "outsider").text
 
 
 def test_a_budget_has_a_bar_and_the_card_of_a_task_that_waits_names_it(cluster, site, page):  # noqa: F811

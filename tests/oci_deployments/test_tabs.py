@@ -5,15 +5,18 @@ import json
 import pytest
 from airflow.providers.common.compat.sdk import AirflowException, AirflowFailException
 from airflow.sdk import DAG
+from airflow.serialization.serialized_objects import LazyDeserializedDAG
 
-from airflow_provider_llm import GPUShapeSelectOperator, OCIDataScienceHook
+from airflow_provider_llm import GPUShapeSelectOperator, OCIDataScienceHook, OCIModelDeployOperator
 from airflow_provider_llm._ui import gpus as deployments
+from airflow_provider_llm._ui import running
 from airflow_provider_llm._ui.gpus import GPUTask, cards_of
 from airflow_provider_llm._ui.rendering import render
 from tests.harness import TaskInstance, execute, run_task
-from tests.oci_deployments.deploying import SHAPES, SIZING, delete, deploy, sensor, service  # noqa: F401
+from tests.oci_deployments.deploying import BUCKET, IMAGE, SHAPES, SIZING, delete, deploy, sensor, service  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("service")
+OWN = running.Scope("oci_data_science_default", None, None)
 
 
 class Run:
@@ -29,6 +32,10 @@ class Run:
         deployments._ask.cache_clear()
         return [GPUTask.of(ti.dag_id, ti.run_id, ti.task_id, -1, ti.xcoms) for ti in self.instances.values()]
 
+    def billed(self, **declared):
+        running._list.cache_clear()
+        return running.billed_now(self.tasks, declared).deployments
+
     def tab(self, task_id=None):
         return render("gpus.html", gpus=cards_of(self.tasks, task_id))
 
@@ -39,7 +46,7 @@ class Run:
 
 @pytest.fixture
 def run(monkeypatch):
-    monkeypatch.setattr(deployments, "_WAIT_SECONDS", 60)
+    monkeypatch.setattr(deployments, "WAIT_SECONDS", 60)
     return Run()
 
 
@@ -60,12 +67,12 @@ def test_each_tab_has_the_shape_its_reason_its_price_and_the_state(run):
     run.do(sensor(made))
     for task_id in ("select", "deploy", "wait"):
         run.assert_shows(task_id, *facts, "still running, and is billed")
-    assert [each.id for each in deployments.billed_now(run.tasks)] == [made["id"]]
+    assert [each.id for each in run.billed()] == [made["id"]]
 
     run.do(delete(deferrable=True))
     for task_id in ("select", "deploy", "wait", "delete", None):
         run.assert_shows(task_id, *facts, ">deleted<", "is not billed")
-    assert (run.tab().count("<h2>"), deployments.billed_now(run.tasks)) == (1, [])
+    assert (run.tab().count("<h2>"), run.billed()) == (1, [])
 
 
 def test_a_deployment_that_was_stopped_in_the_console_is_not_called_running(run):
@@ -74,7 +81,65 @@ def test_a_deployment_that_was_stopped_in_the_console_is_not_called_running(run)
     OCIDataScienceHook().deactivate_deployment(made)
     run_task(sensor(made, target_state="INACTIVE"))
     run.assert_shows("deploy", ">deactivated<")
-    assert deployments.billed_now(run.tasks) == []
+    assert run.billed() == []
+
+
+def test_a_deployment_that_was_activated_from_outside_is_listed(run):
+    made = run.do(deploy())
+    run.do(delete(deactivate=True))
+    assert run.billed() == []
+    OCIDataScienceHook().activate_deployment(made)
+    run_task(sensor(made))
+    assert [(each.id, each.state) for each in run.billed()] == [(made["id"], "ACTIVE")]
+
+
+def test_a_deployment_whose_run_was_deleted_is_listed_under_its_own_dag_only(run, service):  # noqa: F811
+    service.add_deployment()
+    made = run.do(deploy(instance_count=2))
+    ti = run.instances.pop("deploy")
+    [found] = run.billed(**{ti.dag_id: {OWN}})
+    assert (found.id, found.instances, found.hourly_usd) == (made["id"], 2, made["hourly_usd"])
+    assert (found.task.dag_id, found.task.run_id, found.task.task_id) == (ti.dag_id, ti.run_id, "deploy")
+    assert run.billed(another={OWN}) == []
+
+
+def test_a_listing_that_fails_is_not_taken_for_an_empty_one(run):
+    assert running.billed_now([], {"dag": {OWN._replace(conn_id="absent")}}) == ([], ["dag"])
+
+
+def test_a_dags_definition_says_where_it_deploys():
+    compartment = "ocid1.compartment.oc1..other"
+    with DAG("gpus", params={"conn": "usual"}, default_args={"project_id": "{{ params.project }}"}) as dag:
+        deploy()()
+        deploy(task_id="templated", conn_id="{{ params.conn }}")()
+        mapped = {"container": IMAGE, "shape": SHAPES[0], "conn_id": "second", "compartment_id": compartment}
+        OCIModelDeployOperator.partial(task_id="many", **mapped).expand(model=[BUCKET])
+        OCIModelDeployOperator.partial(task_id="plain", container=IMAGE, compartment_id=compartment).expand(
+            model=[BUCKET]
+        )
+        delete(conn_id="third")()
+    assert set(running.scopes_in(LazyDeserializedDAG.from_dag(dag).data)) == {
+        OWN,
+        ("usual", None, None),
+        (running.ANY_CONNECTION, None, None),
+        ("second", compartment, None),
+        (OWN.conn_id, compartment, None),
+    }
+
+
+def test_the_shape_that_runs_is_the_one_explained_with_its_instances(run, service):  # noqa: F811
+    choice = run.do(select(instance_count=2))
+    service.out_of_capacity = {choice["shape"]}
+
+    def deploy_after_select():
+        with DAG("support_tickets"):
+            return select()() >> deploy(shape=choice, instance_count=2)()
+
+    made = run.do(deploy_after_select)
+    assert made["shape"] != choice["shape"]
+    for task_id in ("select", "deploy"):
+        run.assert_shows(task_id, f"Why {made['shape']}:", f"no room on {choice['shape']}", "Instances</dt><dd>2<")
+        assert "It is the cheapest" not in run.tab(task_id)
 
 
 def test_when_oci_cannot_be_asked_the_last_sighting_is_called_that(run, monkeypatch):

@@ -13,8 +13,9 @@ from airflow_provider_llm import purge, spend
 from airflow_provider_llm._core.maintenance.spend import Line
 from airflow_provider_llm._core.status.account import Figures
 from airflow_provider_llm._ui import overview
-from airflow_provider_llm._ui.overview import PERIODS, RunningTask, SpendSource, figures, read_spend, sources_in
+from airflow_provider_llm._ui.overview import PERIODS, SpendSource, figures, of_model, read_spend, sources_in
 from airflow_provider_llm._ui.rendering import render
+from airflow_provider_llm._ui.running import RunningTask
 from tests.harness import TaskInstance, tickets
 
 TODAY = date(2026, 3, 31)
@@ -47,7 +48,8 @@ def line(day=TODAY, dag_id="dag", model="model", **amounts):
 
 
 def page(*lines, **changes):
-    values = {"gaps": [], "budgets": [], "running": [], "deployments": [], "query": {"days": "30"}} | changes
+    values = {"gaps": [], "budgets": [], "running": [], "deployments": [], "unasked": [], "matches_nothing": False}
+    values |= {"query": {"days": "30"}} | changes
     return render("overview.html", figures=figures(lines, "30", TODAY), periods=PERIODS, busy=False, **values)
 
 
@@ -144,7 +146,7 @@ names = st.sampled_from("abc")
 @settings(max_examples=30)
 @given(
     st.lists(st.builds(line, days, names, names, cost_usd=cents, saved_usd=cents), max_size=8),
-    st.sampled_from(list(PERIODS)),
+    st.sampled_from([*PERIODS, "1", "14", "400"]),
 )
 def test_days_dags_and_models_each_add_up_to_the_total(lines, period):
     shown = figures(lines, period, TODAY)
@@ -161,6 +163,25 @@ def test_an_unknown_price_is_not_zero():
     assert "<dd>unknown</dd>" in page(unpriced)
     html = page(unpriced, line(requests=1, cost_usd=2.0, predicted=4, prediction_saved_usd=8.0))
     assert [text for text in ("at least $2.00", "leave out 1 request to", "<dd>$8.00</dd>") if text not in html] == []
+
+
+def test_a_bars_tooltip_has_its_date_and_leaves_out_no_unknown_price():
+    html = page(line(requests=2, cost_usd=2.0, unpriced_requests=1))
+    assert f"<title>{TODAY}: spent at least $2.00," in html
+
+
+def test_a_filter_by_model_holds_for_running_tasks_and_budgets(memory):
+    source = run(memory, "a", tickets(2), model="memory:small", budget={"name": "small", "usd": 5})
+    run(memory, "a", tickets(2), "first_again", model="memory:large")
+    running = [RunningTask("a", run_id, "triage", -1, "deferred", None) for run_id in ("first", "first_again")]
+    for model, tasks, budgets in (("small", running[:1], ["small"]), ("large", running[1:], []), ("no", [], [])):
+        _, found, bars = of_model(f"memory:{model}", read_spend([source]), running)
+        assert (found, [bar.name for bar in bars]) == (tasks, budgets)
+
+
+def test_no_records_are_missed_of_a_task_that_never_began(tmp_path):
+    source = SpendSource("a", str(tmp_path))
+    assert [len(read_spend([source], unused).gaps) for unused in ([source], [])] == [0, 1]
 
 
 def test_names_stay_text_and_links_stay_in_the_frame():

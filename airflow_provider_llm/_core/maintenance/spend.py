@@ -27,7 +27,7 @@ from airflow_provider_llm._core.run.turns import scope_of
 from airflow_provider_llm._core.status.account import Figures, Uncollected, account, model_named
 from airflow_provider_llm._core.status.overview import uncollected
 from airflow_provider_llm._core.storage.locations import Location, delete_all, in_parallel
-from airflow_provider_llm._core.storage.names import new_id
+from airflow_provider_llm._core.storage.names import TaskRun, new_id
 from airflow_provider_llm._core.storage.scratch import scratch_folder
 from airflow_provider_llm._core.storage.tables import MissingFile, StoredTable, write_table
 
@@ -167,6 +167,7 @@ class Line(NamedTuple):
         None  # when the pass began, if it had subject_column. Its uses of answers bear that time
     )
     in_flight: Figures = Figures()  # sent and not collected, at the most that it can cost. Never archived
+    task: TaskRun | None = None  # never archived
 
 
 def _lines_of(work_dir: Location, state: State, damaged: list[str]) -> list[Line]:
@@ -182,6 +183,7 @@ def _lines_of(work_dir: Location, state: State, damaged: list[str]) -> list[Line
             model=model_named(owner.planned),
             day=datetime.fromtimestamp(owner.started_at, UTC).date(),
             figures=Figures(),
+            task=first.task,
             scope=scope_of(owner.planned),
             budget=owner.policy.budget.name if owner.policy.budget else None,
             subjects_at=owner.started_at if owner.planned.plan.has_subjects else None,
