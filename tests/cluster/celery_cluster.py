@@ -36,7 +36,7 @@ class CeleryCluster(Cluster):
         environment = environment | {f"AIRFLOW__{name}": value for name, value in settings.items()}
         airflow = f"apache-airflow[celery,postgres,redis]=={version('apache-airflow')}"
         # Airflow's Celery provider 3.26 imports a name that Celery 5.7 no longer has.
-        requirements = [airflow, "celery<5.7", "psycopg2-binary", "--editable", f"{_PROJECT}[aws,openai,oci]"]
+        requirements = [airflow, "celery<5.7", "psycopg2-binary", "--editable", f"{_PROJECT}[aws,openai,oci,documents]"]
         python = python_env("celery-cluster", *requirements)
         super().__init__(home, dag_files, environment=environment, python=python)
         for name in WORKERS:
