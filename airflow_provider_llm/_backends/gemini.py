@@ -26,10 +26,11 @@ from airflow_provider_llm._core.contract.prices import Price, list_price
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._formats import gemini
-from airflow_provider_llm._formats.replies import read_results
+from airflow_provider_llm._formats.replies import embeddings, read_results
 
 _VERSION = re.compile(r"/(v1(?:beta|alpha)?)$")
 _MAX_FILE_ID = 40
+_TEXTS_PER_CALL = 32  # of the 100 allowed, since a quota may count each as a request
 _TOO_FEW_BYTES_FOR_A_QUOTA = 100_000  # far below any tier's limit on enqueued tokens
 _GONE = "may not exist"  # in a 403, how Google says that a file is gone
 # The SDK would load the certificates three more times for each client, and a triggerer holds hundreds.
@@ -88,7 +89,13 @@ class Gemini(GoogleApi):
     def encode(self, request: Request) -> bytes:
         return msgspec.json.encode({"key": request.id, "request": self._job_body(request)})
 
+    @property
+    def rows_per_call(self) -> int:  # type: ignore[override]
+        return _TEXTS_PER_CALL if self._embedding and not self.generation.prepared else 1
+
     def ask(self, requests: Sequence[Request]) -> list[Result]:
+        if len(requests) > 1:
+            return self._embed(requests)
         method = "embedContent" if self._embedding else "generateContent"
         body = self._body(requests[0], self._settings)
         if self.generation.flex:
@@ -98,6 +105,14 @@ class Gemini(GoogleApi):
         result = gemini.parse(msgspec.json.decode(reply.body or "{}"))
         result.flex |= reply.headers.get("x-gemini-service-tier", "").lower() == "flex"
         return [result]
+
+    def _embed(self, requests: Sequence[Request]) -> list[Result]:
+        named = {"model": f"models/{self.target.model.removeprefix('models/')}"}
+        body = {"requests": [self._body(request, self._settings) | named for request in requests]}
+        reply = self._request("post", f"{self._model}:batchEmbedContents", body, self.options.timeout)
+        told = msgspec.json.decode(reply.body or "{}")
+        tokens = (told.get("usageMetadata") or {}).get("promptTokenCount")
+        return embeddings([each["values"] for each in told["embeddings"]], requests, tokens)
 
     def stage(self, submission: Submission, lines: Path) -> str:
         with self.translated():
@@ -170,7 +185,7 @@ class Gemini(GoogleApi):
 
     def _request(self, method: str, path: str, body: Any, seconds: float) -> Any:
         # The SDK's typed methods drop a job's counters and error, and refuse settings that they do not know.
-        with self.translated(on_demand=path.endswith(("generateContent", "embedContent"))):
+        with self.translated(on_demand=path.endswith(("generateContent", "embedContent", "batchEmbedContents"))):
             return self.client._api_client.request(method, path, body or {}, {"timeout": int(seconds * 1_000)})
 
     def _delete_results(self, job_id: str | None) -> None:

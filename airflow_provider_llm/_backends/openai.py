@@ -34,6 +34,7 @@ from airflow_provider_llm._formats import openai as openai_lines
 from airflow_provider_llm._formats.openai import OpenAIBodies
 
 _TOKEN, _NAME = "airflow_llm_token", "airflow_llm_name"
+_TEXTS_PER_CALL = 256  # of the 2,048 allowed. More would save little, and hold more memory
 _STATUSES = ("validating", "in_progress", "finalizing", "cancelling", "completed", "failed", "expired", "cancelled")
 
 
@@ -80,7 +81,7 @@ class OpenAI(VendorApi):
 
     @property
     def rows_per_call(self) -> int:  # type: ignore[override]
-        return self._bodies.rows_per_call
+        return _TEXTS_PER_CALL if self._bodies.takes_many_rows else 1
 
     @property
     def _live_model(self) -> str:
@@ -115,7 +116,13 @@ class OpenAI(VendorApi):
         body = self._bodies.build(requests, self._live_model)
         if self.generation.flex:
             body["service_tier"] = "flex"
+        if len(requests) > 1:
+            return self._bodies.parse(self._bodies.in_base64(self._vectors, body, len(requests)), requests)
         return self._bodies.parse(self.client.post(self._live_url, body=body, cast_to=object), requests)
+
+    def _vectors(self, body: dict[str, Any]) -> Any:
+        with self.translated(on_demand=True):
+            return msgspec.json.decode(self.client.post(self._live_url, body=body, cast_to=bytes))
 
     def stage(self, submission: Submission, lines: Path) -> str:
         with self.translated(), lines.open("rb") as file:

@@ -7,7 +7,7 @@ import threading
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from typing import Any, ClassVar, Literal, NamedTuple
 from urllib.parse import urlsplit
@@ -140,7 +140,7 @@ class OpenAICompatible(ModelServer):
     def __init__(self, target: Target, generation: Generation, access: Access) -> None:
         super().__init__(target, generation, access)
         self._bodies = _SelfHostedBodies(generation, self.options)
-        if self._bodies.rows_per_call > 1:
+        if self._bodies.takes_many_rows:
             self.rows_per_call = self.options.rows_per_call
 
     @cached_property
@@ -181,8 +181,9 @@ class OpenAICompatible(ModelServer):
 
     def _embed(self, body: dict[str, Any], requests: Sequence[Request]) -> Any:
         """TEI and Ollama can be told not to cut a text, but only on routes of their own."""
+        post = partial(self.post_json, self.url_for(self._bodies.path))
         if self.generation.prepared or self._bodies.cuts_on_request:
-            return self.post_json(self.url_for(self._bodies.path), body)
+            return self._bodies.in_base64(post, body, len(requests))
         facts, uncut = self.facts(), body | {"truncate": False}
         if facts.kind == "tei":
             reply = self.request("POST", f"{self.root}/embed", json={"inputs": uncut.pop("input"), **uncut})
@@ -193,7 +194,7 @@ class OpenAICompatible(ModelServer):
         else:
             if not facts.context and requests[1:] and any(len(request.text) > _SURELY_FITS for request in requests):
                 raise RowError("A long text needs a count of its own.", SERVER_CONTEXT)  # so the engine splits the call
-            return self.post_json(self.url_for(self._bodies.path), body)
+            return self._bodies.in_base64(post, body, len(requests))
         return {"data": [{"embedding": vector} for vector in vectors], "usage": {"prompt_tokens": tokens}}
 
     def _ollama_cut(self, body: dict[str, Any], reply: dict[str, Any]) -> bool:

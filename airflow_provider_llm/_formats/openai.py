@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import base64
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
-from airflow_provider_llm._core.contract.errors import RowError
+from airflow_provider_llm._core.contract.errors import AccessError, RowError
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import SERVER_CONTEXT, Result, failure
 from airflow_provider_llm._core.contract.settings import Generation
 from airflow_provider_llm._formats import openai_chat, schemas
-from airflow_provider_llm._formats.replies import answer, embedding, mark_as_cut, was_cut
+from airflow_provider_llm._formats.replies import answer, embedding, embeddings, float32s, mark_as_cut, was_cut
 
 _PATHS = {"chat": "/chat/completions", "completion": "/completions", "embedding": "/embeddings"}
 
@@ -24,6 +23,7 @@ _PATHS = {"chat": "/chat/completions", "completion": "/completions", "embedding"
 _FILTER_CODES = ("content_filter", "content_policy_violation", "ResponsibleAIPolicyViolation")
 # So does a cut-off, when a model has spent its tokens before it could write anything.
 _CUT_OFF = re.compile(r"Could not finish the \w+ because max_tokens|try again with higher max_(completion_)?tokens")
+_ABOUT_BASE64 = re.compile(r"encoding.?format|base64", re.IGNORECASE)
 _PASSING_CODES = ("batch_expired", "batch_cancelled", "request_timeout", "server_error", "rate_limit_exceeded")
 
 
@@ -33,7 +33,8 @@ class OpenAIBodies:
         self._embedding = generation.task == "embedding"
         self.cuts_on_request = any(map(generation.request_params.get, ("truncate_prompt_tokens", "truncate")))
         self.path = _PATHS[generation.task]
-        self.rows_per_call = 32 if self._embedding and not generation.prepared else 1
+        self.takes_many_rows = self._embedding and not generation.prepared
+        self._has_base64 = True
 
     def build(self, requests: Sequence[Request], model: str) -> dict[str, Any]:
         first = requests[0]
@@ -45,6 +46,20 @@ class OpenAIBodies:
         prompt = openai_chat.prompt(first) if self._generation.task == "chat" else {"prompt": first.text}
         return self._settings | prompt | {"model": model}
 
+    def in_base64(self, post: Callable[[dict[str, Any]], Any], body: dict[str, Any], rows: int) -> Any:
+        """Asks for the vectors of several rows in base64, which is far cheaper to read, unless the server lacks it.
+
+        A server that refuses it in other words has its calls halved, down to single rows.
+        """
+        if rows > 1 and self._has_base64 and "encoding_format" not in body:
+            try:
+                return post(body | {"encoding_format": "base64"})
+            except AccessError as error:
+                if not _ABOUT_BASE64.search(str(error)):
+                    raise
+                self._has_base64 = False
+        return post(body)
+
     def parse(self, body: Any, requests: Sequence[Request]) -> list[Result]:
         if body.get("error"):
             return [error_result(body, None) for _ in requests]
@@ -52,7 +67,7 @@ class OpenAIBodies:
         if len(requests) > 1:
             if cut:  # they are then sent apart, which shows whose it was
                 raise RowError("The server cut an input to fit its context.", SERVER_CONTEXT)
-            return embeddings(body, [len(request.text) for request in requests])
+            return embeddings(_vectors(body), requests, _tokens(body), body.get("model"))
         result = parse_body(body)
         if cut:
             mark_as_cut(result, body)
@@ -114,30 +129,18 @@ def parse_body(body: dict[str, Any]) -> Result:
         return openai_chat.parse(body)
     if isinstance(body.get("output", {}), list | None):
         return _parse_response(body)
-    return embeddings(body, [1] * len(body["data"]))[0] if len(body["data"]) == 1 else _several_vectors(body)
+    # A request made elsewhere may hold many inputs. The other vectors are in `body`.
+    first, *_ = _vectors(body)
+    vector = array("f", float32s(first)).tolist() if isinstance(first, str) else first
+    return embedding(body, vector, _tokens(body), body.get("model"))
 
 
-def embeddings(body: dict[str, Any], weights: list[int]) -> list[Result]:
-    """A result for each input. The call has one count of tokens, which is shared out by `weights`."""
-    items = sorted(body["data"], key=lambda item: item.get("index", 0))
-    tokens, weight = (body.get("usage") or {}).get("prompt_tokens"), sum(weights)
-    tokens = tokens if (tokens or 0) >= len(weights) else None
-    results: list[Result] = []
-    for item, share in zip(items, weights, strict=True):
-        vector = item["embedding"]
-        # Each gets at least one, since a count of nothing is an unknown one.
-        later = len(weights) - len(results) - 1
-        own = None if tokens is None else min(max(1, tokens * share // weight), tokens - later)
-        vector = array("f", base64.b64decode(vector)).tolist() if isinstance(vector, str) else vector
-        results.append(embedding(body, vector, own, body.get("model")))
-        tokens, weight = tokens and tokens - (own or 0), weight - share
-    return results
+def _vectors(body: dict[str, Any]) -> list[Any]:
+    return [item["embedding"] for item in sorted(body["data"], key=lambda item: item.get("index", 0))]
 
 
-def _several_vectors(body: dict[str, Any]) -> Result:
-    """A request made elsewhere may hold many inputs. Their vectors are in `body`."""
-    tokens = (body.get("usage") or {}).get("prompt_tokens")
-    return embedding(body, body["data"][0]["embedding"], tokens, body.get("model"))
+def _tokens(body: dict[str, Any]) -> Any:
+    return (body.get("usage") or {}).get("prompt_tokens")
 
 
 def _parse_response(body: dict[str, Any]) -> Result:

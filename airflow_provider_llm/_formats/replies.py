@@ -12,6 +12,7 @@ import msgspec
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.results import SERVER_CONTEXT, UNKNOWN_FINISH, UNREADABLE_LINE, Result, failure
 from airflow_provider_llm._core.parsing.text import ONLY_REASONING
+from airflow_provider_llm._core.parsing.types import packed
 from airflow_provider_llm._core.storage.locations import MAX_LINE_BYTES, numbered_lines
 
 # What a body of the wrong shape makes a parser raise.
@@ -111,6 +112,30 @@ def embedding(body: Any, vector: Any, input_tokens: int | None, model: Any = Non
         model=msgspec.convert(model, str | None),
         body=body,
     )
+
+
+def embeddings(vectors: list[Any], requests: Sequence[Request], input_tokens: Any, model: Any = None) -> list[Result]:
+    """For a call of several rows, which only a table makes. So each `body` is the vector as it is stored.
+
+    The call has one count of tokens, which is shared out by the lengths of the texts.
+    """
+    lengths, model = [len(str(request.content)) for request in requests], msgspec.convert(model, str | None)
+    tokens, length, results = token_count(input_tokens) or 0, sum(lengths), list[Result]()
+    counted = tokens >= len(requests)
+    for later, vector, share in zip(reversed(range(len(requests))), vectors, lengths, strict=True):
+        # Each gets at least one, since a count of nothing is an unknown one.
+        own = min(max(1, tokens * share // length), tokens - later) if counted else None
+        results.append(Result(status="ok", body=float32s(vector), input_tokens=own, output_tokens=0, model=model))
+        tokens, length = tokens - (own or 0), length - share
+    return results
+
+
+def float32s(vector: Any) -> bytes:
+    """From base64 or a list of numbers."""
+    data = msgspec.convert(vector, bytes) if isinstance(vector, str) else packed(msgspec.convert(vector, list[float]))
+    if len(data) % 4:
+        raise ValueError("not a vector")
+    return data
 
 
 def token_count(value: Any) -> int | None:

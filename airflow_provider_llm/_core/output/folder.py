@@ -37,7 +37,7 @@ from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.sources import source_files, would_read
 from airflow_provider_llm._core.sources.files.manifests import GENERATOR, MANIFEST, WRITING, checksum
 from airflow_provider_llm._core.storage.locations import Location, file_type, require_exclusive
-from airflow_provider_llm._core.storage.values import plain_rows
+from airflow_provider_llm._core.storage.values import LISTS, plain_rows
 from airflow_provider_llm._core.storage.versions import newer_format
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,8 @@ class Destination(Sink):
         elif self.format == "jsonl":
             file.write_bytes(msgspec.json.Encoder().encode_lines(plain_rows(table)))
         else:
-            pq.write_table(table, file)
+            # A dictionary of a vector's numbers is given up only after it has taken most of the time.
+            pq.write_table(table, file, use_dictionary=table.column_names if _has_vectors(table) else True)
         return file
 
     def publish(self, delivery: Delivery) -> None:
@@ -228,6 +229,10 @@ def _manifest(
 
 def _strays(found: list[str], ours: set[str]) -> set[str]:
     return set(filter(_is_part_name, found)) - ours
+
+
+def _has_vectors(table: pa.Table) -> bool:
+    return any(isinstance(kind, LISTS) and pa.types.is_floating(kind.value_type) for kind in table.schema.types)
 
 
 def _is_part_name(name: str) -> bool:

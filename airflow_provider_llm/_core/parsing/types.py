@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from array import array
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -345,7 +345,7 @@ def answer_type_for(output_type: Any) -> AnswerType:
 
 
 def packed(vector: Sequence[float]) -> bytes:
-    return array("f", vector).tobytes()
+    return struct.pack(f"{len(vector)}f", *vector)
 
 
 def task_answer_type(backend: Backend) -> AnswerType | None:
@@ -375,7 +375,8 @@ class VectorAnswer(AnswerType):
             raise Invalid("The model gave no embedding.")
         if self._dimensions and len(data) != self._dimensions * _WIDTH:
             raise Invalid(f"The embedding has {len(data) // _WIDTH} dimensions, not {self._dimensions}.")
-        if not math.isfinite(sum(memoryview(data).cast("f"))):
+        tops = data[_WIDTH - 1 :: _WIDTH]  # NaN and infinity have every bit of the exponent set
+        if (0x7F in tops or 0xFF in tops) and not math.isfinite(sum(memoryview(data).cast("f"))):
             raise Invalid("The embedding holds a value that is not a number.")
         return data
 

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.2
 _IDLE_SECONDS = 0.005
+_CHARS_PER_CALL = 100_000  # a call then takes no further row, so that it fits even a small quota of tokens a minute
 _MAX_UNREACHABLE = 5
 _MAX_DECLINES_OF_ONE_CALL = 8
 _MAX_SERVER_ERRORS = 50
@@ -132,7 +133,7 @@ class LiveEngine:
     def _next_call(self, requests: Iterator[Request]) -> _Call | None:
         # New requests go first while the server declines, so that no row uses up its tries on it.
         if (self._pauses_in_a_row or not self._again) and self._room > 0:
-            if fresh := list(islice(requests, min(self._backend.rows_per_call, self._room))):
+            if fresh := _filled(islice(requests, min(self._backend.rows_per_call, self._room))):
                 self.started += len(fresh)
                 return _Call(fresh)
             self._exhausted = True
@@ -293,6 +294,16 @@ class LiveEngine:
 
     def _outage(self, message: str, *, busy: bool = False) -> Outage:
         return Outage(message, self._clock.now() - self._last_answer, had_answered=self._rejections is None, busy=busy)
+
+
+def _filled(requests: Iterator[Request]) -> list[Request]:
+    taken, chars = [], 0
+    for request in requests:
+        taken.append(request)
+        chars += len(request.content) if isinstance(request.content, str) else 0
+        if chars >= _CHARS_PER_CALL:
+            break
+    return taken
 
 
 def _about_tokens(request: Request, image_tokens: int) -> int:
