@@ -4,11 +4,14 @@ import sys
 import zipfile
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from xml.etree import ElementTree
 
 import pyarrow as pa
 import pytest
 from airflow.providers.common.compat.sdk import AirflowFailException
 from airflow.sdk import DAG
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from airflow_provider_llm import LLMBatchCreateOperator, LLMBatchResultsOperator, Query
@@ -61,6 +64,37 @@ def test_text_is_kept_exactly(tmp_path, name, output_format):
     assert written(tmp_path / name, RUNNING + STILL, output_format) == ["=name", *RUNNING, *STILL]
 
 
+PIECES = ["_", "x0041", "_x005F_", "\0", "\r", "\n", " ", "&", "&lt;", "<", "]]>", "é", "😀"]
+
+
+@settings(max_examples=25)
+@given(st.lists(st.lists(st.sampled_from(PIECES), max_size=6).map("".join), min_size=1))
+def test_any_text_comes_back_from_a_workbook(tmp_path_factory, texts):
+    file = tmp_path_factory.mktemp("book") / "a.xlsx"
+    assert written(file, texts)[1:] == texts
+    assert ElementTree.fromstring(zipfile.ZipFile(file).read("xl/worksheets/sheet1.xml")).tag.endswith("worksheet")
+
+
+def test_each_cell_of_a_workbook_has_its_place_and_style(tmp_path):
+    table = pa.table({"n": [10**15, None, 7], "day": [None, date(1899, 1, 2), date(2026, 1, 2)], "odd": ["\uffff"] * 3})
+    write_sheet(tmp_path / "a.xlsx", [table[:0], table[:1], table[1:]])
+    sheet, styles = (
+        ElementTree.fromstring(zipfile.ZipFile(tmp_path / "a.xlsx").read(f"xl/{name}.xml"))
+        for name in ("worksheets/sheet1", "styles")
+    )
+    codes = {"0": None, "1": "0"} | {f.get("numFmtId"): f.get("formatCode") for f in styles.iterfind(".//{*}numFmt")}
+    formats = [codes[style.get("numFmtId")] for style in styles.find("{*}cellXfs")]
+    cells = {c.get("r"): ("".join(c.itertext()), formats[int(c.get("s", 0))]) for c in sheet.iterfind(".//{*}c")}
+    assert sheet.find("{*}dimension").get("ref") == "A1:C4"
+    assert {place: cell for place, cell in cells.items() if place[1] != "1"} == {
+        "A2": ("1000000000000000", None),
+        "B3": ("1899-01-02", None),
+        "A4": ("7", "0"),
+        "B4": ("46024", "yyyy-mm-dd"),
+        **dict.fromkeys(["C2", "C3", "C4"], ("_xFFFF_", None)),
+    }
+
+
 def test_a_workbook_has_no_formula_or_link(tmp_path):
     written(tmp_path / "a.xlsx", RUNNING + STILL)
     sheet = zipfile.ZipFile(tmp_path / "a.xlsx").read("xl/worksheets/sheet1.xml")
@@ -81,6 +115,7 @@ def test_a_workbook_has_no_formula_or_link(tmp_path):
         (date(2026, 1, 2), date(2026, 1, 2)),
         (date(1899, 1, 2), "1899-01-02"),
         (datetime(2026, 1, 2, 3, 4, 5), datetime(2026, 1, 2, 3, 4, 5)),
+        (datetime(2026, 1, 2, 3, 4, 5, 6_000), datetime(2026, 1, 2, 3, 4, 5, 6_000)),
         (datetime(2026, 1, 2, 3, 4, 5, 6), "2026-01-02T03:04:05.000006"),
         (datetime(2026, 1, 2, tzinfo=UTC), "2026-01-02T00:00:00Z"),
         ({"a": [1]}, '{"a":[1]}'),
