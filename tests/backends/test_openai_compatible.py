@@ -105,6 +105,35 @@ def test_embeddings_share_calls(own):
     assert sorted(len(body["input"]) for body in own.service.bodies) == [4, 8, 8]
 
 
+@pytest.mark.parametrize("model", ["openai-compatible:my-model", "openai:my-model"])
+@pytest.mark.parametrize(
+    ("status", "message"), [(400, "encoding_format must be float"), (422, "No base64"), (400, "Bad")]
+)
+def test_embeddings_come_from_a_server_that_refuses_base64(own, model, status, message):
+    refusal = json_response({"error": {"message": message}}, status)
+    own.service.instead = lambda request: "encoding_format" in request.json and refusal
+    own.run([{"text": "x" * length} for length in range(1, 6)], task="embedding", model=model, mode="live")
+    assert own.column("answer") == [[length] for length in range(1, 6)]
+    assert len(own.service.bodies) == (9 if message == "Bad" else 2)
+
+
+def test_a_vector_is_the_same_in_base64_and_alone_and_is_bought_once(strict):
+    strict.run(tickets(3), task="embedding")
+    together = strict.column("answer")
+    assert {call.body.get("encoding_format") for call in strict.service.calls} == {"base64"}
+    strict.next_day()
+    assert strict.run(tickets(1), task="embedding")["sent"] == 0
+    strict.next_day()
+    strict.run(tickets(1), task="embedding", request_params={"encoding_format": "float"})
+    assert strict.column("answer") == together[:1]
+
+
+def test_long_texts_go_in_smaller_calls(own):
+    rows = [{"text": f"{number}" * 40_000} for number in range(7)]
+    own.run(rows, task="embedding", model="openai:my-model", mode="live")
+    assert sorted(len(body["input"]) for body in own.service.bodies if isinstance(body["input"], list)) == [3, 3]
+
+
 @pytest.mark.parametrize(
     ("status", "message"), [(400, "too long"), (413, "too long"), (500, "input (9 tokens) is too large to process")]
 )

@@ -34,7 +34,9 @@ def test_zeros_are_unknown_counts_on_every_service():
 @pytest.mark.parametrize(("total", "shares"), [(0, [None] * 3), (-1, [None] * 3), (10, [1, 8, 1])])
 def test_each_embedding_has_a_share_of_the_count_or_none_does(total, shares):
     body = {"data": [{"embedding": [1.0]}] * 3, "usage": {"prompt_tokens": total}}
-    assert [result.input_tokens for result in openai.embeddings(body, [1, 1000, 1])] == shares
+    requests = [Request("r", None, "a" * length) for length in (1, 1000, 1)]
+    results = openai.OpenAIBodies(Generation(task="embedding"), "").parse(body, requests)
+    assert [result.input_tokens for result in results] == shares
 
 
 @pytest.mark.parametrize(

@@ -193,8 +193,11 @@ class GeminiStandIn(StandIn):
     def _embeddings(self, model: str, bodies: list[Json]) -> list[Json]:
         _require_method(model, "embedContent")
         asked = [(body, read_embed(body)) for body in bodies]
-        for body, question in asked:
-            self._answer_live(question, model, body)
+        self._stopped.wait(self.live_seconds)
+        sent = bodies[0] if len(bodies) == 1 else {"requests": bodies}
+        for answer in self._answer_together([question for _, question in asked], model, sent, batch=False):
+            if answer.reply.error:
+                raise ServiceError(answer.reply.error, answer.reply.message)
         return [write_embedding(body, question) for body, question in asked]
 
     # Batches
