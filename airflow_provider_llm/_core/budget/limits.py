@@ -115,6 +115,7 @@ def allowance(planned: Planned, need: Need, limits: Sequence[Limit]) -> Allowanc
 def too_dear(planned: Planned, need: Need, limit: Limit) -> InputError:
     enough = limit.spent + need.enough_usd
     cost = f"{counted(need.requests, 'request')} would cost about {dollars(need.expected_usd)}"
+    cost += ", by a guess at the answers' length," * bool(need.expected.guessed_usd)
     cost += f" and could cost {dollars(need.bound_usd)}"
     tokens = fitting_max_tokens(planned, need, limit.left)
     other_way = f" It would fit with max_tokens={tokens}." if tokens else ""

@@ -114,7 +114,8 @@ def wave_of(
         return Funded(whole)
     may_leave_jobs = jobs is not None and planned.settings.policy.mode == "auto"
     if may_leave_jobs and not within(whole.least_usd(whole.parts[0], jobs), tightest.left):
-        whole = cut(jobs := None)
+        with suppress(InputError):  # a refusal then quotes the price of jobs
+            return wave_of(space, cut(None), None, cut, limits, recent)
     need = need_of(space, whole, jobs, recent)
     allowed = allowance(planned, need, limits)
     cutter = cut(None) if allowed.is_probe and may_leave_jobs else PartCutter(planned, whole.scratch, list(whole.parts))

@@ -23,6 +23,7 @@ from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.ledger.events import Intended, Replaced, StopCause, Totals
 from airflow_provider_llm._core.ledger.state import PartState, PartStatus
+from airflow_provider_llm._core.parsing.packs import SPLIT, UNANSWERED
 from airflow_provider_llm._core.parsing.reasons import Reasons
 from airflow_provider_llm._core.planning.calls import calls_of
 from airflow_provider_llm._core.planning.packs import call_starts
@@ -173,6 +174,7 @@ class LiveParts:
 
     def _canary_verdict(self, part: PartState, totals: Totals, segment: Path) -> tuple[StopCause | None, str]:
         answers = Segment(Location.local(segment)).read().sort_by("row")
+        answers = answers.filter(~pc.field("error_code").isin([SPLIT, UNANSWERED]))  # those are asked about again
         # A throttle or a server error says nothing about the prompt, unless nothing else came back.
         telling = answers.filter((pc.field("status") != "error") | ~pc.field("retry"))
         telling = telling if len(telling) else answers

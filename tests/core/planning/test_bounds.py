@@ -1,7 +1,6 @@
 """What a request can be billed for, and what estimates and refusals say about it."""
 
 import json
-import re
 from contextlib import ExitStack
 from typing import Literal
 
@@ -149,7 +148,7 @@ def test_a_cache_write_counts_double():
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("openai", {"prompt": lambda row: chat(n=8), "prices": DOLLAR_A_TOKEN}, r"\$80.00.*No max_tokens.*bodies"),
+        ("openai", {"prompt": lambda row: chat(n=8), "prices": DOLLAR_A_TOKEN}, r"\$80.00\. Or lower .*bodies"),
         ("openai", {"request_params": {"best_of": 8}, "prices": DOLLAR_A_TOKEN}, r"\$80.00.*max_tokens=5\."),
         ("openai", {"request_params": {"max_completion_tokens": None}}, "no token limit"),
         ("openai", {"request_params": {"max_completion_tokens": "99"}, "prices": DOLLAR_A_TOKEN}, r"\$99.00"),
@@ -219,20 +218,16 @@ def test_the_expected_cost_is_a_guess_until_answers_are_stored(vendor):
         ("gemini", {"request_params": {"thinkingConfig": {"thinkingBudget": 30}}}),
     ],
 )
-def test_a_refusal_names_the_largest_max_tokens_that_fits(vendor, name, changes):
-    bench, changes = vendor(name), {"max_cost_usd": 0.05, "prices": {"input": 1, "output": 5}, **changes}
-    with pytest.raises(AirflowFailException) as refusal:
-        bench.run(tickets(110), **changes)
-    fitting = int(re.search(r"fit with max_tokens=(\d+)", str(refusal.value))[1])
-    bench.ti.clear()
-    with pytest.raises(AirflowFailException, match=f"fit with max_tokens={fitting}"):
-        bench.run(tickets(110), max_tokens=fitting + 1, **changes)
-    bench.ti.clear()
+def test_an_estimate_names_the_largest_max_tokens_that_makes_one_wave(vendor, name, changes):
+    bench, changes = vendor(name), {"max_cost_usd": 0.25, "prices": {"input": 1, "output": 5}, **changes}
+    fitting = estimate(bench, tickets(110), **changes)["one_wave_max_tokens"]
+    assert estimate(bench, tickets(110), max_tokens=fitting + 1, **changes)["max_cost_usd"] > 0.25
+    assert estimate(bench, tickets(110), max_tokens=fitting, **changes)["max_cost_usd"] <= 0.25
     assert bench.run(tickets(110), max_tokens=fitting, **changes)["sent"] == 110
 
 
-def test_a_refusal_says_when_the_input_alone_is_too_dear(memory):
-    with pytest.raises(AirflowFailException, match="No max_tokens would fit"):
+def test_a_refusal_names_no_max_tokens_when_the_input_alone_is_too_dear(memory):
+    with pytest.raises(AirflowFailException, match=r"Nothing was sent.*of about \$[\d.]+$"):
         memory.run(tickets(5), prices={"input": 1e6, "output": 1}, max_cost_usd=5)
 
 

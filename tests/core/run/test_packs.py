@@ -129,6 +129,11 @@ def test_rows_with_different_system_texts_never_share_a_pack(memory, mode):
     assert (memory.column("answer"), memory.service.bill.total) == ([f"{n % 3} ticket {n}" for n in range(45)], 12)
 
 
+def test_a_canary_whose_pack_is_refused_does_not_stop_the_task(memory):
+    memory.service.respond = lambda call: Reply(finish="refusal") if 'ticket 1"' in call.prompt else model()(call)
+    assert memory.run(tickets(9), canary_rows=2, **PACKS)["counts"]["ok"] == 9
+
+
 def test_max_tokens_is_for_one_rows_answer(memory):
     memory.service.respond = model(lambda text: "word" * 10)
     assert memory.run(tickets(20), max_tokens=10, **PACKS)["resent"] == 0

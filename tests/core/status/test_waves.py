@@ -67,7 +67,7 @@ def test_the_card_names_the_wave_and_the_budget_that_it_waits_for(memory):
     first, second = (tab(task_of(ti, "deferred")) for _, ti in runs)
     assert ("Wave 1 · Times out" in first.text, first["Requests sent"]) == (True, "20 of 100")
     assert (second.states, second["Requests sent"]) == (["waiting"], "0 of 10")
-    assert "Waiting: It needs $10.00 of the budget 'team'" in second.text
+    assert "Waiting: It needs $18.00 of the budget 'team'" in second.text
 
 
 def test_the_estimate_on_the_command_line_tells_of_waves(memory):
