@@ -86,7 +86,8 @@ def _answering(job: TableSpec, level: Level, *, sends: bool = True) -> TableSpec
 
 def _stage(job: TableSpec, source: pa.RecordBatchReader | None, *, is_upper: bool, **changes: Any) -> TableSpec:
     """The job, with every step of its fallback, over requests that are written already."""
-    table = {"group": None, "limit": None, "source_options": SourceOptions()}
+    options = SourceOptions(format=job.table.source_options.format)  # so that its libraries' versions are noted
+    table = {"group": None, "limit": None, "source_options": options}
     return replace(
         job,
         source=source,

@@ -32,13 +32,14 @@ from airflow_provider_llm._core.output.sql.sink import TableSink
 from airflow_provider_llm._core.parsing.types import AnswerType, answer_type_for, task_answer_type
 from airflow_provider_llm._core.planning.attachments import BODY_PROMPTER, FileReader, prepared_table, source_folder
 from airflow_provider_llm._core.planning.packs import Packer
-from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
+from airflow_provider_llm._core.planning.plan import VERSION_OF, Plan, PlanFiles
 from airflow_provider_llm._core.planning.prompts import Inputs, Prompter, with_labels
 from airflow_provider_llm._core.planning.requests import make_plan
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.sources import Source, open_source
 from airflow_provider_llm._core.sources.columns import listed, match_column, require_columns
+from airflow_provider_llm._core.sources.files.documents import library_versions
 from airflow_provider_llm._core.sources.sql.query import first_rows, lacks_order, read_query, some_columns
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import TaskRun
@@ -98,6 +99,9 @@ def plan_job(job: TableSpec, settings: Settings, runtime: Runtime, scratch: Path
             from airflow_provider_llm._core.run.prediction import check_plan
 
             check_plan(files, settings.policy)
+    if table.source_options.format == "documents":
+        noted = files.plan.setting_digests | {VERSION_OF + name: found for name, found in library_versions().items()}
+        files = replace(files, plan=files.plan.model_copy(update={"setting_digests": noted}))
     return files
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -87,7 +87,8 @@ def judged(
     """The answer column, and the statuses, errors and details as they are for today's type and for each row."""
     # Labels and short typed answers repeat. A field that the model leaves out may differ each time, as an id does.
     repeats = answer_type.schema and not (answer_type.reads_rows or has_defaults(answer_type.schema))
-    cell, details = cache(answer_type.cell) if repeats else answer_type.cell, {}
+    cell: Callable[..., Any] = cache(answer_type.cell) if repeats else answer_type.cell
+    details = {}
     values: list[Any] = [None] * len(statuses)
     seen = rows_in(rows) if rows is not None and answer_type.reads_rows and any(statuses) else None
     for place, text in enumerate(answers[answer_type.payload].to_pylist()):

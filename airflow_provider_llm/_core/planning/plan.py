@@ -77,6 +77,9 @@ class Reading(Strict):
     other_chunks: int = 0  # files of keys that are not in the plan, but are to be deleted or given a version
 
 
+VERSION_OF = "the version of "  # with a library's name, a key of `setting_digests`
+
+
 class Plan(Strict):
     id: str
     fingerprint: str

@@ -30,7 +30,7 @@ from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.ledger.events import Found, Planned, Prediction, RoundOpened
 from airflow_provider_llm._core.ledger.state import Pass
 from airflow_provider_llm._core.parsing.judge import Judge
-from airflow_provider_llm._core.planning.plan import PlanFiles
+from airflow_provider_llm._core.planning.plan import VERSION_OF, PlanFiles
 from airflow_provider_llm._core.run.decisions import is_late
 from airflow_provider_llm._core.run.earlier_caches import (
     LAST_SETTINGS,
@@ -314,7 +314,8 @@ def changed_settings(space: Workspace, planned: Planned) -> tuple[str, ...]:
     if space.is_variant or planned.settings.follows or (before := last_noted(space.scope(planned), "digests")) is None:
         return ()
     now = _settings_of(planned)
-    return tuple(name for name in now | before if before.get(name) != now.get(name))
+    names = (name for name in now | before if not name.startswith(VERSION_OF) or (name in now and name in before))
+    return tuple(name for name in names if before.get(name) != now.get(name))
 
 
 def _settings_of(planned: Planned) -> dict[str, str]:
@@ -325,6 +326,11 @@ def _settings_of(planned: Planned) -> dict[str, str]:
 def warn_of_buying_again(
     space: Workspace, files: PlanFiles, found: Lookup, changed: Sequence[str], scratch: Path
 ) -> None:
+    if libraries := [name for name in changed if name.startswith(VERSION_OF)]:
+        log.warning(
+            f"Changed since the last run: {', '.join(libraries)}. A document whose text now comes out differently "
+            "is bought again, though its file is the same. Pin the library's version to avoid that."
+        )
     if requests := count_earlier_answers(space, files, found, changed, scratch):
         log.warning(
             f"{counted(requests, 'of the requests to send was', 'of the requests to send were')} already answered "

@@ -3,6 +3,7 @@
 import pytest
 
 from airflow_provider_llm import run_table
+from airflow_provider_llm._core.sources.files import documents
 from airflow_provider_llm.testing import OpenAIStandIn
 from tests.documents import SCAN, docx, pdf, text
 
@@ -20,6 +21,24 @@ def run(tmp_path, monkeypatch):
             return table.to_arrow().to_pylist()
 
         yield run
+
+
+@pytest.mark.parametrize("more", [{}, {"group": {"by": "path", "prompt": "Sum up"}}], ids=["rows", "groups"])
+def test_the_log_names_a_library_whose_new_version_buys_a_text_again(put, run, monkeypatch, caplog, more):
+    def warnings_with(version, read_as):
+        monkeypatch.setattr(documents, "version", lambda name: version if name == "firecrawl-anydoc" else "1")
+        monkeypatch.setattr(documents._Worker, "run", lambda _, order: reply(order, read_as))
+        caplog.clear()
+        run(**more)
+        return [message.partition(".")[0] for message in caplog.messages if "is bought again" in message]
+
+    def reply(order, read_as):
+        with open(order["result"], "w") as result:
+            result.write(f'{{"pages": ["{read_as}"]}}')
+
+    put("d/a.docx", docx("Terms"))
+    assert warnings_with("1", "Terms") == warnings_with("2", "Terms") == []
+    assert warnings_with("3", "# Terms") == ["Changed since the last run: the version of firecrawl-anydoc"]
 
 
 def test_a_document_with_a_scanned_page_gets_no_answer_of_its_own(put, run):
