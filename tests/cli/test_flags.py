@@ -45,6 +45,11 @@ JOB = {
     "reuse_for": (["--reuse-for", "60"], timedelta(minutes=1)),
     "retry_failed": (["--retry-failed"], True),
     "max_cost_usd": (["--max-cost-usd", "2.5"], 2.5),
+    "budget": (["--budget", '{"name": "support", "usd": 5}'], {"name": "support", "usd": 5}),
+    "batch_until": (["--batch-until", "7200"], timedelta(hours=2)),
+    "fallback": (["--fallback", "local:large"], ["large"]),
+    "rows_per_request": (["--rows-per-request", "8"], 8),
+    "group": (["--group", '{"by": "shop", "prompt": "Sum up"}'], {"by": ("shop",), "prompt": "Sum up"}),
     "max_requests": (["--max-requests", "9"], 9),
     "prices": (["--prices", '{"input": 1}'], {"input": 1}),
     "canary_rows": (["--canary-rows", "4"], 4),
@@ -71,6 +76,7 @@ def job_of(kind, command, flags, monkeypatch):
     build = kind.of
 
     def stop(*arguments):
+        monkeypatch.undo()  # a fallback's entries are built in the same way
         raise Described(build(*arguments))
 
     monkeypatch.setattr(kind, "of", stop)
@@ -81,7 +87,8 @@ def job_of(kind, command, flags, monkeypatch):
 
 def values_of(job):
     settings = job.settings
-    return vars(job) | dict(settings.target) | dict(settings.generation) | dict(settings.policy) | dict(job.table)
+    parts = dict(settings.target) | dict(settings.generation) | dict(settings.policy) | dict(job.table)
+    return vars(job) | parts | {"fallback": [step.settings.target.model for step in job.fallback]}
 
 
 def plain(value):
@@ -95,7 +102,9 @@ def test_each_argument_of_run_has_a_flag_that_reaches_the_job(name, monkeypatch)
     assert plain(values_of(job_of(TableSpec, "run", flags, monkeypatch))[name]) == expected
 
 
-@pytest.mark.parametrize("name", sorted(declared(EvaluationCallArguments).keys() - {"incremental", "output_column"}))
+@pytest.mark.parametrize(
+    "name", sorted(declared(EvaluationCallArguments).keys() - {"group", "incremental", "output_column"})
+)
 def test_each_argument_of_evaluate_has_a_flag_that_reaches_the_job(name, monkeypatch):
     flags, expected = (JOB | EVALUATION)[name]
     job = job_of(EvaluationJob, "evaluate", flags, monkeypatch)
