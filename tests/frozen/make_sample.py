@@ -21,6 +21,7 @@ from airflow_provider_llm._airflow.handle import Handle
 from airflow_provider_llm._backends.bedrock.backend import Bedrock
 from airflow_provider_llm._core.ledger.events import Duplicated
 from airflow_provider_llm._core.maintenance.purge import purge
+from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.run.live_worker import LiveParts
 from airflow_provider_llm._core.storage.locations import Location
@@ -35,6 +36,9 @@ from tests.memory_service import MemoryService
 ARGUMENTS = {"output_type": Triage, "system": "Be brief.", "max_failed_fraction": 1, "max_rounds": 2}
 ROWS = [*tickets(12), {"id": 12, "text": None}]
 EVALUATION = {"variants": {"careful": {}, "sloppy": evaluating.SLOPPY}, "max_cost_usd": 1}
+GROUPS = {"group": {"by": [], "prompt": "Sum up.", "max_chars": 200}, "subject_column": "id"}
+PACKS = {"rows_per_request": 4, "max_tokens": 20, "budget": {"name": "team", "usd": 1, "per": "month"}}
+STEPS = {"mode": "live", "fallback": [{"model": "dear:large", "mode": "batch"}], "deferrable": True}
 KILLED_ROWS = tickets(3, 200)
 REPLIES = {
     "ticket 0": Reply('{"cat', finish="length"),
@@ -146,6 +150,42 @@ def learning(target):
     patches.undo()
 
 
+def answer_packs(call):
+    if not call.schema:
+        return "Noted."
+    return json.dumps({"answers": [{"id": item["id"], "answer": "Packed."} for item in json.loads(call.prompt)]})
+
+
+def second_attempts(target):
+    """Packs under a budget and groups, both finished. A budget's hold, a late job and a fallback, all under way."""
+    patches = pytest.MonkeyPatch()
+    bench = Bench(MemoryService(time.time, answer_packs).install(patches), target, patches)
+    dear = MemoryService(time.time).install(patches, "dear")
+    bench.conn_id = "memory"
+    bench.connect(bench.service.connection)
+
+    def begin(name, rows, **arguments):
+        return execute(bench.task(rows, task_id=name, **arguments), TaskInstance(name))
+
+    with tempfile.TemporaryDirectory() as folder:
+        bench.work_dir, bench.destination = Path(folder, "work"), Path(folder, "out")
+        begin("packs", tickets(10), **PACKS)
+        begin("groups", tickets(30), **GROUPS)
+        begin("late", tickets(2), batch_until=0)
+        bench.service.hold()
+        dear.hold()
+        begin("held", tickets(10), deferrable=True, **PACKS)
+        bench.service.fail_next("live", "server", times=100)
+        patches.setattr(decisions, "OUTAGE_SECONDS", 0)
+        trigger = begin("steps", tickets(3), **STEPS).trigger.serialize()
+        shutil.copytree(bench.work_dir, target / "work")
+        (target / "in_airflow.json").write_text(json.dumps({"trigger": trigger}, indent=2) + "\n")
+        for file in target.rglob("*.json"):
+            file.write_text(file.read_text().replace(folder, ""))
+    patches.undo()
+
+
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
     learning(Path(sys.argv[1], "learning").resolve())
+    second_attempts(Path(sys.argv[1], "second_attempts").resolve())

@@ -1,16 +1,18 @@
-"""Writes the sample of tables in each database: `pytest -m "" tests/frozen/make_tables.py`.
+"""Writes the sample of tables in each database.
 
-Release b5572c2 ran it to make `v2_tables`. A released sample is never changed.
+Run it with `python -m pytest -m "" -p tests.core.sql.conftest tests/frozen/make_tables.py`.
+A released sample is never changed.
 """
 
 import json
 import shutil
 from pathlib import Path
 
+from airflow_provider_llm._core.storage.versions import FORMAT_VERSION
 from tests.core.sql.nights import LASTING, everywhere
 from tests.harness import Triage
 
-SAMPLE = Path(__file__).parent / "v2_tables"
+SAMPLE = Path(__file__).parent / f"v{FORMAT_VERSION}_tables"
 # For each destination, the table that its task reads.
 SOURCES = {"triage": "tickets", "notes": "notes"}
 DEFINITIONS = {

@@ -14,6 +14,7 @@ import pytest
 
 from airflow_provider_llm import forget, purge, spend
 from airflow_provider_llm._airflow.handle import Handle
+from airflow_provider_llm._core.budget.shared import BudgetFolder
 from airflow_provider_llm._core.contract.requests import encode_content, repeat_key, request_key, settings_digest
 from airflow_provider_llm._core.evaluation.metrics import read_wrong_rows
 from airflow_provider_llm._core.evaluation.projection import Survey
@@ -25,8 +26,18 @@ from airflow_provider_llm._core.status.overview import read_overview
 from airflow_provider_llm._core.storage.locations import Location
 from tests.core.evaluation.conftest import Desk, labelled
 from tests.core.learning.conftest import PREDICTING, agreement, respond
-from tests.frozen.make_sample import ARGUMENTS, EVALUATION, KILLED_ROWS, REPLIES, ROWS, as_on_aws
-from tests.harness import TaskInstance, read_output, run_task
+from tests.frozen.make_sample import (
+    ARGUMENTS,
+    EVALUATION,
+    GROUPS,
+    KILLED_ROWS,
+    PACKS,
+    REPLIES,
+    ROWS,
+    answer_packs,
+    as_on_aws,
+)
+from tests.harness import TaskInstance, read_output, run_task, tickets
 
 SAMPLES = sorted((Path(__file__).parents[2] / "frozen").glob("v[0-9]"))
 STATUSES = ["truncated", "refused", "invalid", "error", *["ok"] * 8, "skipped"]
@@ -86,7 +97,7 @@ def test_the_newest_sample_has_every_kind_of_record(tmp_path):
     subprocess.run([sys.executable, "-m", "tests.frozen.make_sample", tmp_path], cwd=SAMPLES[0].parents[2], check=True)
     stored = {json.loads(file.read_text())["event"]["kind"] for file in tmp_path.glob("**/ledger/*.json")}
     assert stored == {event.model_fields["kind"].default for event in get_args(Event)}
-    for work in (tmp_path / "work", tmp_path / "learning/work"):
+    for work in (tmp_path / "work", tmp_path / "learning/work", tmp_path / "second_attempts/work"):
         assert (spend(work_dir=work)["damaged"], purge("0s", work_dir=work)["damaged"]) == ([], [])
 
 
@@ -165,3 +176,36 @@ def test_an_evaluation_keeps_its_answers_its_wrong_rows_and_its_trigger(memory, 
     assert ([each["accuracy"] for each in summary["variants"].values()], memory.service.bill.total) == ([1, 0.5], 0)
     assert stored["xcoms"]["summary"].keys() <= summary.keys()
     assert Survey.model_validate(stored["trigger"][1]["carried"]["survey"]).rows == 9
+
+
+@pytest.fixture(params=[one for one in SAMPLES if (one / "second_attempts").exists()], ids=lambda sample: sample.name)
+def second_attempts(request, tmp_path):
+    return shutil.copytree(request.param / "second_attempts", tmp_path, dirs_exist_ok=True)
+
+
+def test_packed_answers_and_a_groups_notes_are_reused_and_erased(memory, second_attempts):
+    memory.service.respond = answer_packs
+
+    def sent(name, rows, **arguments):
+        return run_task(memory.task(rows, task_id=name, **arguments), TaskInstance(name, run_id="next"))["sent"]
+
+    assert (sent("packs", tickets(10), **PACKS), sent("groups", tickets(30), **GROUPS)) == (0, 0)
+    assert sent("packs", tickets(10)) == 10
+    assert forget(["7"], work_dir=second_attempts / "work")["answers"] == 2
+
+
+def test_a_budget_keeps_what_it_spent_and_what_is_reserved(second_attempts):
+    [folder] = (second_attempts / "work/budgets").iterdir()
+    balance = BudgetFolder(Location.local(folder)).read()
+    assert (balance.name, balance.per, [usd > 0 for usd in balance.spent.values()]) == ("team", "month", [True])
+    assert [(hold.task.task_id, hold.bound_usd > 0) for hold in balance.holds] == [("held", True)]
+    assert spend(work_dir=second_attempts / "work")["damaged"] == []
+
+
+def test_a_fallback_still_names_its_step_and_that_steps_job(second_attempts):
+    _, arguments = json.loads((second_attempts / "in_airflow.json").read_text())["trigger"]
+    first, [step] = arguments["run"], arguments["run"]["fallback"]
+    work = {"work_dir": str(second_attempts / "work")}
+    first, later = (Handle.model_validate(one["handle"] | work).open().space.state for one in (first, step))
+    assert (first.current.left_service, later.current.planned.settings.follows) == (True, first.current.id)
+    assert (later.current.narrowed.rows, later.running_jobs) == (3, step["job_ids"])

@@ -1,4 +1,4 @@
-"""The tables that release b5572c2 wrote go on, with nothing bought again. Never change these expectations."""
+"""The tables that releases wrote go on, with nothing bought again. Never change these expectations."""
 
 import shutil
 from decimal import Decimal
@@ -6,18 +6,34 @@ from decimal import Decimal
 import pytest
 
 from tests.core.sql.nights import all_modes, everywhere
-from tests.frozen.make_tables import SAMPLE, SOURCES, respond, run
+from tests.frozen import FROZEN
+from tests.frozen.make_tables import SOURCES, respond, run
 
 pytestmark = everywhere
 
 
+version_2 = pytest.mark.parametrize("version", [2])
+
+
 @pytest.fixture(autouse=True)
-def _restored(night):
-    shutil.copytree(SAMPLE / night.dialect / "work", night.bench.work_dir)
-    night.sql(*(SAMPLE / night.dialect / "tables.sql").read_text().splitlines())
+def _restored(night, version):
+    sample = FROZEN / f"v{version}_tables" / night.dialect
+    shutil.copytree(sample / "work", night.bench.work_dir)
+    night.sql(*(sample / "tables.sql").read_text().splitlines())
     night.service.respond = respond
 
 
+@pytest.mark.parametrize("version", [3])
+@all_modes
+def test_a_table_with_its_states_keeps_every_answer_and_correction(night, mode):
+    for into in SOURCES:
+        night.sql(f"UPDATE {into} SET answer__category = 'shipping' WHERE id = 2")
+        before = night.read("id, text, answer__category, answer_status", into)
+        assert run(night, into, **mode)["sent"] == 0
+        assert night.read("id, text, answer__category, answer_status", into) == before
+
+
+@version_2
 @all_modes
 def test_a_table_gains_its_new_columns_and_loses_nothing(night, mode):
     for into in SOURCES:
@@ -31,6 +47,7 @@ def test_a_table_gains_its_new_columns_and_loses_nothing(night, mode):
             assert set(new) - set(old) == {"answer_at", "answer_state"}
 
 
+@pytest.mark.parametrize("version", [2, 3])
 @all_modes
 def test_the_rows_of_a_separate_table_are_ours(night, mode):
     night.edit(1, "edited")
@@ -47,6 +64,7 @@ def test_the_rows_of_a_separate_table_are_ours(night, mode):
     ]
 
 
+@version_2
 def test_the_rows_of_a_table_that_the_source_reads_are_the_users(night):
     theirs = night.theirs("notes")
     run(night, "notes", prompt="again {{ row.text }}")
