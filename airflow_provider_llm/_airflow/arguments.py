@@ -129,6 +129,20 @@ class DeclaredTask(Declared):
             return _rendered_query(value, render)
         return render(content)
 
+    def _do_render_template_fields(
+        self, parent: Any, template_fields: Any, context: Any, *more: Any, **named: Any
+    ) -> None:
+        """The one method through which both plain and mapped tasks are rendered."""
+        for name in template_fields:
+            try:
+                super()._do_render_template_fields(parent, [name], context, *more, **named)  # type: ignore[misc]
+            except Exception as error:
+                from airflow_provider_llm._airflow.execution import explain_template
+
+                if parent is self:
+                    explain_template(self, context, name, error)
+                raise
+
     def _arguments(self) -> dict[str, Any]:
         """As they stand: once the task runs, Airflow has rendered them."""
         return {name: revealed(value) for name, value in with_defaults(type(self), vars(self)).items()}

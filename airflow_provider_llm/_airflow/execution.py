@@ -10,11 +10,20 @@ from datetime import datetime, timedelta
 from functools import wraps
 from typing import Any, Protocol, TypeVar, cast
 
-from airflow.providers.common.compat.sdk import AirflowException, AirflowFailException, AirflowTaskTimeout
+from airflow.providers.common.compat.sdk import (
+    AirflowException,
+    AirflowFailException,
+    AirflowNotFoundException,
+    AirflowTaskTimeout,
+)
+from airflow.sdk.exceptions import AirflowRuntimeError
+from jinja2 import TemplateError
 
+from airflow_provider_llm._airflow.access import AirflowAccess
 from airflow_provider_llm._airflow.arguments import Stoppable
 from airflow_provider_llm._airflow.handle import Charge, Handle, after_kill
-from airflow_provider_llm._airflow.reporting import leave_note, remember_console
+from airflow_provider_llm._airflow.literals import is_literal
+from airflow_provider_llm._airflow.reporting import announce_run, leave_note, remember_console
 from airflow_provider_llm._core.contract.errors import FinalError, InputError, LLMError, RecordError
 from airflow_provider_llm._core.ledger.events import Try
 from airflow_provider_llm._core.run.loop import Run, name_leftovers
@@ -82,10 +91,29 @@ def explained(step: Step) -> Step:
                 return step(task, context, *more)
             except Exception as error:
                 if "ti" in context and (reason := _reason_to_show(error, getattr(task, "_has_begun", False))):
-                    leave_note(context, "failed", reason)
+                    _tell_failure(task, context, reason)
                 raise
 
     return cast(Step, run)
+
+
+def explain_template(task: Any, context: Context, name: str, error: Exception) -> None:
+    """Airflow renders a task's arguments before any step runs. An error that may quote a value is only named."""
+    is_about_a_name = isinstance(error, TemplateError | AirflowNotFoundException | AirflowRuntimeError)
+    reason = f"{type(error).__name__}: {error}" if is_about_a_name else _reason_to_show(error, has_begun=False)
+    if "ti" in context:
+        _tell_failure(task, context, f"The template in {name} could not be rendered. {reason}")
+
+
+def _tell_failure(task: Any, context: Context, reason: str) -> None:
+    leave_note(context, "failed", reason)
+    # Airflow has deleted the XCom of the earlier tries, which is how the pages find what those cost.
+    given = task._arguments()
+    work_dir, conn_id, column = place = [given.get(name) for name in ("work_dir", "conn_id", "output_column")]
+    if context["ti"].try_number > 1 and "source" in given and "variants" not in given and is_literal(place):
+        with suppress(Exception):  # this may be just what it failed on
+            uri = AirflowAccess(conn_id).work_dir(work_dir).uri
+            announce_run(context, Handle(work_dir=uri, task=task_run(context), conn_id=conn_id, output_column=column))
 
 
 def _reason_to_show(error: Exception, has_begun: bool) -> str | None:

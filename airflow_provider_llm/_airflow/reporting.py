@@ -24,6 +24,8 @@ SHAPE_XCOM = "llm_shape"
 DEPLOYMENT_XCOM = "llm_deployment"
 _NOTE_CHARS = 4_000
 
+NoteKind = Literal["failed", "estimated", "repeated"]
+
 
 class ShapeNote(BaseModel):
     """How shapes were compared. `shape` is None if none fits."""
@@ -60,9 +62,9 @@ def announce_run(context: Mapping[str, Any], handle: Handle) -> None:
     context["ti"].xcom_push(RUN_XCOM, handle.model_dump(mode="json"))
 
 
-def leave_note(context: Mapping[str, Any], kind: Literal["failed", "estimated"], text: str) -> None:
-    """Tells the UI what no ledger can, since it holds nothing of a try that estimates or never begins."""
-    note = {"format_version": 1, "kind": kind, "text": str(redact(text))[:_NOTE_CHARS].replace("\0", " ")}
+def leave_note(context: Mapping[str, Any], kind: NoteKind, text: str = "", **facts: str) -> None:
+    """Tells the UI of a try of which no ledger holds anything: it estimates, never begins, or finds all work done."""
+    note = {"format_version": 1, "kind": kind, "text": str(redact(text))[:_NOTE_CHARS].replace("\0", " "), **facts}
     try:
         context["ti"].xcom_push(NOTE_XCOM, note)
     except Exception as error:  # it must not hide the failure that it tells of
@@ -74,13 +76,14 @@ def remember_console(task: Any, run: Run) -> None:
         task._console_url = run.space.batch_backend(run.current).console_url(job_ids[-1])
 
 
-def report_receipt(context: Mapping[str, Any], receipt: dict[str, Any]) -> None:
+def report_receipt(context: Mapping[str, Any], receipt: dict[str, Any], *, is_new: bool = True) -> None:
     ti = context["ti"]
     ti.xcom_push(RECEIPT_XCOM, receipt)  # a task that goes on to fail returns nothing, but its output exists
     for outlet in getattr(context.get("task"), "outlets", None) or ():
         if isinstance(outlet, Asset):
             context["outlet_events"][outlet].extra["receipt"] = receipt
-    count_receipt(ti, receipt)
+    if is_new:
+        count_receipt(ti, receipt)
 
 
 def count_receipt(ti: Any, receipt: dict[str, Any]) -> None:

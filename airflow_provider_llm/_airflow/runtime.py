@@ -178,8 +178,9 @@ def resume(task: OperatorLike, context: Context, event: dict[str, Any]) -> Recei
     return publish(context, steps.go_on(runtime.job, runtime, run))
 
 
-def publish(context: Context, outcome: Outcome) -> Receipt:
-    report_receipt(context, outcome.receipt)
+def publish(context: Context, outcome: Outcome, *, is_new: bool = True) -> Receipt:
+    """Metrics count only a new one, and not that of a table which is written again."""
+    report_receipt(context, outcome.receipt, is_new=is_new)
     if outcome.error:
         raise outcome.error
     return outcome.receipt

@@ -34,7 +34,7 @@ from airflow_provider_llm._airflow.execution import (
     watch_of,
 )
 from airflow_provider_llm._airflow.handle import Handle
-from airflow_provider_llm._airflow.reporting import announce_run
+from airflow_provider_llm._airflow.reporting import announce_run, leave_note
 from airflow_provider_llm._airflow.runtime import TaskRuntime, publish
 from airflow_provider_llm._backends import backends
 from airflow_provider_llm._core.contract.backend import BatchBackend
@@ -96,6 +96,7 @@ def results(task: JobFollower, context: Context) -> list[dict[str, Any]] | dict[
     conn_id = task.conn_id or (task.job.get("conn_id") if isinstance(task.job, Mapping) else None)
     if destination := _destination_of(task, conn_id):
         destination.check(None, None)
+    is_new = True
     if isinstance(task.job, str):
         if isinstance(destination, TableSink) and destination.connector.table.delete_missing:
             raise InputError("delete_missing needs a source, which a job that was made elsewhere does not have.")
@@ -108,7 +109,7 @@ def results(task: JobFollower, context: Context) -> list[dict[str, Any]] | dict[
         handle, run = _open_run(task, context)
         if isinstance(destination, SingleFile):
             destination.check(_source_of(task, handle, context), None)
-        planned = run.current.planned
+        planned, is_new = run.current.planned, not run.current.receipt
         _read_late(task, context, handle, planned.plan, destination)
         execute.admit(
             destination,
@@ -123,7 +124,7 @@ def results(task: JobFollower, context: Context) -> list[dict[str, Any]] | dict[
                 raise LLMError("The jobs have not ended. Put an LLMBatchSensor before this task.")
             stated = tolerated if "max_failed_fraction" in given else None
             receipt, error = execute.finish(run, handle.output_column, destination, each, stated)
-    publish(context, Outcome(receipt, error or rows.error))
+    publish(context, Outcome(receipt, error or rows.error), is_new=is_new)
     return rows.rows if return_rows else receipt
 
 
@@ -225,6 +226,8 @@ def _open_run(task: Any, context: Context) -> tuple[Handle, Run]:
             "output_type is not the one that the jobs were created with. Pass it, or clear the create task."
         )
     announce_run(context, handle)
+    if run.current.receipt and this_try(context).number > 1:
+        leave_note(context, "repeated", pass_id=run.current.id)
     return handle, run
 
 
@@ -331,4 +334,5 @@ def merge(task: Any, context: Context) -> dict[str, Any]:
         run.complete()
         destination = _destination_of(task, handle.conn_id)
         _read_late(task, context, handle, run.current.planned.plan, destination)
-        return publish(context, execute.finish(run, handle.output_column, destination))
+        is_new = not run.current.receipt
+        return publish(context, execute.finish(run, handle.output_column, destination), is_new=is_new)

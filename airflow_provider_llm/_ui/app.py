@@ -10,7 +10,7 @@ from airflow.api_fastapi.core_api.security import get_user, requires_access_dag
 from airflow.models.dag import DagModel
 from fastapi import Depends, FastAPI, Query
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, Response
+from fastapi.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.exceptions import HTTPException
 
 from airflow_provider_llm._core.evaluation.report import STYLES
@@ -81,6 +81,14 @@ def failures(dag_id: str, place: Place, card: Name = "", reason: Page = 1, page:
     tasks, evaluations = database.tasks_of_run(dag_id, place["run_id"])
     html = pages.failures_page(tasks, place, evaluations, label=card, reason=reason, page=page)
     return HTMLResponse(html, headers=HEADERS)
+
+
+@app.get("/dags/{dag_id}/changed", dependencies=_DAG_ACCESS)
+def changed(dag_id: str, run_id: Name | None = None) -> PlainTextResponse:
+    """What a page on which nothing is under way asks in place of a refresh, since it costs one small query."""
+    if "\0" in dag_id:
+        raise errors.Absent("DAG")
+    return PlainTextResponse(str(database.last_change(dag_id, run_id)), headers=HEADERS)
 
 
 @app.get("/dags/{dag_id}/history", dependencies=_DAG_ACCESS)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from airflow_provider_llm._core.contract.jobs import BatchStatus
 from airflow_provider_llm._core.contract.words import counted
-from airflow_provider_llm._core.status.overview import Overview, TryCost
+from airflow_provider_llm._core.status.overview import JobLine, Overview, TryCost
+from airflow_provider_llm._ui.database import Task
 from airflow_provider_llm._ui.records import Group, Readings, Unread, key_of
 
 _OPEN = ("planning", "running", "waiting")
@@ -16,6 +19,8 @@ _FAILED = ("failed", "retrying")
 _CHANGED = "The XCom llm_run was changed, or was written by another version of the provider."
 _ELSEWHERE = "This task follows work that another DAG run began. Open the LLM tab of that run."
 _NO_RECORDS = "There are no records. They were purged, or the API server cannot see work_dir."
+_AGAIN = "The task is about to run again."
+_EARLIER = "The figures are those of an earlier try."
 
 ROWS_PER_PAGE = 25
 
@@ -28,6 +33,7 @@ class Card:
     run: Overview | None = None
     kept: dict[str, Any] | None = None
     slow: bool = False
+    idle_try: TryCost | None = None  # the latest, if it has left no record and so has sent nothing
 
     @property
     def live(self) -> bool:
@@ -45,11 +51,7 @@ class Card:
 
     @property
     def tries(self) -> list[TryCost]:
-        """With the latest, even if it left no record."""
-        if not self.run:
-            return []
-        number = _unrecorded_try(self.tasks, self.run)
-        return self.run.tries + ([TryCost(number, number, 0.0)] if number else [])
+        return [*self.run.tries, *filter(None, [self.idle_try])] if self.run else []
 
 
 def card(tasks: Group, readings: Readings) -> Card:
@@ -64,12 +66,18 @@ def card(tasks: Group, readings: Readings) -> Card:
     if found is None:
         return Card(tasks, state, told or [_why_no_records(state)])
     run = found.run
-    if _unrecorded_try(tasks, run):
-        notes = [*(told or ["The task is reading its input."]), "The figures are those of an earlier try."]
-        return Card(tasks, state, notes + _about_jobs(run, followed=False), run, found.kept)
-    state = shown_state(run.phase, {task.state for task in tasks})
-    notes = _why(state, run, told) + _about_jobs(run, followed=state in _OPEN)
-    return Card(tasks, state, notes, run, found.kept)
+    if later := _unrecorded_try(tasks, run):
+        notes = [*(told or ["The task is reading its input."]), _EARLIER]
+    elif later := _coming_try(tasks, run):
+        state, notes = "queued", [_AGAIN, _EARLIER]
+    else:
+        state = shown_state(run.phase, {task.state for task in tasks})
+        state = "answered" if state == "unattended" and run.answered else state
+        notes = _why(state, run, told)
+        if later := _repeated_try(tasks, run):
+            notes.append(f"Try {later.first} of {later.follower} found every row done, and sent nothing.")
+    notes += _about_jobs(run, followed=state in _OPEN and not later)
+    return Card(tasks, state, notes, run, found.kept, idle_try=later)
 
 
 def shown_state(recorded: str, task_states: set[str | None]) -> str:
@@ -86,6 +94,8 @@ def shown_state(recorded: str, task_states: set[str | None]) -> str:
 
 
 def _state_without_records(tasks: Group) -> str | None:
+    if all(task.state in _ABOUT_TO_WORK for task in tasks):
+        return "queued"
     if any(task.note and task.note.kind == "estimated" for task in tasks):
         return "estimated"
     state = shown_state("planning", {task.state for task in tasks})
@@ -95,19 +105,47 @@ def _state_without_records(tasks: Group) -> str | None:
 def _why_no_records(state: str | None) -> str:
     if state == "planning":
         return "The task is reading its input. If this lasts, check that the API server can see work_dir."
+    if state == "queued":
+        return _AGAIN
     if state in _FAILED:
         return f"The task failed, perhaps before it began. {_NO_RECORDS}"
     return _NO_RECORDS
 
 
 def _told(tasks: Group) -> list[str]:
-    return list(dict.fromkeys(task.note.text for task in tasks if task.note))
+    """A task keeps the XComs of its last try until the next one starts."""
+    texts = (
+        _AGAIN if task.state in _ABOUT_TO_WORK else task.note.text for task in tasks if task.note and task.note.text
+    )
+    return list(dict.fromkeys(texts))
 
 
-def _unrecorded_try(tasks: Group, run: Overview) -> int | None:
-    """The number of a try that has come since the last record: it is reading its input, or got no further."""
-    later = (task for task in tasks if task.is_owner and task.try_number > run.tries[-1].last)
-    return next((task.try_number for task in later if task.note or task.state == "running"), None)
+def _unrecorded_try(tasks: Group, run: Overview) -> TryCost | None:
+    """One that has come since the last record: it is reading its input, or got no further."""
+    begun = (task for task in tasks if task.is_owner and task.state not in _ABOUT_TO_WORK)
+    later = (task for task in begun if task.try_number > run.last_try)
+    return next((_idle(task, task.try_number) for task in later if task.note or task.state == "running"), None)
+
+
+def _coming_try(tasks: Group, run: Overview) -> TryCost | None:
+    """That of a task which was cleared. If work is open, it will attach to that, and the figures are its own."""
+    if run.phase in _OPEN and not run.answered:
+        return None
+    for task in (task for task in tasks if task.state in _ABOUT_TO_WORK):
+        # A deferred task that wakes is queued too. Airflow counts a new try as it schedules it.
+        if task.state is None or run.receipt or (task.is_owner and task.try_number > run.last_try):
+            return _idle(task, task.try_number + (task.state is None))
+    return None
+
+
+def _repeated_try(tasks: Group, run: Overview) -> TryCost | None:
+    """That of a sensor or a results task which was cleared alone. The tasks are in the order in which they began."""
+    repeated = (task for task in reversed(tasks) if task.note and task.note.pass_id == run.pass_id)
+    return next((_idle(task, task.try_number) for task in repeated), None)
+
+
+def _idle(task: Task, number: int) -> TryCost:
+    return TryCost(number, number, 0.0, "" if task.is_owner else task.task_id)
 
 
 def _why(state: str, run: Overview, told: list[str]) -> list[str]:
@@ -116,21 +154,35 @@ def _why(state: str, run: Overview, told: list[str]) -> list[str]:
     reasons = told + ([recorded] if recorded and not any(text.startswith(recorded) for text in told) else [])
     if state == "retrying":
         return ["The last try failed. Airflow will try again.", *reasons]
+    if state == "answered":
+        table = "The table is that of an earlier try, until the results task runs again"
+        return [f"Every row has its outcome. {table if run.table else 'A results task writes the table'}.", *reasons]
     if state == "unattended":
         return ["No task is following this run at the moment.", *reasons]
     return reasons or (["The task failed. Its log says why."] if state == "failed" else [])
 
 
 def _about_jobs(run: Overview, *, followed: bool) -> list[str]:
-    cancelled = sum(job.cancelled_uncollected for job in run.jobs)
-    left = sum(job.ended_at is None for job in run.jobs) - cancelled
+    uncollected = [job for job in run.jobs if job.ended_at is None and (job.cancelled_uncollected or not followed)]
     notes = []
-    if cancelled:
-        jobs = "The job was cancelled, and its" if cancelled == 1 else f"{cancelled:,} jobs were cancelled, and their"
+    for (one, many), count in Counter(filter(None, map(_fate, uncollected))).items():
+        jobs = f"The job {one}, and its" if count == 1 else f"{count:,} jobs {many}, and their"
         notes.append(f"{jobs} answers are kept. The next try collects them, and only then is their cost known.")
-    if left and not followed:
+    if (left := sum(job.may_be_running for job in run.jobs)) and not followed:
         notes.append(f"{counted(left, 'job')} may still be running. The figures are as of the last poll.")
     return notes
+
+
+def _fate(job: JobLine) -> tuple[str, str] | None:
+    """Said of one job, and of several."""
+    match job.status:
+        case BatchStatus.CANCELLED:
+            return "was cancelled", "were cancelled"
+        case BatchStatus.CANCELLING:
+            return "was asked to stop", "were asked to stop"
+        case BatchStatus.COMPLETED:
+            return "has completed", "have completed"
+    return None if job.may_be_running else ("has ended", "have ended")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
@@ -16,20 +16,33 @@ from airflow.models.xcom import XComModel
 from airflow.sdk.execution_time.xcom import XCom
 from airflow.utils.session import create_session
 from pydantic import BaseModel, ValidationError
-from sqlalchemy import and_, func, select
+from sqlalchemy import and_, func, or_, select
 
+import airflow_provider_llm
 from airflow_provider_llm._airflow.handle import Handle
-from airflow_provider_llm._airflow.reporting import EVALUATION_XCOM, NOTE_XCOM, RECEIPT_XCOM, RUN_XCOM, SUMMARY_XCOM
+from airflow_provider_llm._airflow.reporting import (
+    DEPLOYMENT_XCOM,
+    EVALUATION_XCOM,
+    NOTE_XCOM,
+    RECEIPT_XCOM,
+    RUN_XCOM,
+    SHAPE_XCOM,
+    SUMMARY_XCOM,
+    NoteKind,
+)
 
 _LATEST_RUNS, _LATEST_XCOMS = 60, 10_000
 _OURS = (RUN_XCOM, NOTE_XCOM, EVALUATION_XCOM)
 _KEYS = (*_OURS, RECEIPT_XCOM)
+_OF_GPUS = (SHAPE_XCOM, DEPLOYMENT_XCOM)
+_OPERATORS = [name for name in airflow_provider_llm.__all__ if name.endswith(("Operator", "Sensor"))]
 _RUN_DATE = func.coalesce(DagRun.logical_date, DagRun.run_after)
 
 
 class Note(BaseModel):
-    kind: Literal["failed", "estimated"]
+    kind: NoteKind
     text: str
+    pass_id: str | None = None  # that a repeated try found finished
 
 
 @dataclass(frozen=True)
@@ -76,11 +89,38 @@ class Tasks(NamedTuple):
 
 def tasks_of_run(dag_id: str, run_id: str) -> Tasks:
     """In the order in which they began. The instances of a mapped task stay together."""
-    query = _xcoms(dag_id, (*_KEYS, SUMMARY_XCOM)).where(XComModel.run_id == run_id)
+    query = _xcoms(dag_id, (*_KEYS, *_OF_GPUS, SUMMARY_XCOM)).where(XComModel.run_id == run_id)
     with create_session() as session:
         rows = session.execute(query.order_by(TaskInstance.start_date.is_(None), TaskInstance.start_date)).all()
     places = {task_id: place for place, task_id in enumerate(dict.fromkeys(row.task_id for row in rows))}
-    return _tasks(dag_id, sorted(rows, key=lambda row: (places[row.task_id], row.map_index)))
+    found = _tasks(dag_id, sorted(rows, key=lambda row: (places[row.task_id], row.map_index)))
+    return found._replace(tables=found.tables + _failed_without_a_word(dag_id, run_id))
+
+
+def _failed_without_a_word(dag_id: str, run_id: str) -> list[Task]:
+    """A task can fail before any code of ours runs, as when it cannot be built from its mapped arguments."""
+    ti = TaskInstance
+    is_ours = or_(ti.operator.in_(_OPERATORS), ti.custom_operator_name.startswith("@task.llm_table"))
+    has_spoken = select(XComModel.key).where(same_task(ti), XComModel.key.in_((*_OURS, *_OF_GPUS))).exists()
+    query = (
+        select(ti.task_id, ti.map_index, ti.state, DagRun.state, _RUN_DATE, ti.try_number)
+        .join(DagRun, and_(DagRun.dag_id == ti.dag_id, DagRun.run_id == ti.run_id))
+        .where(ti.dag_id == dag_id, ti.run_id == run_id, ti.state.in_(("failed", "up_for_retry")), is_ours, ~has_spoken)
+        .order_by(ti.task_id, ti.map_index)
+    )
+    note = Note(kind="failed", text="The task failed. Its log says why.")
+    with create_session() as session:
+        return [
+            Task(dag_id, run_id, task_id, index, state, run_state, date, None, note=note, try_number=number)
+            for task_id, index, state, run_state, date, number in session.execute(query)
+        ]
+
+
+def last_change(dag_id: str, run_id: str | None) -> datetime | None:
+    """Of that DAG run or of any, as when it is cleared."""
+    query = select(func.max(DagRun.updated_at)).where(DagRun.dag_id == dag_id)
+    with create_session() as session:
+        return session.scalar(query.where(DagRun.run_id == run_id) if run_id else query)
 
 
 def tasks_of_latest_runs(dag_id: str) -> Tasks:
@@ -119,7 +159,8 @@ def _tasks(dag_id: str, rows: Sequence[Any]) -> Tasks:
         stored.setdefault(tuple(facts), {})[key] = value
     found = Tasks([], [])
     for (run_id, task_id, map_index, state, run_state, run_date, try_number), xcoms in stored.items():
-        if any(key in xcoms for key in _OURS):  # any task may push a "receipt" or a "summary"
+        # Any task may push a "receipt" or a "summary". A task that found no shape says why on its own card.
+        if any(key in xcoms for key in _OURS) and SHAPE_XCOM not in xcoms:
             values = {key: xcom_value(value) for key, value in xcoms.items()}
             bare = Task(dag_id, run_id, task_id, map_index, state, run_state, run_date, None, try_number=try_number)
             task = with_xcoms(bare, values)

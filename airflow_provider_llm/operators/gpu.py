@@ -84,31 +84,34 @@ class GPUShapeSelectOperator(DeclaredTask, BaseOperator, constructor=True):
             compartment_ocid(self.compartment_id)
 
     def execute(self, context: Any) -> dict[str, Any]:
-        from airflow_provider_llm._airflow.execution import airflow_errors
+        from airflow_provider_llm._airflow.execution import explained
+
+        return explained(type(self)._choose)(self, context)
+
+    def _choose(self, context: Any) -> dict[str, Any]:
         from airflow_provider_llm._airflow.reporting import note_shapes
         from airflow_provider_llm._core.contract.settings import checked
         from airflow_provider_llm.gpu._selection import choose
 
-        with airflow_errors():
-            needs = checked(Needs, self._needs())
-            self._check_model_and_tenancy()
-            offered, remaining_limit = self.offered, self.remaining_limit
-            if self.conn_id:
-                from airflow_provider_llm.hooks.oci import OCIDataScienceHook
+        needs = checked(Needs, self._needs())
+        self._check_model_and_tenancy()
+        offered, remaining_limit = self.offered, self.remaining_limit
+        if self.conn_id:
+            from airflow_provider_llm.hooks.oci import OCIDataScienceHook
 
-                hook = OCIDataScienceHook(self.conn_id)
-                offered = hook.list_shapes(self.compartment_id) if offered is None else offered
-                remaining_limit = remaining_limit or partial(hook.remaining_limit, compartment_id=self.compartment_id)
-            return choose(
-                self.model,
-                revision=self.revision,
-                token=self._hub_token(context),
-                shape_index=self.shape_index,
-                offered=offered,
-                remaining_limit=remaining_limit,
-                explain=partial(note_shapes, context),
-                **needs.model_dump(),
-            )
+            hook = OCIDataScienceHook(self.conn_id)
+            offered = hook.list_shapes(self.compartment_id) if offered is None else offered
+            remaining_limit = remaining_limit or partial(hook.remaining_limit, compartment_id=self.compartment_id)
+        return choose(
+            self.model,
+            revision=self.revision,
+            token=self._hub_token(context),
+            shape_index=self.shape_index,
+            offered=offered,
+            remaining_limit=remaining_limit,
+            explain=partial(note_shapes, context),
+            **needs.model_dump(),
+        )
 
     def _hub_token(self, context: Any) -> str | None:
         """Rendered here: as a template field, the token would be stored with the DAG and shown in the UI."""

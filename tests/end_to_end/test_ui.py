@@ -126,6 +126,39 @@ def test_a_run_shows_its_tasks_in_order_whatever_became_of_them(site, tickets):
     assert ("Estimate only" in whole.text, "absent.csv" in whole.text, whole["Total rows"]) == (True, True, "100")
 
 
+def test_each_of_three_tasks_is_cleared_alone_with_the_tab_open(site, tickets, page):
+    write_tickets(tickets, 300)
+    run = tickets.trigger("tab_apart")
+    assert run.wait() == "success"
+    tab = open_tab(page, f"{site}/dags/tab_apart/runs/{quote(run.run_id)}")
+    expect(figure(tab, "Requests sent")).to_have_text("300")
+    for name, said in (
+        ("results", "Try 2 of results found every row done"),
+        ("wait", "Try 2 of wait found every row done"),
+        ("create", "The table is that of an earlier try"),
+    ):
+        tab.locator("summary").last.focus()
+        with page.expect_response(lambda response: "/run?" in response.url):
+            run.task(name).clear()
+        expect(tab.locator("main")).to_contain_text(said)
+        expect(figure(tab, "Cost of this try")).to_have_text("$0.00")
+        expect(tab.locator("summary", has_text="Sample answers")).to_be_focused()
+        in_both_themes(page, tab, f"cleared-{name}")
+        assert run.wait() == "success"
+    tab = open_tab(page, f"{site}/dags/tab_apart")
+    expect(tab.get_by_role("row").filter(has_text=run.run_id).get_by_role("cell").nth(5)).to_have_text("0%")
+
+
+def test_tasks_that_fail_before_they_begin_say_so(site, tickets):
+    run = tickets.trigger("tab_broken")
+    assert run.wait() == "failed"
+    reasons = {"template": "absent", "shape": "The template in model could not be rendered", "unbuilt": "Its log says"}
+    for name, reason in reasons.items():
+        shown = Tab(get(site, f"/dags/tab_broken/task?task_id={name}&run_id={quote(run.run_id)}", "owner").text)
+        assert (shown.states, reason in shown.text) == (["failed"], True), shown.text
+    assert "were deleted" not in get(site, "/all/dags/overview?dag_id=tab_broken", "owner").text
+
+
 def test_a_deferred_task_with_groups_shows_every_level(site, tickets, page):
     rows = [{"shop": "north" if n > 2 else "south", "text": f"Ticket {n}: {'so slow ' * 9}"} for n in range(600)]
     (tickets.folder / "tickets.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -194,7 +227,7 @@ def test_every_route_needs_a_login_and_data_needs_the_dag(site):
 
     # Newer versions of FastAPI list an included router in place of its routes.
     routes = {route.path: route for route in (*app.routes, *router.routes) if hasattr(route, "path")}
-    assert len(app.routes) == len(routes) == 6
+    assert len(app.routes) == len(routes) == 7
     for route in routes.values():
         path, other_dag = (
             route.path.format(name="tab.js", dag_id=dag_id) + "?run_id=none&task_id=triage"

@@ -7,7 +7,9 @@ import pytest
 from pydantic import BaseModel, Field
 
 from airflow_provider_llm._ui.history import drifts
+from airflow_provider_llm._ui.pages import history_page
 from airflow_provider_llm._ui.rendering import render
+from tests.tab import Tab
 from tests.ui.cards import task
 
 
@@ -72,3 +74,18 @@ def test_a_value_that_spikes_among_many_gets_a_colour():
     slices = drifts(runs)[0].stacks[-1].slices
     assert [each.value for each in slices[-2:]] == ["v70", "69 more"]
     assert slices[-1].top == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("state", "errors"), [("failed", 2_495), ("failed", 4), ("success", 2_495)])
+def test_a_rare_label_is_seen_and_a_failed_runs_few_rows_are_left_out(state, errors):
+    def run(name, errors, **labels):
+        good = sum(labels.values())
+        counts = {"ok": good, "error": errors}
+        return task("ask", name, rows=good + errors, counts=counts, value_counts={"kind": labels})
+
+    runs = [replace(run("broken", errors, rare=5), state=state), run("whole", 0, usual=2_482, rare=18)]
+    shown = Tab(history_page(runs))
+    assert ("rare 0.7%" in shown.text, "Largest change" in shown.text) == (True, False)
+    assert "1 run is left out, since too many rows failed." in shown.text
+    assert f"2026-01-01, broken: {5 + errors:,}, of which {errors:,} have no answer" in shown.text
+    assert ('class="partial"' in shown.html) == (errors > 5)

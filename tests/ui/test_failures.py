@@ -7,10 +7,18 @@ from urllib.parse import parse_qsl
 
 import pytest
 from airflow.providers.common.compat.sdk import AirflowException, AirflowFailException
+from airflow.sdk import DAG
 
-from airflow_provider_llm import LLMBatchCreateOperator, LLMBatchSensor, LLMEvaluateOperator, spend
+from airflow_provider_llm import (
+    GPUShapeSelectOperator,
+    LLMBatchCreateOperator,
+    LLMBatchSensor,
+    LLMEvaluateOperator,
+    spend,
+)
 from airflow_provider_llm._airflow import handle as stopping
 from airflow_provider_llm._airflow.handle import Handle
+from airflow_provider_llm._core.contract.jobs import BatchStatus
 from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.words import dollars
 from airflow_provider_llm._core.output.sink import Sink
@@ -63,6 +71,35 @@ def test_a_task_that_is_marked_failed_shows_its_job_as_cancelled(memory, monkeyp
     memory.run(tickets(300))
     shown = tab(task_of(memory.ti))
     assert (shown["Reused"], shown["Cost of all tries"], "cancelled" in shown.text) == ("53", spent(memory), False)
+
+
+@pytest.mark.parametrize(
+    ("status", "said", "done"),
+    [("completed", "has completed", "300 of 300"), ("cancelling", "was asked to stop", "at least 53 of 300")],
+)
+def test_a_job_that_outran_its_cancellation_is_not_said_to_be_cancelled(memory, monkeypatch, status, said, done):
+    def get(self, job_id, real=MemoryBackend.get):
+        job = real(self, job_id)
+        return replace(job, status=BatchStatus(status)) if asked and not job.status.ended else job
+
+    asked = []
+    monkeypatch.setattr(MemoryBackend, "get", get)
+    monkeypatch.setattr(
+        MemoryBackend, "cancel", lambda *_: asked.append(status == "completed" and memory.service.release())
+    )
+    shown = mark_failed(memory, monkeypatch)
+    assert f"The job {said}, and its answers are kept." in shown.text
+    assert ["job-0", status, done] in [row[:3] for row in shown.table_rows]
+    assert [claim for claim in ("cancelled", "last seen", "may still be running") if claim in shown.text] == []
+
+
+def test_a_job_that_completed_before_its_task_woke_is_not_said_to_run(memory):
+    memory.service.hold()
+    trigger = execute(memory.task(tickets(5), deferrable=True), memory.ti).trigger
+    memory.service.release()
+    fire(trigger)
+    shown = tab(task_of(memory.ti, "failed")).text
+    assert ("The job has completed" in shown, "may still be running" in shown) == (True, False)
 
 
 @pytest.mark.parametrize("refusing", [False, True])
@@ -189,6 +226,49 @@ def test_a_task_that_fails_on_its_input_shows_the_reason(memory, source, changes
     reason = fails(memory, source, **changes)
     shown = tab(task_of(memory.ti, "failed"))
     assert (shown.states, " ".join(reason.split()) in shown.text) == (["failed"], True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model": "{{ nope.model }}"}, "The template in model could not be rendered. UndefinedError: 'nope' is undef"),
+        ({"destination": "{{ ds"}, "The template in destination could not be rendered. TemplateSyntaxError"),
+        ({"model": "{{ ds.index('private') }}"}, "could not be rendered. ValueError was raised."),
+        ({"model": "{{ 'nowhere' }}:model"}, "nowhere"),
+    ],
+)
+def test_a_task_that_fails_on_a_template_says_why_and_keeps_its_earlier_cost(memory, changes, reason):
+    def failed():
+        with pytest.raises(Exception):  # noqa: B017, PT011
+            run_task(in_a_dag(memory.task(tickets(1), **changes)), memory.ti)
+        shown = tab(task_of(memory.ti, "failed"), task_id="triage")
+        assert (shown.states, reason in shown.text) == (["failed"], True)
+        return Tab(history_page([task_of(memory.ti, "failed")])).table_rows[1][3]
+
+    assert failed() == "$0.00"
+    cleared = tab(task_of(memory.ti, None))
+    assert (cleared.states, reason in cleared.text) == (["queued"], False)
+    next_try(memory.ti)
+    memory.run(tickets(1))
+    next_try(memory.ti)
+    assert failed() == spent(memory) != "$0.00"
+
+
+def in_a_dag(make):
+    def made():
+        with DAG("support_tickets"):  # only there is an unknown name an error
+            return make()
+
+    return made
+
+
+@pytest.mark.parametrize(("model", "reason"), [("{{ nope.model }}", "'nope' is undefined"), ("./absent", "absent")])
+def test_a_shape_selector_that_fails_says_why(model, reason):
+    ti = TaskInstance("shape")
+    with pytest.raises(Exception, match=reason):
+        execute(in_a_dag(lambda: GPUShapeSelectOperator(task_id="shape", model=model)), ti)
+    shown = tab(task_of(ti, "failed"), task_id="shape")
+    assert (shown.states, reason in shown.text) == (["failed"], True)
 
 
 def test_a_services_words_never_reach_an_xcom(memory):

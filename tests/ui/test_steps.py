@@ -13,11 +13,12 @@ from airflow_provider_llm._cli.summary import summary
 from airflow_provider_llm._core.contract.errors import Unreachable
 from airflow_provider_llm._core.contract.words import dollars
 from airflow_provider_llm._core.run import decisions
+from airflow_provider_llm._ui.pages import history_page
 from airflow_provider_llm.testing import Reply
 from tests import memory_service
 from tests.harness import execute, fire, run_task, tickets
-from tests.memory_service import MemoryService
-from tests.tab import next_try, tab, task_of
+from tests.memory_service import MemoryBackend, MemoryService
+from tests.tab import Tab, next_try, tab, task_of
 
 DEAR = [{"model": "dear:large", "prices": {"input": 1_000, "output": 5_000}}]
 
@@ -68,6 +69,13 @@ def test_a_step_that_a_later_try_drops_still_counts_in_the_cost(memory, dear):
     memory.run(tickets(30), max_failed_fraction=1)
     page = tab(task_of(memory.ti))
     assert (lines(page), page["Failed", "Cost of all tries"]) == ([], ("3", dollars(paid)))
+
+
+def test_a_step_with_no_price_makes_the_cost_a_least_one(memory, dear, monkeypatch):
+    monkeypatch.setattr(MemoryBackend, "list_price", lambda self: None)
+    receipt = memory.run(tickets(30), fallback=DEAR)
+    least = f"at least {dollars(receipt['steps'][1]['cost_usd'])}"
+    assert tab(task_of(memory.ti))["Cost"] == Tab(history_page([task_of(memory.ti)])).table_rows[1][3] == least
 
 
 def test_spend_and_purge_count_each_answer_and_each_run_once(memory, dear):

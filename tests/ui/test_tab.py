@@ -102,13 +102,45 @@ def test_an_unknown_cost_is_not_zero():
         task("ask", "estimated", rows=1, estimate={"to_send": 1}),
         task("ask", "no receipt"),
     ]
-    assert [bar.height for bar in charts(by_run(newest_first))[0].bars] == [None, None, None, 0, 100]
+    assert [
+        (bar.text, bar.height and round(bar.height), bar.partial) for bar in charts(by_run(newest_first))[0].bars
+    ] == [
+        ("unknown", None, False),
+        ("unknown", None, False),
+        ("at least $1.00", 33, True),
+        ("$0.00", 0, False),
+        ("$3.00", 100, False),
+    ]
+    assert tab(*newest_first[2:4])["Total cost"] == "at least $1.00"
 
 
 def test_figures_are_not_rounded_into_nothing_or_all():
     assert [dollars(value) for value in (0, 1e-6, 0.0042, 1234.5)] == ["$0.00", "$0.0000010", "$0.0042", "$1,234.50"]
     assert [dollars(value) for value in (0.0234, 0.0999, 0.5, None)] == ["$0.023", "$0.10", "$0.50", "unknown"]
     assert [percent(share) for share in (0.29, 0.9999, 1)] == ["29%", "99%", "100%"]
+    assert [percent(share) for share in (0, 1e-5, 0.001, 18 / 2_500, 0.01)] == [
+        "0%",
+        "under 0.1%",
+        "0.1%",
+        "0.7%",
+        "1%",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [
+        ("/srv/lake/contracts/2026/a long name, signed.pdf", "…/2026/a long name, signed.pdf"),
+        ("s3://lake/contracts/2026/part-0001", "…/2026/part-0001"),
+        ("contracts/a.pdf", "contracts/a.pdf"),
+        ("Yes and/or no, see a/b/c/d.pdf", None),
+    ],
+)
+def test_a_path_beside_an_answer_keeps_its_files_name(memory, value, shown):
+    memory.run([{"text": "question", "path": value}])
+    assert f'<td class="{"text" if shown else "aside"}" title="{value}">{shown or value}</td>' in page(
+        task_of(memory.ti)
+    )
 
 
 @pytest.mark.parametrize(("theme", "page_colour"), [(":root {", "#ffffff"), (":root.dark {", "#111827")])

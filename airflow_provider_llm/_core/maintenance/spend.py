@@ -99,6 +99,7 @@ def _shown(figures: Figures) -> dict[str, Any]:
     return asdict(figures) | {
         "cost_usd": figures.cost_usd or (None if figures.unpriced_requests else 0.0),
         "saved_usd": figures.saved_usd or (None if figures.unpriced_reused else 0.0),
+        "prediction_saved_usd": figures.prediction_saved_usd or (None if figures.unpriced_predicted else 0.0),
     }
 
 

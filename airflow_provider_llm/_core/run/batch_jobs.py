@@ -70,7 +70,7 @@ class BatchParts:
         self._space = space
         self._ledger = space.ledger
         self.seen: dict[str, Job] = {}  # each job as it was last polled
-        self.cancelled: set[str] = set()  # the jobs that this process asked to stop, and that did or are stopping
+        self.stopped: dict[str, Job] = {}  # the jobs that this process asked to stop, and that ended or are stopping
         self._asked_to_stop: set[str] = set()
 
     def submit(self, part: PartState, intent: int) -> None:
@@ -208,9 +208,9 @@ class BatchParts:
         kept = " Its finished answers are kept." * (job_id == part.job_id)
         status = BatchStatus.UNKNOWN
         with suppress(LLMError):
-            status = self._space.batch_backend(part.owner).get(job_id).status
-        if status in (BatchStatus.CANCELLED, BatchStatus.CANCELLING):
-            self.cancelled.add(job_id)
+            job = self._space.batch_backend(part.owner).get(job_id)
+            if (status := job.status).ended or status is BatchStatus.CANCELLING:
+                self.stopped[job_id] = job
         if status is BatchStatus.CANCELLED:
             log.info(f"Cancelled job {job_id}.{kept}")
         elif status.ended:

@@ -332,8 +332,8 @@ class Run:
             for part in state.open_parts:
                 if not part.part.live and not self._batch.cancel(part):
                     self.not_cancelled.append(part.job_id or part.part.id)
-            if cancelled := [job_id for job_id in state.running_jobs if job_id in self._batch.cancelled]:
-                note_cancelled(self.space.folder, cancelled)
+            if self._batch.stopped:
+                note_cancelled(self.space.folder, list(self._batch.stopped.values()))
         return True
 
     def _send(self, current: Pass, leave_live: bool) -> None:
@@ -372,7 +372,7 @@ class Run:
         cause, message = stopped.stop
         if cause != "deadline":
             return FinalError(message) if cause in decisions.NOT_FOR_A_RETRY else LLMError(message)
-        parts = [part for part in self.space.state.parts.values() if part.job_id in self._batch.cancelled]
+        parts = [part for part in self.space.state.parts.values() if part.job_id in self._batch.stopped]
         if jobs := [str(p.job_id) for p in parts if p.collected and p.collected.job_status is BatchStatus.CANCELLED]:
             message += f" Cancelled: {', '.join(jobs)}."
         return LLMError(message) if stopped.policy.deadline_is_timeout else FinalError(message)

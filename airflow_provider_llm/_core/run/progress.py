@@ -27,6 +27,13 @@ class Progress(msgspec.Struct):
     format_version: int = 1
 
 
+def _progress_of(jobs: list[Job]) -> dict[str, JobProgress]:
+    return {
+        job.id: JobProgress(job.status, job.native_status, (job.succeeded or 0) + (job.failed or 0), job.failed or 0)
+        for job in jobs
+    }
+
+
 class ProgressWriter:
     """Only advises, so a failure to write never disturbs the wait."""
 
@@ -35,13 +42,7 @@ class ProgressWriter:
         self._written = Progress()
 
     def __call__(self, jobs: list[Job]) -> None:
-        seen = {
-            job.id: JobProgress(
-                job.status, job.native_status, (job.succeeded or 0) + (job.failed or 0), job.failed or 0
-            )
-            for job in jobs
-        }
-        progress = Progress(self._written.jobs | seen)
+        progress = Progress(self._written.jobs | _progress_of(jobs))
         if progress != self._written:
             try:
                 (self._run_folder() / _FILE).write(msgspec.json.encode(progress))
@@ -50,19 +51,25 @@ class ProgressWriter:
                 log.warning(f"Progress could not be saved for the UI ({type(error).__name__}).")
 
 
-def note_cancelled(run_folder: Location, job_ids: list[str]) -> None:
-    """A task that is being killed cannot stay to collect them. In a file of its own, which no late poll overwrites."""
+def note_cancelled(run_folder: Location, jobs: list[Job]) -> None:
+    """What became of jobs that were asked to stop, since a task that is being killed cannot stay to collect them.
+
+    In a file of its own, which no late poll overwrites.
+    """
     try:
-        cancelled = JobProgress(BatchStatus.CANCELLED, "", 0, 0)
-        (run_folder / _CANCELLED).write(msgspec.json.encode(Progress(dict.fromkeys(job_ids, cancelled))))
+        (run_folder / _CANCELLED).write(msgspec.json.encode(Progress(_progress_of(jobs))))
     except Exception as error:
         log.warning(f"The cancellation could not be noted for the UI ({type(error).__name__}).")
 
 
 def read_progress(run_folder: Location) -> Progress:
     jobs = _read(run_folder / _FILE).jobs
-    for job_id, cancelled in _read(run_folder / _CANCELLED).jobs.items():
-        jobs[job_id] = msgspec.structs.replace(jobs.get(job_id, cancelled), status=cancelled.status, native_status="")
+    for job_id, noted in _read(run_folder / _CANCELLED).jobs.items():
+        polled = jobs.get(job_id, noted)
+        if polled is noted or not BatchStatus(polled.status).ended:
+            # Some services report no counts for a job that is stopping.
+            counted = max(noted, polled, key=lambda seen: seen.done - seen.failed)
+            jobs[job_id] = JobProgress(noted.status, noted.native_status, counted.done, counted.failed)
     return Progress(jobs)
 
 

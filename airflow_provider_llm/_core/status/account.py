@@ -45,7 +45,7 @@ class RunFigures(TypedDict):
 class Figures:
     """What adds up over days and runs, as the spend archive stores it.
 
-    Dollars are those that are known. The two `unpriced` counts say what they leave out.
+    Dollars are those that are known. The `unpriced` counts say what they leave out.
     """
 
     requests: int = 0
@@ -59,6 +59,7 @@ class Figures:
     unpriced_reused: int = 0
     predicted: int = 0
     prediction_saved_usd: float = 0.0
+    unpriced_predicted: int = 0
 
     @classmethod
     def sum(cls, some: Iterable[Figures]) -> Figures:
@@ -150,9 +151,10 @@ def _savings(state: State) -> Iterator[tuple[Pass, float, Figures]]:
     counted_rows, counted_usd = 0, 0.0
     for owner in state.passes:
         if made := _predictions_made(owner):
-            worth = _prediction_saved_usd(state, made.predicted_requests) or 0.0
-            at = owner.ended_at or owner.attached_at
-            yield owner, at, Figures(predicted=made.predicted_rows, prediction_saved_usd=worth)
+            worth = _prediction_saved_usd(state, made.predicted_requests)
+            at, rows = owner.ended_at or owner.attached_at, made.predicted_rows
+            unpriced = rows if worth is None else 0
+            yield owner, at, Figures(predicted=rows, prediction_saved_usd=worth or 0.0, unpriced_predicted=unpriced)
         if owner.receipt and (more := (owner.saved_rows or 0) - counted_rows) > 0:
             # The earlier stages have ledgers of their own.
             usd = owner.receipt.get("stages", {}).get(LAST_STAGE, owner.receipt).get("saved_usd")
@@ -160,6 +162,18 @@ def _savings(state: State) -> Iterator[tuple[Pass, float, Figures]]:
             unpriced = more if usd is None else 0
             yield owner, owner.ended_at, Figures(reused=more, saved_usd=more_usd, unpriced_reused=unpriced)
             counted_rows, counted_usd = counted_rows + more, counted_usd + more_usd
+
+
+def standing_prediction(state: State) -> dict[str, Any] | None:
+    """A try that only reuses what an earlier one predicted has no findings of its own, so that one's stand."""
+    current = state.current.planned
+    same = (
+        owner
+        for owner in reversed(state.passes)
+        if (owner.planned.plan.fingerprint, owner.planned.settings) == (current.plan.fingerprint, current.settings)
+    )
+    reports = (_prediction(state, owner) for owner in same if owner.policy.reuse)
+    return next((one for one in reports if one and one["counted_rows"]), _prediction(state, state.current))
 
 
 def _prediction(state: State, owner: Pass) -> dict[str, Any] | None:

@@ -51,6 +51,8 @@ def joined(lines: Sequence[RunLine], rows: Rows, earlier: Sequence[Overview], he
         jobs=[job._replace(line=_within(line.name, job.line)) for line in lines for job in line.run.jobs]
         + [job for run in earlier for job in run.jobs if job.ended_at is None],
         tries=_tries([one for run in paid for one in run.tries]),
+        known_usd=sum(run.known_usd for run in paid),
+        paid_before=any(run.paid_before for run in runs),
         under_way_usd=total([run.under_way_usd for run in paid]),
         waiting_for=shown.waiting_for,
         waiting_until=shown.waiting_until,
@@ -125,7 +127,7 @@ def with_levels(levels: Sequence[Overview], own: Overview | None) -> Overview:
         whole = joined([*lines, RunLine("Last level", own, own.rows)], own.rows, earlier, own)
         return replace(whole, unit="group", lines=whole.lines if lines else own.lines)
     # A level's receipt and samples are not the job's.
-    top = replace(lines[-1].run, receipt=None, phase="running")
+    top = replace(lines[-1].run, receipt=None, written=None, phase="running")
     return replace(joined(lines, top.rows, earlier, top), unit="part", answered=False)
 
 

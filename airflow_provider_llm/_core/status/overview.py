@@ -19,14 +19,22 @@ from airflow_provider_llm._core.contract.jobs import BatchStatus
 from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.results import failed_rows
 from airflow_provider_llm._core.contract.words import counted, dollars
-from airflow_provider_llm._core.ledger.events import Totals
+from airflow_provider_llm._core.ledger.events import Totals, Try
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import PartState, PartStatus, Pass, State, Turn
 from airflow_provider_llm._core.migrations.work_dir import migrate
 from airflow_provider_llm._core.run.decisions import OUTAGE_SECONDS, is_silent
 from airflow_provider_llm._core.run.progress import JobProgress, read_progress
 from airflow_provider_llm._core.run.workspace import checkpoints_of
-from airflow_provider_llm._core.status.account import RunFigures, Uncollected, account, cost_of, figures_of, model_named
+from airflow_provider_llm._core.status.account import (
+    RunFigures,
+    Uncollected,
+    account,
+    cost_of,
+    figures_of,
+    model_named,
+    standing_prediction,
+)
 from airflow_provider_llm._core.storage.locations import Location
 
 Phase = Literal["planning", "running", "waiting", "refused", "stopped", "finished"]
@@ -145,7 +153,11 @@ class JobLine(NamedTuple):
 
     @property
     def cancelled_uncollected(self) -> bool:
-        return self.status == BatchStatus.CANCELLED and self.ended_at is None
+        return self.status in (BatchStatus.CANCELLED, BatchStatus.CANCELLING) and self.ended_at is None
+
+    @property
+    def may_be_running(self) -> bool:
+        return not (self.ended_at or self.cancelled_uncollected or BatchStatus(self.status).ended)
 
 
 class TryCost(NamedTuple):
@@ -154,6 +166,15 @@ class TryCost(NamedTuple):
     first: int
     last: int
     usd: float | None
+    follower: str = ""  # the task whose tries these are, unless it owns the run
+
+
+class Written(NamedTuple):
+    """A pass that wrote the table."""
+
+    pass_id: str
+    destination: str | None
+    saved_rows: int | None  # those that no try of this run paid for
 
 
 class RunLine(NamedTuple):
@@ -192,14 +213,28 @@ class Overview:
     steps_left: int
     most_steps_left: int  # in any try
     last_try: int  # of the task that owns the run
+    known_usd: float  # what is known of `run_cost_usd`
+    paid_before: bool  # whether an earlier pass bought anything
+    written: Written | None  # the latest of the same input
     lines: list[RunLine] = field(default_factory=list)
     unit: Literal["row", "group", "part"] = "row"  # what `rows` counts
+
+    @property
+    def table(self) -> Written | None:
+        """The one that stands for the run, once that has no more to send."""
+        return self.written if self.receipt or self.answered else None
+
+    @property
+    def saved_rows(self) -> int | None:
+        """As `rows.reused`, over all tries: what an earlier one bought is paid for."""
+        return (self.table and self.table.saved_rows) if self.paid_before else self.rows.reused
 
 
 def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollected) -> Overview:
     """`polled` is what the last poll saw of each job, and `saved` what workers have stored of open parts. No I/O."""
     current, entries = state.current, account(state, saved)
     figures = figures_of(state, entries)
+    figures["prediction"] = standing_prediction(state)
     outcomes = {name: _outcomes(part, polled, saved) for name, part in state.parts.items()}
     first = [p for p in state.parts.values() if p.owner is current and p.part.round == 1 and not p.replaced]
     sending = [p for p in first if not p.collected]
@@ -224,7 +259,7 @@ def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollec
         max_rounds=max(current.policy.max_rounds, last_round),  # the rows of a pack are asked again in any case
         wave=_wave(current),
         jobs=jobs,
-        tries=[TryCost(owner.planned.by.number, owner.by.number, cost_of(entries, owner)) for owner in state.passes],
+        tries=[_try_cost(owner, cost_of(entries, owner)) for owner in state.passes],
         under_way_usd=_under_way_usd(state, {job.id for job in jobs if job.cancelled_uncollected}),
         cap_usd=current.policy.max_cost_usd,
         waiting_for=silence or (state.waiting_for if waiting else _other_wait(state)),
@@ -238,8 +273,29 @@ def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollec
         follows=current.planned.settings.follows,
         steps_left=current.planned.settings.steps_left,
         most_steps_left=max(owner.planned.settings.steps_left for owner in state.passes),
-        last_try=max(owner.by.number for owner in state.passes),
+        last_try=max((by.number for p in state.passes for by in (p.planned.by, p.by) if not _follower(by)), default=0),
+        known_usd=sum(entry.figures.cost_usd for entry in entries),
+        paid_before=any(entry.figures.requests for entry in entries if entry.pass_id != current.id),
+        written=_written(state),
     )
+
+
+def _follower(by: Try) -> str:
+    """A sensor's try has the sensor's name in its id, and a number that says nothing of the owner's tries."""
+    return by.id.partition("/")[0] if "/" in by.id else ""
+
+
+def _try_cost(owner: Pass, usd: float | None) -> TryCost:
+    first = owner.planned.by
+    last = owner.by if _follower(owner.by) == _follower(first) else first
+    return TryCost(first.number, last.number, usd, _follower(first))
+
+
+def _written(state: State) -> Written | None:
+    for owner in reversed(state.passes):
+        if owner.receipt and owner.planned.plan.fingerprint == state.current.planned.plan.fingerprint:
+            return Written(owner.id, owner.receipt.get("destination"), owner.saved_rows)
+    return None
 
 
 def _wave(owner: Pass) -> int | None:

@@ -16,20 +16,54 @@ function followTheme() {
 }
 
 // What the reader opened or closed outlasts a refresh.
-const chosen = new Map();
+const chosen = new WeakSet();
 document.addEventListener("click", (event) => {
   const details = event.target.closest("summary")?.parentElement;
-  if (details) chosen.set(details.id, !details.open);
+  if (details) chosen.add(details);
 });
 
-// So does how far each table is scrolled sideways.
-function scrollers() {
-  const counts = new Map();
-  return [...document.querySelectorAll("main table")].map(({ parentElement: box }) => {
-    const place = box.closest("[id]")?.id ?? "";
-    counts.set(place, (counts.get(place) ?? 0) + 1);
-    return [`${place} ${counts.get(place)}`, box];
-  });
+// Nodes of one kind can stand in for each other. A row goes by its link, so that the focus stays on the same one.
+function kindOf(node) {
+  if (node.nodeType !== Node.ELEMENT_NODE) return node.nodeName;
+  const link = node.matches("tr, li") ? node.querySelector("a") : node;
+  const name = link?.matches("a") ? link.textContent : "";
+  return `${node.nodeName} ${node.id || node.getAttribute("class")} ${node.id ? "" : name}`;
+}
+
+// Changes the page in place, since a node that is replaced or moved loses its focus and its scroll position.
+function patch(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
+    return;
+  }
+  if (old.matches("details")) fresh.open = old.open || (fresh.open && !chosen.has(old));
+  if (old.isEqualNode(fresh)) return;
+  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+
+  const spare = new Map(); // how many more of each kind the old page has left than the fresh one
+  const tally = (node, step) => spare.set(kindOf(node), (spare.get(kindOf(node)) ?? 0) + step);
+  for (const node of old.childNodes) tally(node, 1);
+  for (const node of fresh.childNodes) tally(node, -1);
+  let next = old.firstChild;
+  const drop = () => {
+    const gone = next;
+    next = gone.nextSibling;
+    tally(gone, -1);
+    gone.remove();
+  };
+  const isSpare = (node) => node.nodeType !== Node.ELEMENT_NODE || spare.get(kindOf(node)) > 0;
+  for (const node of [...fresh.childNodes]) {
+    while (next && kindOf(next) !== kindOf(node) && isSpare(next)) drop();
+    if (next && kindOf(next) === kindOf(node)) {
+      patch(next, node);
+      next = next.nextSibling;
+    } else {
+      tally(node, 1);
+      old.insertBefore(node, next);
+    }
+  }
+  while (next) drop();
 }
 
 const selecting = () => !getSelection().isCollapsed;
@@ -37,32 +71,32 @@ document.addEventListener("selectionchange", () => {
   document.getElementById("paused").hidden = !selecting();
 });
 
-let shown;
-async function refresh() {
-  const response = await fetch(location.href, { signal: AbortSignal.timeout(60_000) });
+async function fetched(address) {
+  const response = await fetch(address, { signal: AbortSignal.timeout(60_000) });
   if (!response.ok) throw new Error(response.status === 401 ? "log in again" : `HTTP ${response.status}`);
-  const html = await response.text();
-  if (html === shown || selecting()) return;
-  const page = new DOMParser().parseFromString(html, "text/html");
-  for (const [id, open] of chosen) page.getElementById(id)?.toggleAttribute("open", open);
-  const focused = document.activeElement.closest("details")?.id;
-  const scrolled = new Map(scrollers().map(([key, box]) => [key, box.scrollLeft]));
-  document.querySelector("main").replaceWith(page.querySelector("main"));
-  for (const [key, box] of scrollers()) box.scrollLeft = scrolled.get(key) ?? 0;
-  if (focused) document.getElementById(focused)?.firstElementChild.focus({ preventScroll: true });
-  shown = html;
+  return response.text();
 }
 
+// A page on which nothing is under way is refreshed seldom, but at once if its DAG run is cleared.
+const STEP_SECONDS = 3;
 async function keepFresh() {
-  const stale = document.getElementById("stale");
+  const [stale, main] = [document.getElementById("stale"), document.querySelector("main")];
+  let [waited, lastChange] = [0, ""];
   for (;;) {
-    const seconds = document.querySelector("main").dataset.refreshSeconds;
-    await new Promise((wake) => setTimeout(wake, seconds * 1000));
+    await new Promise((wake) => setTimeout(wake, STEP_SECONDS * 1000));
+    waited += STEP_SECONDS;
     if (document.hidden || selecting()) continue;
     try {
-      await refresh();
+      const { changed, refreshSeconds } = main.dataset;
+      const change = changed && waited < refreshSeconds ? await fetched(changed + location.search) : lastChange;
+      if (waited < refreshSeconds && change === lastChange) continue;
+      const page = new DOMParser().parseFromString(await fetched(location.href), "text/html");
+      if (selecting()) continue;
+      patch(main, page.querySelector("main"));
+      [waited, lastChange] = [0, change];
       stale.hidden = true;
     } catch (error) {
+      waited = 0;
       stale.textContent = `This page could not be refreshed (${error.message}), so it may be out of date.`;
       stale.hidden = false;
     }

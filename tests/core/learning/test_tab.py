@@ -6,10 +6,13 @@ from typing import Literal
 from airflow.providers.common.compat.sdk import TaskDeferred
 from pydantic import BaseModel
 
+from airflow_provider_llm import spend
 from airflow_provider_llm._core.contract.words import dollars
+from airflow_provider_llm._ui.pages import history_page
 from tests.core.learning.conftest import PREDICTING, predicted, table
 from tests.harness import execute, fire
-from tests.tab import tab, task_of
+from tests.memory_service import MemoryBackend
+from tests.tab import Tab, next_try, tab, task_of
 
 
 def test_rows_that_are_held_back_are_not_done_until_they_are_predicted(bench):
@@ -36,13 +39,29 @@ def test_rows_that_are_held_back_are_not_done_until_they_are_predicted(bench):
     assert marks == [row["answer_predicted"] for row in bench.rows[:10]] != [False] * 10
 
 
-def test_a_label_that_vanishes_is_warned_of(bench):
+def test_a_label_that_vanishes_is_warned_of_also_after_a_clear(bench):
     class Kind(BaseModel):
         kind: Literal["usual", "rare"]
 
     bench.service.respond = lambda call: json.dumps({"kind": "usual" if int(call.prompt.split()[0]) % 70 else "rare"})
     bench.day(table(3000), output_type=Kind, min_agreement=0.92)
-    assert "lost most rows of these labels: kind=rare" in tab(task_of(bench.ti)).text
+    first = tab(task_of(bench.ti))
+    for _ in range(3):
+        shown = tab(task_of(bench.ti))
+        assert "lost most rows of these labels: kind=rare" in shown.text
+        assert shown["Agreement of all new rows"] == first["Agreement of all new rows"]
+        assert shown["Predicted", "Saved, about"] == first["Predicted", "Saved, about"]
+        assert Tab(history_page([task_of(bench.ti)])).table_rows[1][5] == "0%"
+        next_try(bench.ti)
+        bench.run(table(3000), **PREDICTING | {"output_type": Kind, "min_agreement": 0.92})
+
+
+def test_what_an_unpriced_model_saved_is_unknown(bench, monkeypatch):
+    monkeypatch.setattr(MemoryBackend, "list_price", lambda self: None)
+    made = bench.day(table(1000))["prediction"]
+    assert tab(task_of(bench.ti))["Saved, about", "Cost"] == ("unknown", "unknown")
+    total = spend(work_dir=bench.work_dir)["total"]
+    assert (total["prediction_saved_usd"], total["unpriced_predicted"]) == (None, made["predicted_rows"])
 
 
 def test_it_says_why_nothing_was_predicted(bench):

@@ -4,7 +4,14 @@ from typing import Literal
 
 from airflow.sdk import DAG
 
-from airflow_provider_llm import LLMBatchCreateOperator, LLMBatchSensor, LLMEvaluateOperator, LLMTableOperator
+from airflow_provider_llm import (
+    GPUShapeSelectOperator,
+    LLMBatchCreateOperator,
+    LLMBatchResultsOperator,
+    LLMBatchSensor,
+    LLMEvaluateOperator,
+    LLMTableOperator,
+)
 
 FOLDER = "{{ dag_run.conf.folder }}"
 ASK = {
@@ -37,6 +44,16 @@ with DAG("tab_steps"):
     LLMTableOperator(task_id="price", source=source, estimate_only=True, **ASK) >> create
     create >> LLMTableOperator(task_id="broken", source=FOLDER + "/absent.csv", **ASK)
     LLMBatchSensor(task_id="wait", job=create.output, deferrable=True)
+
+with DAG("tab_apart"):
+    create = LLMBatchCreateOperator(task_id="create", source=source, **creating)
+    wait = LLMBatchSensor(task_id="wait", job=create.output, poke_interval=1)
+    wait >> LLMBatchResultsOperator(task_id="results", job=create.output, destination=FOLDER + "/out/apart")
+
+with DAG("tab_broken"):
+    LLMTableOperator(task_id="template", source="{{ var.value.absent }}", **ASK)
+    LLMTableOperator.partial(task_id="unbuilt", source=source, **ASK).expand(mode=["bach"])
+    GPUShapeSelectOperator(task_id="shape", model="{{ params.absent }}")
 
 with DAG("tab_evaluated"):
     job = ASK | {"source": FOLDER + "/tickets.jsonl", "output_type": Literal["billing", "technical", "shipping"]}
