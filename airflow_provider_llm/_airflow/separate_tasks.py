@@ -79,6 +79,8 @@ def _first_of_several(task: TableTask, context: Context) -> TaskRuntime:
 def create(task: TableTask, context: Context) -> dict[str, Any]:
     runtime = _first_of_several(task, context)
     run = execute.begin(runtime.job, runtime, writes=False, later=_written_later(task, context))
+    if run.current.answered:
+        leave_note(context, "repeated", pass_id=run.current.id)
     with runtime.attending(run):
         # On-demand work is done here. Jobs, and other runs' answers, are waited for by the sensor.
         state = run.space.state

@@ -19,6 +19,10 @@ _FAILED = ("failed", "retrying")
 _CHANGED = "The XCom llm_run was changed, or was written by another version of the provider."
 _ELSEWHERE = "This task follows work that another DAG run began. Open the LLM tab of that run."
 _NO_RECORDS = "There are no records. They were purged, or the API server cannot see work_dir."
+_UNFOLLOWED = {
+    "answered": "Every row has its outcome, and no results task has written them yet.",
+    "unattended": "No task is following this run at the moment.",
+}
 _AGAIN = "The task is about to run again."
 _EARLIER = "The figures are those of an earlier try."
 
@@ -51,7 +55,10 @@ class Card:
 
     @property
     def tries(self) -> list[TryCost]:
-        return [*self.run.tries, *filter(None, [self.idle_try])] if self.run else []
+        tries, idle = self.run.tries if self.run else [], self.idle_try
+        if idle and tries and tries[-1].follower == idle.follower:  # it may have attached to work that was done
+            tries = [*tries[:-1], tries[-1]._replace(last=min(tries[-1].last, idle.first - 1))]
+        return [*tries, idle] if idle else tries
 
 
 def card(tasks: Group, readings: Readings) -> Card:
@@ -75,7 +82,8 @@ def card(tasks: Group, readings: Readings) -> Card:
         state = "answered" if state == "unattended" and run.answered else state
         notes = _why(state, run, told)
         if later := _repeated_try(tasks, run):
-            notes.append(f"Try {later.first} of {later.follower} found every row done, and sent nothing.")
+            whose = later.follower or first.own_handle.task.task_id
+            notes.append(f"Try {later.first} of {whose} found every row done, and sent nothing.")
     notes += _about_jobs(run, followed=state in _OPEN and not later)
     return Card(tasks, state, notes, run, found.kept, idle_try=later)
 
@@ -123,7 +131,7 @@ def _told(tasks: Group) -> list[str]:
 def _unrecorded_try(tasks: Group, run: Overview) -> TryCost | None:
     """One that has come since the last record: it is reading its input, or got no further."""
     begun = (task for task in tasks if task.is_owner and task.state not in _ABOUT_TO_WORK)
-    later = (task for task in begun if task.try_number > run.last_try)
+    later = (task for task in begun if task.try_number > run.last_try and not (task.note and task.note.pass_id))
     return next((_idle(task, task.try_number) for task in later if task.note or task.state == "running"), None)
 
 
@@ -139,7 +147,7 @@ def _coming_try(tasks: Group, run: Overview) -> TryCost | None:
 
 
 def _repeated_try(tasks: Group, run: Overview) -> TryCost | None:
-    """That of a sensor or a results task which was cleared alone. The tasks are in the order in which they began."""
+    """That of a create task, a sensor or a results task which was cleared alone. The tasks are in the order in which they began."""
     repeated = (task for task in reversed(tasks) if task.note and task.note.pass_id == run.pass_id)
     return next((_idle(task, task.try_number) for task in repeated), None)
 
@@ -154,11 +162,9 @@ def _why(state: str, run: Overview, told: list[str]) -> list[str]:
     reasons = told + ([recorded] if recorded and not any(text.startswith(recorded) for text in told) else [])
     if state == "retrying":
         return ["The last try failed. Airflow will try again.", *reasons]
-    if state == "answered":
-        table = "The table is that of an earlier try, until the results task runs again"
-        return [f"Every row has its outcome. {table if run.table else 'A results task writes the table'}.", *reasons]
-    if state == "unattended":
-        return ["No task is following this run at the moment.", *reasons]
+    if state in _UNFOLLOWED:
+        table = " The table is that of an earlier try, until the tasks that follow run again." * bool(run.written)
+        return [_UNFOLLOWED[state] + table, *reasons]
     return reasons or (["The task failed. Its log says why."] if state == "failed" else [])
 
 

@@ -144,4 +144,4 @@ def _read(handle: Handle, samples: bool) -> Records | None:
     folder = handle.task.folder(work_dir)
     if (run := read_job(work_dir, handle.task)) is None:
         return None
-    return Records(run, read_samples(folder, run.table.pass_id) if samples and run.table else None)
+    return Records(run, read_samples(folder, run.written.pass_id) if samples and run.written else None)

@@ -26,7 +26,7 @@ def opened(browser, html, change=lambda: "never", height=700):
         name = urlsplit(route.request.url).path.rpartition("/")[2]
         if (ASSETS / name).is_file():
             return route.fulfill(path=str(ASSETS / name))
-        return route.fulfill(body=change() if name == "changed" else html(), content_type="text/html")
+        return route.fulfill(body={"changed": change, "run": html}.get(name, str)(), content_type="text/html")
 
     page = browser.new_page(viewport={"width": 800, "height": height})
     page.route("**/*", serve)
@@ -57,6 +57,8 @@ def test_a_refresh_waits_for_a_selection_and_keeps_the_sideways_scroll(memory, b
     assert table.evaluate("box => box.scrollLeft") == 150
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_finished_page_follows_a_clear_within_seconds(memory, browser):
     memory.run(["question"])
     states, served = ["success", "success"], []
@@ -75,6 +77,8 @@ def test_a_finished_page_follows_a_clear_within_seconds(memory, browser):
     expect(page.locator("header .badge")).to_have_text("queued", timeout=15_000)  # the clock runs on by itself
 
 
+@pytest.mark.slow
+@pytest.mark.sweep
 def test_focus_and_position_stay_when_the_page_changes_around_them(browser):
     runs = [replace(task("ask", f"run {n}", rows=9), run_state="running") for n in range(40)]
     page = opened(browser, lambda: history_page(runs), height=300)

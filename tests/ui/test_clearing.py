@@ -42,6 +42,7 @@ class Apart:
 
     def __init__(self, bench):
         self._bench, self._tis, self._job = bench, {}, None
+        bench.service.job_seconds = 0.05
         bench.service.respond = lambda call: Reply(error=400) if call.prompt == "ticket 7" else "fine"
         self.run("create", "wait", "results")
 
@@ -74,20 +75,26 @@ class Apart:
     [
         (["results"], "finished", "0 and 30 earlier", "Try 2 of results found every row done, and sent nothing."),
         (["wait"], "finished", "0 and 30 earlier", "Try 2 of wait found every row done, and sent nothing."),
-        (["create"], "answered", "0", "The table is that of an earlier try"),
-        (["wait", "create", "wait", "create"], "answered", "0", ". Try 2: $0.00. Try 3: $0.00."),
-        (["results", "create", "wait", "results"], "finished", "0", "Sample answers Row"),
+        (["create"], "unattended", "1", "The table is that of an earlier try"),  # the failed row is in a new job
+        (["create", "wait"], "answered", "1", "The table is that of an earlier try"),
+        (["create", "wait", "create", "wait"], "answered", "0 and 1 earlier", "Try 3 of create found every row done"),
+        (["wait", "create", "wait", "create"], "answered", "0 and 1 earlier", ". Try 2: $0.00. Try 3: $0.00."),
+        (["results", "create", "wait", "results"], "finished", "1", "Sample answers Row"),
     ],
 )
 def test_a_task_that_is_cleared_alone_shows_what_it_did_and_keeps_the_samples(memory, cleared, state, sent, said):
     apart = Apart(memory)
     first, charted = apart.run(), Tab(history_page(apart.tasks)).table_rows
-    shown = apart.run(*cleared)
+    if state == "unattended":
+        memory.service.hold()
+    shown, is_open = apart.run(*cleared), state == "unattended"
     assert (shown.states, shown["Requests sent"], said in shown.text) == ([state], sent, True)
-    assert shown["Cost of this try", "Cost of all tries", "Failed"] == ("$0.00", first["Cost"], "1")
+    of_all = shown["Cost of all tries" + " so far" * is_open].split()[0]
+    assert (shown["Cost of this try"], of_all) == ("$0.00", first["Cost"])
     assert shown.table_rows[-10:] == first.table_rows[-10:]
     assert (f"Every failed row is in {memory.destination}" in shown.text, " to 3" in shown.text) == (True, False)
-    assert Tab(history_page(apart.tasks)).table_rows == charted
+    assert Tab(history_page(apart.tasks)).table_rows[1][4:6] == charted[1][4:6]
+    assert shown["Failed"] == ("0" if is_open else "1")
 
 
 def test_a_table_that_is_written_again_is_not_counted_again_in_the_metrics(memory, monkeypatch):

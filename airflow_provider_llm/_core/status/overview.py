@@ -220,14 +220,9 @@ class Overview:
     unit: Literal["row", "group", "part"] = "row"  # what `rows` counts
 
     @property
-    def table(self) -> Written | None:
-        """The one that stands for the run, once that has no more to send."""
-        return self.written if self.receipt or self.answered else None
-
-    @property
     def saved_rows(self) -> int | None:
         """As `rows.reused`, over all tries: what an earlier one bought is paid for."""
-        return (self.table and self.table.saved_rows) if self.paid_before else self.rows.reused
+        return (self.written and self.written.saved_rows) if self.paid_before else self.rows.reused
 
 
 def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollected) -> Overview:
