@@ -20,7 +20,7 @@ from airflow.sdk.exceptions import AirflowRuntimeError
 from jinja2 import TemplateError
 
 from airflow_provider_llm._airflow.access import AirflowAccess
-from airflow_provider_llm._airflow.arguments import Stoppable
+from airflow_provider_llm._airflow.arguments import Stoppable, TableTask
 from airflow_provider_llm._airflow.handle import Charge, Handle, after_kill
 from airflow_provider_llm._airflow.literals import is_literal
 from airflow_provider_llm._airflow.reporting import announce_run, leave_note, remember_console
@@ -107,13 +107,17 @@ def explain_template(task: Any, context: Context, name: str, error: Exception) -
 
 def _tell_failure(task: Any, context: Context, reason: str) -> None:
     leave_note(context, "failed", reason)
-    # Airflow has deleted the XCom of the earlier tries, which is how the pages find what those cost.
-    given = task._arguments()
+    if isinstance(task, TableTask) and context["ti"].try_number > 1:
+        _announce_earlier_tries(task._arguments(), context)
+
+
+def _announce_earlier_tries(given: Mapping[str, Any], context: Context) -> None:
+    """Airflow has deleted their XCom, by which the pages find what they cost. An evaluation has no run of its own."""
     work_dir, conn_id, column = place = [given.get(name) for name in ("work_dir", "conn_id", "output_column")]
-    if context["ti"].try_number > 1 and "source" in given and "variants" not in given and is_literal(place):
-        with suppress(Exception):  # this may be just what it failed on
+    if "variants" not in given and is_literal(place):
+        with suppress(Exception):  # this may be just what the task failed on
             uri = AirflowAccess(conn_id).work_dir(work_dir).uri
-            announce_run(context, Handle(work_dir=uri, task=task_run(context), conn_id=conn_id, output_column=column))
+            announce_run(context, Handle(work_dir=uri, task=task_run(context), conn_id=conn_id, output_column=str(column)))
 
 
 def _reason_to_show(error: Exception, has_begun: bool) -> str | None:
