@@ -117,7 +117,9 @@ def _announce_earlier_tries(given: Mapping[str, Any], context: Context) -> None:
     if "variants" not in given and is_literal(place):
         with suppress(Exception):  # this may be just what the task failed on
             uri = AirflowAccess(conn_id).work_dir(work_dir).uri
-            announce_run(context, Handle(work_dir=uri, task=task_run(context), conn_id=conn_id, output_column=str(column)))
+            announce_run(
+                context, Handle(work_dir=uri, task=task_run(context), conn_id=conn_id, output_column=str(column))
+            )
 
 
 def _reason_to_show(error: Exception, has_begun: bool) -> str | None:

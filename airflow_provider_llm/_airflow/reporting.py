@@ -24,7 +24,7 @@ SHAPE_XCOM = "llm_shape"
 DEPLOYMENT_XCOM = "llm_deployment"
 _NOTE_CHARS = 4_000
 
-NoteKind = Literal["failed", "estimated", "repeated"]
+NoteKind = Literal["failed", "estimated", "repeated", "starting"]
 
 
 class ShapeNote(BaseModel):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from airflow_provider_llm._core.contract.jobs import BatchStatus
@@ -46,6 +46,14 @@ class Card:
     @property
     def busy(self) -> bool:
         return self.live or self.slow or any(task.run_state in ("queued", "running") for task in self.tasks)
+
+    @property
+    def key(self) -> str:
+        """The label of the task that began the run, which stays when a clear changes the tasks' order."""
+        first = self.tasks[0]
+        if first.is_owner or not first.handle:
+            return first.label
+        return replace(first, task_id=first.handle.task.task_id, map_index=first.handle.task.map_index).label
 
     @property
     def names(self) -> list[str]:

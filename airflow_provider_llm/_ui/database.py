@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -36,6 +37,7 @@ _OURS = (RUN_XCOM, NOTE_XCOM, EVALUATION_XCOM)
 _KEYS = (*_OURS, RECEIPT_XCOM)
 _OF_GPUS = (SHAPE_XCOM, DEPLOYMENT_XCOM)
 _OPERATORS = [name for name in airflow_provider_llm.__all__ if name.endswith(("Operator", "Sensor"))]
+_OWNERS = ("LLMTableOperator", "LLMBatchCreateOperator", "LLMEvaluateOperator")
 _RUN_DATE = func.coalesce(DagRun.logical_date, DagRun.run_after)
 
 
@@ -94,24 +96,27 @@ def tasks_of_run(dag_id: str, run_id: str) -> Tasks:
         rows = session.execute(query.order_by(TaskInstance.start_date.is_(None), TaskInstance.start_date)).all()
     places = {task_id: place for place, task_id in enumerate(dict.fromkeys(row.task_id for row in rows))}
     found = _tasks(dag_id, sorted(rows, key=lambda row: (places[row.task_id], row.map_index)))
-    return found._replace(tables=found.tables + _failed_without_a_word(dag_id, run_id))
+    return found._replace(tables=found.tables + _silent_tasks(dag_id, run_id))
 
 
-def _failed_without_a_word(dag_id: str, run_id: str) -> list[Task]:
-    """A task can fail before any code of ours runs, as when it cannot be built from its mapped arguments."""
+def _silent_tasks(dag_id: str, run_id: str) -> list[Task]:
+    """Those that have left no XCom: they are just starting, or failed before any code of ours ran."""
     ti = TaskInstance
-    is_ours = or_(ti.operator.in_(_OPERATORS), ti.custom_operator_name.startswith("@task.llm_table"))
+    is_decorated = ti.custom_operator_name.startswith("@task.llm_table")
+    has_failed = and_(ti.state.in_(("failed", "up_for_retry")), or_(ti.operator.in_(_OPERATORS), is_decorated))
+    is_starting = and_(ti.state == "running", or_(ti.operator.in_(_OWNERS), is_decorated))
     has_spoken = select(XComModel.key).where(same_task(ti), XComModel.key.in_((*_OURS, *_OF_GPUS))).exists()
     query = (
         select(ti.task_id, ti.map_index, ti.state, DagRun.state, _RUN_DATE, ti.try_number)
         .join(DagRun, and_(DagRun.dag_id == ti.dag_id, DagRun.run_id == ti.run_id))
-        .where(ti.dag_id == dag_id, ti.run_id == run_id, ti.state.in_(("failed", "up_for_retry")), is_ours, ~has_spoken)
+        .where(ti.dag_id == dag_id, ti.run_id == run_id, or_(has_failed, is_starting), ~has_spoken)
         .order_by(ti.task_id, ti.map_index)
     )
-    note = Note(kind="failed", text="The task failed. Its log says why.")
+    starting = Note(kind="starting", text="The task is starting.")
+    notes = defaultdict(lambda: Note(kind="failed", text="The task failed. Its log says why."), running=starting)
     with create_session() as session:
         return [
-            Task(dag_id, run_id, task_id, index, state, run_state, date, None, note=note, try_number=number)
+            Task(dag_id, run_id, task_id, index, state, run_state, date, None, note=notes[state], try_number=number)
             for task_id, index, state, run_state, date, number in session.execute(query)
         ]
 

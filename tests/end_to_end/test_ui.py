@@ -221,7 +221,14 @@ def test_an_evaluation_shows_its_report_and_the_dag_its_drift(site, tickets, pag
     in_both_themes(page, tab, "drift")
 
 
-def test_every_route_needs_a_login_and_data_needs_the_dag(site):
+@pytest.fixture
+def mapped_run(tickets):
+    run = tickets.trigger("tab_mapped")
+    assert run.wait() == "success"
+    return quote(run.run_id)
+
+
+def test_every_route_needs_a_login_and_data_needs_the_dag(site, mapped_run):
     from airflow_provider_llm._ui.app import app
     from airflow_provider_llm._ui.overview import router
 
@@ -230,7 +237,7 @@ def test_every_route_needs_a_login_and_data_needs_the_dag(site):
     assert len(app.routes) == len(routes) == 7
     for route in routes.values():
         path, other_dag = (
-            route.path.format(name="tab.js", dag_id=dag_id) + "?run_id=none&task_id=triage"
+            route.path.format(name="tab.js", dag_id=dag_id) + f"?run_id={mapped_run}&task_id=triage"
             for dag_id in ("support_tickets", "tab_mapped")
         )
         assert get(site, path).status_code == 401
@@ -242,6 +249,6 @@ def test_every_route_needs_a_login_and_data_needs_the_dag(site):
         assert get(site, path, "owner").status_code == 404
 
 
-def test_a_task_that_has_not_run_says_so(site):
-    path = "/dags/support_tickets/task?run_id=none&task_id=triage&map_index={MAP_INDEX}"
+def test_a_task_that_has_not_run_says_so(site, mapped_run):
+    path = f"/dags/tab_mapped/task?run_id={mapped_run}&task_id=other&map_index={{MAP_INDEX}}"
     assert "This task has not run a model" in get(site, path, "owner").text
