@@ -65,9 +65,13 @@ def why_picked(workload: Workload, verdicts: Sequence[FitVerdict], optimize: str
     if len(fitting) == 1:
         return f"It is the only shape that fits {workload.name}."
     merit = "fastest" if optimize == "performance" else "cheapest"
+    is_unpriced = merit == "cheapest" and any(verdict.shape.hourly_usd is None for verdict in fitting)
+    if is_unpriced and fitting[0].shape.hourly_usd is None:
+        return f"It is one of {len(fitting)} shapes that fit {workload.name}, and its price is not known."
+    among = ", among those with a known price" if is_unpriced else ""
     if not fitting[0].shape.note and fitting[-1].shape.note:
-        return f"It is the {merit} shape that fits {workload.name} and needs no special image."
-    return f"It is the {merit} of the {len(fitting)} shapes that fit {workload.name}."
+        return f"It is the {merit} shape that fits {workload.name} and needs no special image{among}."
+    return f"It is the {merit} of the {len(fitting)} shapes that fit {workload.name}{among}."
 
 
 def why_nothing_fits(workload: Workload, verdicts: Sequence[FitVerdict]) -> str:

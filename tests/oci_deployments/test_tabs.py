@@ -57,7 +57,7 @@ def select(**changes):
 def test_each_tab_has_the_shape_its_reason_its_price_and_the_state(run):
     choice = run.do(select())
     facts = (f"<dd>{choice['shape']}</dd>", f"<dd>${choice['hourly_usd']:.2f}</dd>", "It is the cheapest")
-    run.assert_shows("select", *facts)
+    run.assert_shows("select", *facts, "among those with a known price")
 
     def deploy_after_select():
         with DAG("support_tickets"):
