@@ -155,7 +155,7 @@ def _coming_try(tasks: Group, run: Overview) -> TryCost | None:
 
 
 def _repeated_try(tasks: Group, run: Overview) -> TryCost | None:
-    """That of a create task, a sensor or a results task which was cleared alone. The tasks are in the order in which they began."""
+    """That of a task which was cleared, and found its work done. The tasks are in the order in which they began."""
     repeated = (task for task in reversed(tasks) if task.note and task.note.pass_id == run.pass_id)
     return next((_idle(task, task.try_number) for task in repeated), None)
 
