@@ -51,10 +51,12 @@ def remote(name: str, job_seconds: float = 0.0, answers: str = "short") -> Itera
 if __name__ == "__main__":
     from airflow_provider_llm import testing
     from benchmarks.bare_openai import BareOpenAI
+    from benchmarks.features import respond
 
     settings = {"keep_calls": False, "max_active_jobs": None, "job_seconds": float(sys.argv[2])}
     kind = BareOpenAI if sys.argv[1] == "bare" else getattr(testing, sys.argv[1])
-    with kind({"short": lambda call: ANSWER, "large": _large_answer}[sys.argv[3]], **settings) as service:
+    answers = {"short": lambda call: ANSWER, "large": _large_answer, "features": respond}
+    with kind(answers[sys.argv[3]], **settings) as service:
         for _ in sys.stdin:
             facts = {"connection": service.connection, "model": service.model, "options": service.options}
             print(json.dumps(facts | {"billed": service.bill.total, "polls": service.operations["get"]}), flush=True)

@@ -28,9 +28,8 @@ _FIRST_DAY = "1900-03-01"  # Excel's calendar is wrong before it
 _DAYS_TO_1970 = 25_569
 _TIME = r"^\d{4}-\d\d-\d\d(T[\d:]{8}(\.\d{3}000)?)?$"  # a cell has no zone, and no unit below a millisecond
 _NOT_XML = "[\x00-\x08\x0b-\x1f\ufffe\uffff]"
-_SPELT_OUT = re.compile(
-    f"{_NOT_XML}|_(?=x[0-9A-Fa-f]{{4}}(_|{_NOT_XML}))"
-)  # as _x000D_, and whatever would pass for it
+# Spelt out as _x000D_ is, and so is an underscore that would pass for the start of that.
+_SPELT_OUT = re.compile(f"{_NOT_XML}|_(?=x[0-9A-Fa-f]{{4}}(_|{_NOT_XML}))")
 _ROWS_AT_ONCE = 2_000
 _SHEET = "xl/worksheets/sheet1.xml"
 _STYLES = {
@@ -79,9 +78,8 @@ def write_workbook(file: Path, tables: Iterator[pa.Table]) -> Counter[str]:
     # The sheet begins with its size, so its rows wait on disk.
     with tempfile.TemporaryFile(dir=file.parent) as spill:
         spill.write(rows(1, [pa.array([name]) for name in names], styles["header"]))
-        for batch in (
-            batch for table in chain([first], tables) for batch in table.to_batches(_ROWS_AT_ONCE) if len(batch)
-        ):
+        batches = (batch for table in chain([first], tables) for batch in table.to_batches(_ROWS_AT_ONCE))
+        for batch in filter(len, batches):
             spill.write(rows(last + 1, batch.columns))
             last += len(batch)
         head, _, tail = re.split(rb"(?s)(?<=<sheetData>)(.*)(?=</sheetData>)", frame.read(_SHEET))
