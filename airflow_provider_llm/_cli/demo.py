@@ -35,8 +35,7 @@ _MARKER = ".airflow-llm-demo"
 _USER_SETTINGS = ("AIRFLOW__", "AIRFLOW_CONFIG", "AIRFLOW_HOME", "_AIRFLOW")
 _SECONDS_TO_SAVE = 8
 _FIRST_DAG = "bedrock_table"
-_NEEDED = {"airflow.providers.amazon": "aws", "s3fs": "aws", "moto": "testing", "flask_cors": "testing"}
-_OPTIONAL_EXAMPLES = {"embeddings.py": "openai", "oci_gpu.py": "oci"}  # each an extra and its module
+_NEEDED = ("airflow.providers.amazon", "s3fs", "moto", "flask_cors")
 
 
 def register(add_parser: Callable[..., ArgumentParser]) -> None:
@@ -69,7 +68,7 @@ def _run_in_terminal(home: Path) -> None:
     from airflow_provider_llm._demo import triage
 
     if missing := [name for name in ("mistralrs", "huggingface_hub") if find_spec(name) is None]:
-        raise InputError(f'{missing[0]} is not installed. Install "airflow-provider-llm[local]".')
+        raise InputError(f'{missing[0]} is not installed. Install "airflow-provider-llm[demo]".')
     airflow = _Airflow(home, dags=Path(triage.__file__).with_name("dags"))
     _say(f"Preparing Airflow in {home}. Its log is {airflow.log.name}.")
     airflow.run("db", "migrate")
@@ -160,9 +159,9 @@ class _Airflow:
 
 
 def _run_with_ui(parent: Path, port: int) -> None:
-    if missing := sorted({extra for module, extra in _NEEDED.items() if find_spec(module) is None}):
-        raise InputError(f'The demo needs more packages. Install "airflow-provider-llm[{",".join(missing)}]".')
-    with needs_extra("testing"):
+    if any(find_spec(module) is None for module in _NEEDED):
+        raise InputError('The demo needs more packages. Install "airflow-provider-llm[demo-ui]".')
+    with needs_extra("demo-ui"):
         from airflow_provider_llm._demo import sandbox
     try:
         socket.create_server((sandbox.LOOPBACK, port)).close()
@@ -189,9 +188,10 @@ def _run_with_ui(parent: Path, port: int) -> None:
 def _serve(home: Path, port: int) -> None:
     import httpx
 
-    from airflow_provider_llm._demo import sandbox
+    from airflow_provider_llm._demo import example_dags, sandbox
 
-    _copy_examples(home / "dags")
+    for reason in example_dags.install(home):
+        _say(reason)
     password = secrets.token_urlsafe(12)
     (home / sandbox.PASSWORDS_FILE).write_text(json.dumps({sandbox.USER: password}))
     execution_port, base_port, *_ = _free_ports(1 + len(sandbox.OFFSETS), but_not=port)
@@ -202,7 +202,7 @@ def _serve(home: Path, port: int) -> None:
         sandbox.Processes(home, sandbox.sandbox_environment(home, port, execution_port, base_port)) as processes,
         httpx.Client(base_url=url, trust_env=False, timeout=90) as api,
     ):
-        places = ("--base-port", str(base_port), "--secrets-dir", str(home))
+        places = ("--base-port", str(base_port), "--secrets-dir", str(home), "--warehouse", str(home / "warehouse.db"))
         processes.start("stand-ins", "airflow_provider_llm._demo.services", *places)
         processes.wait_for((home / sandbox.VARIABLES_FILE).exists, "the stand-ins")
         processes.start("migration", "airflow", "db", "migrate")
@@ -228,19 +228,6 @@ def _serve(home: Path, port: int) -> None:
         print(f"Address:  {url}/dags/{_FIRST_DAG}\nUser:     {sandbox.USER}\nPassword: {password}", flush=True)
         _say(f"{_FIRST_DAG} is running: open its LLM tab. The answers are made up and cost nothing. Ctrl-C stops.")
         processes.wait_for(lambda: None, "Ctrl-C", math.inf)
-
-
-def _copy_examples(dags: Path) -> None:
-    from airflow_provider_llm._demo import sandbox
-
-    in_wheel = Path(sandbox.__file__).with_name("examples")
-    examples = in_wheel if in_wheel.is_dir() else in_wheel.parents[2] / "dags_examples"
-    dags.mkdir()
-    for file in sorted(examples.glob("*.py")):
-        if (extra := _OPTIONAL_EXAMPLES.get(file.name)) and find_spec(extra) is None:
-            _say(f'The example {file.stem} is left out. It needs "airflow-provider-llm[{extra}]".')
-        else:
-            shutil.copy(file, dags)
 
 
 def _free_ports(count: int, but_not: int) -> range:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import hashlib
 import json
-import re
 import signal
 import time
 from collections.abc import Sequence
@@ -18,8 +17,9 @@ from typing import Any
 from werkzeug import Request, Response
 
 from airflow_provider_llm import testing
+from airflow_provider_llm._demo import data
+from airflow_provider_llm._demo.answers import Reading, respond
 from airflow_provider_llm._demo.sandbox import CONNECTIONS_FILE, OFFSETS, VARIABLES_FILE
-from airflow_provider_llm.testing import Call, Reply
 from airflow_provider_llm.testing._server import Server, json_response
 
 _JOB_SECONDS = 45.0
@@ -27,36 +27,6 @@ _LIVE_SECONDS = 0.2
 _DAYS = range(-3, 2)  # around today: enough for a short backfill, and for any time zone
 
 _BUCKET = "my-lake"  # the default of the OCI example's `lake`
-_ROWS_PER_DAY = 300
-_NEW_PER_DAY = 200  # the rest were open the day before, so a later run has answers to reuse
-
-_PROBLEMS = {
-    "billing": (
-        "I was charged twice this month",
-        "My invoice shows the wrong VAT number",
-        "The refund you promised has not arrived",
-        "My card was declined, but the money is gone",
-    ),
-    "technical": (
-        "The app crashes when I open my settings",
-        "I cannot log in since the last update",
-        "The export stops with error 502",
-    ),
-    "shipping": (
-        "My parcel has not moved for a week",
-        "The box arrived crushed and wet",
-        "The courier left it at the wrong house",
-    ),
-}
-_URGENT = "Please fix this today."
-_GARBLED = "[attachment could not be decoded]"
-_ABUSIVE = "[abusive language removed]"
-_CONTRACTS = {
-    "lease.html": "<h1>Lease</h1><p>Ant Ltd lets the shop to Bee Ltd. Bee Ltd shall pay the rent each month.</p>",
-    "supply.rtf": r"{\rtf1 Cat Ltd shall deliver the tea each week. Bee Ltd shall pay within thirty days.\par}",
-}
-_ALL_PROBLEMS = [problem for problems in _PROBLEMS.values() for problem in problems]
-_ENDINGS = ("Can you help?", "Thanks in advance.", _URGENT)
 
 _HUB_MODEL = "Qwen/Qwen2.5-7B-Instruct"  # the one that the OCI example finds a shape for
 _HUB_CONFIG = json.dumps(
@@ -95,16 +65,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--advertise", metavar="HOSTNAME", help="the name that Airflow reaches this machine by")
     parser.add_argument("--base-port", type=int, default=8790, metavar="PORT", help="default: 8790")
     parser.add_argument("--secrets-dir", type=Path, required=True, metavar="DIR", help="for LocalFilesystemBackend")
+    parser.add_argument(
+        "--warehouse", type=Path, metavar="FILE", help="a new SQLite file for the examples with a table"
+    )
     arguments = parser.parse_args(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with suppress(KeyboardInterrupt):
-            _serve(arguments.host, arguments.advertise, arguments.base_port, arguments.secrets_dir)
+            _serve(arguments.host, arguments.advertise, arguments.base_port, arguments.secrets_dir, arguments.warehouse)
     except (OSError, OverflowError) as error:
         parser.exit(1, f"error: {error}\n")
 
 
-def _serve(host: str, advertise: str | None, base_port: int, secrets_dir: Path) -> None:
+def _serve(host: str, advertise: str | None, base_port: int, secrets_dir: Path, warehouse: Path | None) -> None:
     secrets_dir.mkdir(parents=True, exist_ok=True)
     (secrets_dir / VARIABLES_FILE).unlink(missing_ok=True)  # its presence says that everything is ready
     name = advertise or ("127.0.0.1" if host == "0.0.0.0" else host)
@@ -132,7 +105,11 @@ def _serve(host: str, advertise: str | None, base_port: int, secrets_dir: Path) 
         if find_spec("oci"):
             oci = start("oci", testing.OCIStandIn, provision_seconds=20, teardown_seconds=5)
             connections["oci_data_science_default"] = oci.connection
+        if warehouse:
+            data.create_warehouse(warehouse)
+            connections["warehouse"] = {"conn_type": "sqlite", "host": str(warehouse.absolute())}
         variables = {
+            "documents_uri": f"s3://aws_default@{_BUCKET}/contracts/",
             "lake_uri": f"s3://{_BUCKET}",
             "llm_lake": f"s3://aws_default@{_BUCKET}",
             "bedrock_role_arn": bedrock.options["role_arn"],
@@ -150,37 +127,13 @@ def _serve(host: str, advertise: str | None, base_port: int, secrets_dir: Path) 
 
 def _seed(bedrock: Any, seeded: set[date]) -> None:
     today = datetime.now(UTC).date()
-    if not seeded:
-        key, content = _labelled_file()
-        bedrock._storage.write(f"s3://{_BUCKET}/{key}", content)
-        for name, text in _CONTRACTS.items():
-            bedrock._storage.write(f"s3://{_BUCKET}/contracts/{name}", text.encode())
+    files = {} if seeded else data.undated_files()
     for day in {today + timedelta(days=days) for days in _DAYS} - seeded:
-        key, content = _tickets_file(day)
+        files |= data.tickets_of(day)
+        seeded.add(day)
+    for key, content in files.items():
         # Not through its S3 client: the advertised name may not resolve on this machine.
         bedrock._storage.write(f"s3://{_BUCKET}/{key}", content)
-        seeded.add(day)
-
-
-def _tickets_file(day: date) -> tuple[str, bytes]:
-    """A day's made-up support tickets: the file's key in the bucket, and its content."""
-    first = (day - date(2020, 1, 1)).days * _NEW_PER_DAY
-    rows = ({"id": number, "text": _text(number)} for number in range(first, first + _ROWS_PER_DAY))
-    return f"tickets/{day}/tickets.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows).encode()
-
-
-def _labelled_file() -> tuple[str, bytes]:
-    """Earlier tickets, each with the category that it was made up from."""
-    categories = [category for category, problems in _PROBLEMS.items() for _ in problems]
-    rows = ({"id": n, "text": _text(n), "category": categories[n % len(categories)]} for n in range(_ROWS_PER_DAY))
-    return "labelled/tickets.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows).encode()
-
-
-def _text(number: int) -> str:
-    # At most 2 of a day's 300 rows fail, which is under the 1% that fails a task.
-    if trouble := {41: _GARBLED, 172: _ABUSIVE}.get(number % _ROWS_PER_DAY):
-        return f"Order {number}: {trouble}"
-    return f"Order {number}: {_ALL_PROBLEMS[number % len(_ALL_PROBLEMS)]}. {_ENDINGS[number % len(_ENDINGS)]}"
 
 
 def _publish(file: Path, content: dict[str, Any]) -> None:
@@ -189,43 +142,11 @@ def _publish(file: Path, content: dict[str, Any]) -> None:
     draft.replace(file)
 
 
-def triage_of(text: str) -> dict[str, Any]:
-    known = ((category, problem) for category, problems in _PROBLEMS.items() for problem in problems)
-    category, problem = next((each for each in known if each[1] in text), ("technical", "I need help"))
-    return {"category": category, "urgent": _URGENT in text, "summary": f'The customer writes: "{problem}."'}
-
-
-def respond(call: Call) -> str | Reply:
-    if _GARBLED in call.prompt:
-        return Reply(error=400, message="The input holds content that cannot be decoded.")
-    if _ABUSIVE in call.prompt:
-        return Reply("I cannot help with that.", finish="refusal")
-    if call.schema and "parties" in call.schema.get("properties", {}):
-        parties = sorted(set(re.findall(r"\w+ Ltd", call.prompt)))
-        duties = re.findall(r"\w+ Ltd shall [^.]+", call.prompt)
-        return json.dumps({"parties": parties, "obligations": duties, "brief": f"Between {' and '.join(parties)}."})
-    triage = triage_of(call.prompt)
-    if call.schema:
-        # A value with no fields travels under a key of its own.
-        plain = {
-            "label": triage["category"],
-            "answer": triage["urgent" if _asks_for_truth(call.schema) else "category"],
-        }
-        return json.dumps({name: (plain | triage).get(name) for name in call.schema.get("properties", {})})
-    if "reply" in call.prompt:
-        return f"We are sorry about this. Our {triage['category']} team is on it and will write to you today."
-    return triage["summary"]
-
-
-def _asks_for_truth(schema: dict[str, Any]) -> bool:
-    return bool(schema.get("properties", {}).get("answer", {}).get("type") == "boolean")
-
-
 def hugging_face(request: Request) -> Response:
     """A zero-shot classification endpoint, and a Hub that holds one model's config."""
     if request.method == "POST" and request.path == "/":
         body = request.get_json()
-        best, labels = triage_of(body["inputs"])["category"], body["parameters"]["candidate_labels"]
+        best, labels = Reading(body["inputs"]).category, body["parameters"]["candidate_labels"]
         ranked = sorted(labels, key=lambda label: label != best)
         scores = [0.9, *(0.1 / (len(labels) - 1) for _ in labels[1:])]
         return json_response([{"label": label, "score": score} for label, score in zip(ranked, scores, strict=True)])
@@ -241,8 +162,8 @@ def hugging_face(request: Request) -> Response:
 def bentoml(request: Request) -> Response:
     """A service with the method `triage(text, priority)`."""
     if request.method == "POST" and request.path == "/triage":
-        triage = triage_of(request.get_json()["text"])
-        return json_response({"category": triage["category"], "urgent": triage["urgent"]})
+        reading = Reading(request.get_json()["text"])
+        return json_response({"category": reading.category, "urgent": reading.urgent})
     if request.path in _BENTOML_DOCUMENTS:
         return json_response(_BENTOML_DOCUMENTS[request.path])
     return json_response({"error": "The demo has no such route."}, 404)

@@ -52,7 +52,7 @@ def test_no_example_in_the_prompt_is_a_ticket():
 def test_a_missing_extra_is_named_before_airflow_starts(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "mistralrs", None)
     assert main(["demo", "--home", str(tmp_path / "home")]) == 2
-    assert "airflow-provider-llm[local]" in capsys.readouterr().err
+    assert "airflow-provider-llm[demo]" in capsys.readouterr().err
     assert not (tmp_path / "home").exists()
 
 

@@ -4,6 +4,8 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import psutil
@@ -11,16 +13,27 @@ import pytest
 
 from airflow_provider_llm._cli import demo
 from airflow_provider_llm._cli.main import main
-from airflow_provider_llm._demo import services
+from airflow_provider_llm._demo import example_dags, services
 from airflow_provider_llm._demo.sandbox import sandbox_environment
 from airflow_provider_llm.testing._server import Server
+
+EXAMPLES = list(Path(__file__).parents[2].glob("dags_examples/*.py"))
 
 
 def test_a_missing_extra_is_named_before_anything_is_made(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(demo, "find_spec", lambda name: None)
     assert main(["demo", "--ui", "--home", str(tmp_path / "home")]) == 2
-    assert "airflow-provider-llm[aws,testing]" in capsys.readouterr().err
+    assert "airflow-provider-llm[demo-ui]" in capsys.readouterr().err
     assert not (tmp_path / "home").exists()
+
+
+def test_an_example_that_cannot_run_is_left_out_with_the_reason(tmp_path, monkeypatch):
+    monkeypatch.setattr(example_dags, "find_spec", lambda name: None if name in ("oci", "sklearn") else name)
+    assert list(example_dags.install(tmp_path)) == [
+        'The example fewer_rows is left out. It needs "airflow-provider-llm[demo-ui]".',
+        'The example oci_gpu is left out. It needs "airflow-provider-llm[oci]".',
+    ]
+    assert {file.name for file in EXAMPLES} - set(os.listdir(tmp_path / "dags")) == {"fewer_rows.py", "oci_gpu.py"}
 
 
 def test_a_port_in_use_is_bad_input(tmp_path, capsys):
@@ -52,8 +65,25 @@ def test_the_hub_look_alike_has_the_model_of_the_oci_example(tmp_path):
     assert "Pick" in done.stdout, done.stderr
 
 
+def finished(api, dag_id):
+    """Starts a DAG as its user would, and gives the receipt of each of its tasks that has one."""
+    dag = f"/api/v2/dags/{dag_id}"
+    if api.get(dag).json()["is_paused"]:
+        api.patch(f"{dag}?update_mask=is_paused", json={"is_paused": False}).raise_for_status()
+    elif not api.get(f"{dag}/dagRuns").json()["dag_runs"]:
+        api.post(f"{dag}/dagRuns", json={"logical_date": None}).raise_for_status()
+    while not (runs := api.get(f"{dag}/dagRuns").json()["dag_runs"]) or runs[0]["state"] in ("queued", "running"):
+        time.sleep(2)
+    assert runs[0]["state"] == "success", dag_id
+    tasks = f"{dag}/dagRuns/{runs[0]['dag_run_id']}/taskInstances"
+    ids = {task["task_id"] for task in api.get(tasks).json()["task_instances"]}
+    found = (api.get(f"{tasks}/{task_id}/xcomEntries/receipt") for task_id in ids)
+    return [response.json()["value"] for response in found if response.is_success]
+
+
 @pytest.mark.slow
-def test_the_demo_runs_an_example_on_loopback_and_leaves_nothing(tmp_path):
+@pytest.mark.timeout(1_800)
+def test_the_demo_runs_every_example_on_loopback_and_leaves_nothing(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = ["-m", "airflow_provider_llm._cli", "demo", "--ui", "--home", str(tmp_path), "--port", str(port)]
@@ -65,11 +95,16 @@ def test_the_demo_runs_an_example_on_loopback_and_leaves_nothing(tmp_path):
             assert api.get("/api/v2/dags").status_code == 401
             token = api.post("/auth/token", json={"username": user, "password": password}).json()["access_token"]
             api.headers["Authorization"] = f"Bearer {token}"
-            state = "queued"
-            while state in ("queued", "running"):
+            while len(dags := api.get("/api/v2/dags").json()["dags"]) < len(EXAMPLES):
+                assert api.get("/api/v2/importErrors").json()["import_errors"] == []
                 time.sleep(2)
-                state = api.get("/api/v2/dags/bedrock_table/dagRuns").json()["dag_runs"][0]["state"]
-            assert state == "success"
+            ids = [dag["dag_id"] for dag in dags]
+            with ThreadPoolExecutor(4) as users:
+                receipts = dict(zip(ids, users.map(lambda dag_id: finished(api, dag_id), ids), strict=True))
+            for dag_id, of_tasks in receipts.items():
+                assert of_tasks, dag_id
+                assert all(each["counts"]["ok"] >= 0.99 * each["rows"] > 0 for each in of_tasks), dag_id
+            assert receipts["fewer_rows"][0]["predicted"] > 1_000
             assert api.get("/api/v2/importErrors").json()["import_errors"] == []
         family = demo.children(recursive=True)
         pids = {process.pid for process in family}

@@ -18,9 +18,12 @@ _NOT_INHERITED = ("PYTHON", "PYTEST", "UV_EXCLUDE_NEWER")
 
 
 def declared(*extras):
-    """What the package requires with these extras."""
+    """What the package requires with these extras. An extra that names others has their requirements."""
     lines = [*_SETTINGS["project"]["dependencies"], *(line for extra in extras for line in EXTRAS[extra])]
-    return [Requirement(line) for line in lines]
+    found = [Requirement(line) for line in lines]
+    own = _SETTINGS["project"]["name"]
+    named = {extra for each in found if each.name == own for extra in each.extras}.difference(extras)
+    return declared(*extras, *named) if named else [each for each in found if each.name != own]
 
 
 def run(*command, cwd, **variables):

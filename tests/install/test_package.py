@@ -22,6 +22,8 @@ SHARED = {
 # Imported only for a caller that has them already: a provider of theirs, a notebook, a frame.
 BROUGHT_BY_THE_CALLER = ("openlineage.", "airflow.providers.openlineage.", "snowflake.", "IPython.", "pandas", "polars")
 BROUGHT_BY_THE_CALLER += ("airflow.providers.databricks.",)
+# Imported for us: by moto's server, and by Airflow for the demo's warehouse.
+IMPORTED_BY_OTHERS = {"flask", "flask-cors", "apache-airflow-providers-sqlite"}
 
 
 def imported_names():
@@ -47,7 +49,7 @@ def test_the_wheel_holds_the_licence_and_every_file_of_the_package(wheel):
 
 def test_what_is_imported_is_what_is_declared():
     installed = packages_distributions()
-    needed = set()
+    needed = set(IMPORTED_BY_OTHERS)
     for name in imported_names():
         top = name.partition(".")[0]
         if top in sys.stdlib_module_names or top == PACKAGE.name or name.startswith(BROUGHT_BY_THE_CALLER):
