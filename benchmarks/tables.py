@@ -92,6 +92,16 @@ def a_million_rows() -> None:
     print(f"Ten times the rows: {growth}. The rerun: cpu x{rerun['cpu'] / large['cpu']:.2f}")
 
 
+def a_workbook() -> None:
+    for rows in (50_000, 200_000):
+        with table(rows) as (folder, service):
+            runs = []
+            for which in ("csv", "xlsx"):
+                shutil.rmtree(folder / "work", ignore_errors=True)
+                runs.append(report(f"{rows:,} rows to {which}", run_once(which, folder, service, rows)))
+        print(f"The workbook against CSV: cpu x{runs[1]['cpu'] / runs[0]['cpu']:.2f}")
+
+
 def large_answers(rows: int = 10_000) -> None:
     for which, distinct in (("batch", rows), ("live", rows), ("batch", 1)):
         with table(distinct, row_bytes=40, answers="large") as (folder, service):

@@ -79,6 +79,8 @@ TASKS: dict[str, Callable[..., Any]] = {
     ),
     "column": partial(nightly, incremental="updated_at"),
     "values": partial(nightly, incremental=True),
+    "csv": lambda folder, service: ours(folder, service, destination=str(folder / "out.csv")),
+    "xlsx": lambda folder, service: ours(folder, service, destination=str(folder / "out.xlsx")),
     "batch": partial(ours, output_type=str, mode="batch"),
     "live": partial(ours, output_type=str, mode="live"),
 }

@@ -92,9 +92,10 @@ def judged(
     values: list[Any] = [None] * len(statuses)
     seen = rows_in(rows) if rows is not None and answer_type.reads_rows and any(statuses) else None
     for place, text in enumerate(answers[answer_type.payload].to_pylist()):
+        row = next(seen) if seen else None
         if statuses[place] in ("ok", "invalid", PREDICTED):
             try:
-                values[place] = cell(text, seen[place]) if seen else cell(text)
+                values[place] = cell(text, row) if seen else cell(text)
                 statuses[place], errors[place] = "ok", None
             except Invalid as problem:
                 statuses[place], errors[place] = "invalid", errors[place] or str(problem)

@@ -19,12 +19,15 @@ from airflow_provider_llm._core.storage.tables import mapped
 from airflow_provider_llm._core.storage.values import python_values
 
 _ROWS_TOGETHER = 1_000
+_ROWS_ALIVE = 64  # with many more, collecting garbage takes longer than making the rows
 
 
-def rows_in(table: pa.Table) -> list[Row]:
+def rows_in(table: pa.Table) -> Iterator[Row]:
     """As validators see them."""
     names = table.column_names
-    return [Row(zip(names, values, strict=True)) for values in zip(*map(python_values, table.columns), strict=True)]
+    for batch in table.to_batches(_ROWS_ALIVE):
+        for values in zip(*map(python_values, batch.columns), strict=True):
+            yield Row(zip(names, values, strict=True))
 
 
 class Judge:
@@ -68,12 +71,13 @@ class Judge:
 
     def _rows(self, numbers: Sequence[int]) -> Iterator[Row]:
         for start in range(0, len(numbers), _ROWS_TOGETHER):
-            some, by_chunk, found = numbers[start : start + _ROWS_TOGETHER], defaultdict(list), dict[int, Row]()
+            some, by_chunk = numbers[start : start + _ROWS_TOGETHER], defaultdict(list)
+            found: dict[int, Iterator[Row]] = {}
             for number in some:
                 by_chunk[bisect_right(self._starts, number) - 1].append(number)
             for chunk, wanted in by_chunk.items():
                 if chunk not in self._chunks:  # answers come in any order, so each chunk is wanted many times
                     self._chunks[chunk] = mapped(self._files.source_rows(chunk))
                 rows = self._chunks[chunk].take([number - self._starts[chunk] for number in wanted])
-                found.update(zip(wanted, rows_in(rows), strict=True))
-            yield from map(found.__getitem__, some)
+                found |= dict.fromkeys(wanted, rows_in(rows))
+            yield from (next(found[number]) for number in some)
