@@ -9,7 +9,11 @@ from functools import partial
 
 from benchmarks import (
     banking77,
+    documents,
+    embeddings,
+    features,
     frames,
+    groups,
     history,
     imports,
     incremental,
@@ -17,12 +21,14 @@ from benchmarks import (
     nights,
     postgres,
     predicting,
-    real_triggerer,
     tables,
-    triggers,
 )
+from benchmarks.triggerer import bare_loop, real
 
 BENCHMARKS: dict[str, Callable[[], object]] = {
+    "features": features.main,
+    "embeddings": embeddings.main,
+    "workbook": tables.a_workbook,
     "peer": tables.against_the_peer,
     "peer-in-airflow": partial(tables.against_the_peer, "dag.test"),
     "million": tables.a_million_rows,
@@ -41,9 +47,13 @@ BENCHMARKS: dict[str, Callable[[], object]] = {
     "predicted-million": predicting.a_million_rows,
     "text-features": predicting.text_features,
     "fallback": banking77.fallback,
+    "packs": banking77.packs,
+    "group-changes": groups.changes,
+    "group-million": groups.a_million_rows,
+    "documents": documents.main,
     "imports": imports.main,
-    "triggers": triggers.main,
-    "real-triggerer": real_triggerer.main,
+    "triggers": bare_loop.main,
+    "real-triggerer": real.main,
     "live": live_throughput.main,
     "metered": live_throughput.metered,
 }

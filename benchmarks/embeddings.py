@@ -57,10 +57,10 @@ WAYS: dict[str, Callable[[Path], None]] = {
 }
 
 
-def cpu_a_row(way: str, small: int = 1_000, large: int = 11_000) -> float:
+def cpu_a_row(way: str, small: int = 5_000, large: int = 25_000) -> float:
     """Seconds for each added row, after a run that has imported everything."""
     spent = []
-    for rows in (small, small, large):
+    for rows in (10, small, large):
         with tempfile.TemporaryDirectory() as folder:
             write_source(Path(folder), rows, 400)
             start = time.process_time()

@@ -1,0 +1,1 @@
+"""How long many triggers block their event loop."""
