@@ -21,7 +21,6 @@ from airflow_provider_llm._core.status.account import (
     figures_of,
     packing_in_words,
     prediction_in_words,
-    stages_in_words,
     steps_in_words,
     vanishing_in_words,
 )
@@ -131,8 +130,6 @@ def conclude(made: Receipt, assembly: Assembly, max_failed_fraction: float, dest
         f"{counted(made['rows'], 'row')} ({counts or 'none'}): {made['sent']:,} sent, {made['reused']:,} reused, "
         f"costing {cost}.{where}"
     )
-    for name, words in stages_in_words(made).items():
-        log.info(f"{name}: {words}")
     for line in steps_in_words(made):
         log.info(line)
     if packed := packing_in_words(made):
