@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -112,11 +111,24 @@ def _silent_tasks(dag_id: str, run_id: str) -> list[Task]:
         .where(ti.dag_id == dag_id, ti.run_id == run_id, or_(has_failed, is_starting), ~has_spoken)
         .order_by(ti.task_id, ti.map_index)
     )
-    starting = Note(kind="starting", text="The task is starting.")
-    notes = defaultdict(lambda: Note(kind="failed", text="The task failed. Its log says why."), running=starting)
+    notes = {
+        True: Note(kind="starting", text="The task is starting."),
+        False: Note(kind="failed", text="The task failed. Its log says why."),
+    }
     with create_session() as session:
         return [
-            Task(dag_id, run_id, task_id, index, state, run_state, date, None, note=notes[state], try_number=number)
+            Task(
+                dag_id,
+                run_id,
+                task_id,
+                index,
+                state,
+                run_state,
+                date,
+                None,
+                note=notes[state == "running"],
+                try_number=number,
+            )
             for task_id, index, state, run_state, date, number in session.execute(query)
         ]
 
