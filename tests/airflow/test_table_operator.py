@@ -40,6 +40,7 @@ def test_a_table_comes_back_with_its_answers(bedrock, deferrable):
         "value_counts": {},
         "predicted": 0,
         "prediction": None,
+        "packing": None,
         "destination": str(bedrock.destination),
         "rows": 250,
         "counts": {"ok": 250, "invalid": 0, "truncated": 0, "refused": 0, "error": 0, "skipped": 0},

@@ -165,6 +165,12 @@ def test_an_unknown_price_is_not_zero():
     assert [text for text in ("at least $2.00", "leave out 1 request to", "<dd>$8.00</dd>") if text not in html] == []
 
 
+def test_what_prediction_saved_with_an_unpriced_model_is_not_zero():
+    unpriced = line(model="own", requests=1, cost_usd=1.0, predicted=4, unpriced_predicted=4)
+    assert "<dd>unknown</dd>" in page(unpriced)
+    assert "<dd>at least $8.00</dd>" in page(unpriced, line(predicted=4, prediction_saved_usd=8.0))
+
+
 def test_a_bars_tooltip_has_its_date_and_leaves_out_no_unknown_price():
     html = page(line(requests=2, cost_usd=2.0, unpriced_requests=1))
     assert f"<title>{TODAY}: spent at least $2.00," in html
