@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -190,6 +191,7 @@ def cpu_of(runner: str, feature: Job, rows: int, sources: Path) -> float:
         if feature.get("destination") == "sql":
             os.environ["AIRFLOW_CONN_DATABASE"] = json.dumps({"conn_type": "sqlite", "host": f"{folder}/answers.db"})
             job["destination"] = llm.SQLTable("answers", conn_id="database", key="id")
+        gc.collect()
         start = spent()
         with contextlib.redirect_stdout(io.StringIO()):
             RUNNERS[runner](job)
@@ -200,11 +202,11 @@ def cell(runner: str, feature: Job, rows: int, sources: Path) -> str:
     if runner == "Command line" and feature.get("output_type", str) is not str:
         return "No such flag"
     rows = int(rows * feature.get("share", 1))
-    _, ten, many = (cpu_of(runner, feature, count, sources) for count in (10, 10, rows))
+    ten, many = (min(cpu_of(runner, feature, count, sources) for _ in range(2)) for count in (10, rows))
     return f"{ten * 1e3:.0f} ms, {(many - ten) / (rows - 10) * 1e6:.0f} µs"
 
 
-def main(rows: int = 5_000, only: str = "") -> None:
+def main(rows: int = 5_000) -> None:
     """Each cell has the CPU for ten rows, once all is imported, and for each further row."""
     with tempfile.TemporaryDirectory() as folder, remote("OpenAIStandIn", answers="features") as service:
         environment = os.environ | {
@@ -212,12 +214,19 @@ def main(rows: int = 5_000, only: str = "") -> None:
             "AIRFLOW__LOGGING__LOGGING_LEVEL": "ERROR",
             "AIRFLOW_CONN_SERVICE": json.dumps(service.ask()["connection"]),
         }
-        subprocess.run([sys.executable, "-m", __spec__.name, folder, str(rows), only], env=environment, check=True)
+        print(f"| Feature | {' | '.join(RUNNERS)} |\n|---|---|---|---|", flush=True)
+        command, starts = [sys.executable, "-m", __spec__.name, folder, str(rows)], []
+        for runner in RUNNERS:
+            starts.append(subprocess.check_output([*command, runner], env=environment, text=True).split()[-1])
+        print(f"| Ten rows in a new process, with imports | {' s | '.join(starts)} s |", flush=True)
+        subprocess.run(command, env=environment, check=True)
 
 
 if __name__ == "__main__":
-    print(f"| Feature | {' | '.join(RUNNERS)} |\n|---|---|---|---|")
-    for name, changes in FEATURES.items():
-        if sys.argv[3] in name:
+    if sys.argv[3:]:
+        cpu_of(sys.argv[3], {}, 10, Path(sys.argv[1]))
+        print(f"{time.process_time():.1f}")
+    else:
+        for name, changes in FEATURES.items():
             cells = [cell(runner, changes, int(sys.argv[2]), Path(sys.argv[1])) for runner in RUNNERS]
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
