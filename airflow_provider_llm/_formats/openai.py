@@ -24,6 +24,8 @@ _FILTER_CODES = ("content_filter", "content_policy_violation", "ResponsibleAIPol
 # So does a cut-off, when a model has spent its tokens before it could write anything.
 _CUT_OFF = re.compile(r"Could not finish the \w+ because max_tokens|try again with higher max_(completion_)?tokens")
 _ABOUT_BASE64 = re.compile(r"encoding.?format|base64", re.IGNORECASE)
+# Any other setting, such as output_dtype, may change what the bytes in base64 mean.
+_KEEP_FLOAT32 = {"model", "input", "dimensions", "user", "truncate", "truncate_prompt_tokens"}
 _PASSING_CODES = ("batch_expired", "batch_cancelled", "request_timeout", "server_error", "rate_limit_exceeded")
 
 
@@ -51,7 +53,7 @@ class OpenAIBodies:
 
         A server that refuses it in other words has its calls halved, down to single rows.
         """
-        if rows > 1 and self._has_base64 and "encoding_format" not in body:
+        if rows > 1 and self._has_base64 and body.keys() <= _KEEP_FLOAT32:
             try:
                 return post(body | {"encoding_format": "base64"})
             except AccessError as error:

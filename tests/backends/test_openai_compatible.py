@@ -1,6 +1,8 @@
 import base64
 import json
+import math
 import socket
+import struct
 from contextlib import ExitStack
 from typing import Any
 
@@ -126,6 +128,20 @@ def test_a_vector_is_the_same_in_base64_and_alone_and_is_bought_once(strict):
     strict.next_day()
     strict.run(tickets(1), task="embedding", request_params={"encoding_format": "float"})
     assert strict.column("answer") == together[:1]
+
+
+def test_base64_is_not_asked_for_beside_a_setting_that_may_change_its_meaning(own):
+    own.run(tickets(2), task="embedding", request_params={"output_dtype": "int8"})
+    assert own.service.bodies == [{"model": "my-model", "input": ["ticket 0", "ticket 1"], "output_dtype": "int8"}]
+
+
+def test_only_a_vector_that_is_not_finite_is_invalid(own):
+    numbers = [2.0**127, -(2.0**127), math.nan, math.inf, -math.inf]
+    data = [{"embedding": base64.b64encode(struct.pack("<2f", 1, number)).decode()} for number in numbers]
+    own.service.instead = lambda request: json_response({"data": data})
+    own.run(tickets(5), task="embedding", max_rounds=1, max_failed_fraction=1)
+    assert own.column("answer") == [[1, 2.0**127], [1, -(2.0**127)], None, None, None]
+    assert own.column("answer_status")[2:] == ["invalid"] * 3
 
 
 def test_long_texts_go_in_smaller_calls(own):
