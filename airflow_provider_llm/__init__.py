@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from airflow_provider_llm.sensors.batch import LLMBatchSensor as LLMBatchSensor
     from airflow_provider_llm.sensors.oci import OCIDeploymentSensor as OCIDeploymentSensor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "run_table": "_calls.run_table",

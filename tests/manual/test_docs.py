@@ -1,8 +1,8 @@
 """The code in the manual runs, and its links lead somewhere.
 
 Every block is executed. Tasks on Bedrock and OpenAI then run against stand-ins; for the other services their
-arguments are checked. The README and the page on notebooks are run whole here, that on testing in tests/end_to_end,
-and the tutorial in test_tutorial.py.
+arguments are checked. The README and the notebook are run whole here, the page on testing in tests/end_to_end,
+the tutorial in test_tutorial.py and the recipes in test_recipes.py.
 """
 
 import ast
@@ -10,7 +10,6 @@ import inspect
 import json
 import re
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -23,17 +22,15 @@ from airflow_provider_llm._backends import backends
 from airflow_provider_llm._core.job.inputs import settings_of
 from airflow_provider_llm.testing import BedrockStandIn, OpenAIStandIn
 from tests.backends.prepared import prepared_file
+from tests.core.sql.conftest import sqlite  # noqa: F401
 from tests.harness import TaskInstance, Triage, run_task, tickets
+from tests.manual.pages import ROOT, blocks, section
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RUN_WHOLE = ("README.md", "testing.md", "notebooks.md", "tutorial.md")
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+RUN_WHOLE = ("README.md", "testing.md", "recipes.md", "tutorial.md")
+FOR_CONTRIBUTORS = ("architecture.md", "contributing.md", "performance.md")
 LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA |= {"num_key_value_heads": 8, "vocab_size": 128256, "model_type": "llama", "tie_word_embeddings": False}
-
-
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def execute_block(code):
@@ -42,10 +39,8 @@ def execute_block(code):
         "task": task,
         "Triage": Triage,
         "evaluate": lambda *source, **named: inspect.signature(package.evaluate).bind(*source, **named),
-        "photo_bytes": b"",
         "LLMEndpointHook": mock.create_autospec(package.LLMEndpointHook),
     }
-    names["deploy"] = SimpleNamespace(output={"id": "ocid1.datasciencemodeldeployment.oc1.iad.aaaa"})
     with DAG("docs") as dag:
         exec(compile(code, "<docs>", "exec", dont_inherit=True), names)
     return dag, names
@@ -56,29 +51,33 @@ def test_every_block_builds_tasks_with_valid_settings(page, tmp_path, monkeypatc
     (tmp_path / "Llama-3.1-8B").mkdir()
     (tmp_path / "Llama-3.1-8B/config.json").write_text(json.dumps(LLAMA))
     monkeypatch.chdir(tmp_path)
-    for code in blocks(page):
+    for code in blocks(page.read_text()):
         dag, names = execute_block(code)
         if memory := names.get("memory"):
             assert f"{memory.weight_bytes / 1e9:.1f} GB" in code
             assert f"{memory.kv_cache_bytes / 1e9:.1f} GB" in code
         for built in dag.tasks:
             if isinstance(built, package.LLMTableOperator) and not built.upstream_task_ids:
-                built.batch_until = built.render_template(built.batch_until, {"ds": "2026-01-01"})
                 settings = settings_of(describe(built))
                 assert backends(AirflowAccess()).get(settings.target, settings.generation)
                 assert describe(built).table.output_column
 
 
-def test_the_readme_buys_each_answer_once_over_its_three_steps(tmp_path, monkeypatch, capsys):
+def test_the_readme_buys_each_answer_once_over_its_three_steps(tmp_path, monkeypatch, capsys, sqlite):  # noqa: F811
     monkeypatch.chdir(tmp_path)
     rows = tickets(130)
     (tmp_path / "labelled.csv").write_text("text,label\n" + "".join(f"{row['text']},billing\n" for row in rows[:30]))
     with BedrockStandIn(lambda call: '{"category": "billing", "urgent": false}', bucket="lake") as bedrock:
         monkeypatch.setenv("AIRFLOW_CONN_AWS_DEFAULT", json.dumps(bedrock.connection))
-        bedrock.s3.put_object(Bucket="lake", Key="tickets/2026-01-01/a.jsonl", Body="\n".join(map(json.dumps, rows)))
-        dag, _ = execute_block("\n".join(blocks(ROOT / "README.md")))
+        monkeypatch.setenv("AIRFLOW_CONN_WAREHOUSE", json.dumps(sqlite.fields))
+        values = ", ".join(str((row["id"], row["text"], "mon")) for row in rows)
+        sqlite.run("CREATE TABLE tickets (id, text, updated_at)", f"INSERT INTO tickets VALUES {values}")
+        dag, _ = execute_block("\n".join(blocks((ROOT / "README.md").read_text())))
         receipt = run_task(lambda: dag.tasks[0])
         assert (bedrock.bill.live, bedrock.bill.batch) == (30, 100)
+        (budget,) = package.spend(work_dir="s3://aws_default@lake/_llm/")["budgets"]
+    assert sqlite.run("SELECT answer__category, count(*) FROM triage GROUP BY 1") == [("billing", 130)]
+    assert 0 < budget["spent_usd"] == pytest.approx(receipt["cost_usd"])
     assert "100.0%" in capsys.readouterr().out
     assert (receipt["counts"]["ok"], receipt["reused"]) == (130, 30)
 
@@ -92,7 +91,7 @@ def test_the_examples_for_migrating_run(number, rows, tmp_path, monkeypatch):
         )
         monkeypatch.setenv("AIRFLOW__LLM__WORK_DIR", str(tmp_path / "work"))
         bedrock.s3.upload_file(str(prepared_file(tmp_path)), "lake", "prepared/requests.jsonl")
-        dag, _ = execute_block(blocks(ROOT / "docs/migrating.md")[number])
+        dag, _ = execute_block(blocks(section("docs/installation.md", "Moving from another provider"))[number])
         outputs = []
         for built in dag.topological_sort():
             if hasattr(built, "job"):
@@ -112,7 +111,19 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_readme_links_to_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in PAGES[0].read_text()] == []
+
+
+def test_users_need_a_dozen_words_of_ours():
+    assert len(re.findall(r"^\| (?!Word)", (ROOT / "docs/glossary.md").read_text(), re.MULTILINE)) <= 12
+    inner = r"\b(?:ledgers?|catalog|canary|doubtful|gates?|stages?|shards?|plans?|request(?:'s)? keys?)\b"
+    for page in PAGES:
+        prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+        assert page.name in FOR_CONTRIBUTORS or not re.findall(inner, prose, re.IGNORECASE), page.name
+
+
+def test_the_changelog_opens_with_this_version():
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == package.__version__
 
 
 def texts_in(file):
@@ -164,7 +175,8 @@ def test_the_notebook_page_buys_each_answer_once(tmp_path, monkeypatch):
         monkeypatch.setenv("OPENAI_BASE_URL", openai.connection["host"])
         monkeypatch.setenv("OPENAI_API_KEY", openai.connection["password"])
         monkeypatch.setenv("AIRFLOW_CONN_OPENAI_DEFAULT", json.dumps(openai.connection))
-        dag, names = execute_block("\n".join(blocks(ROOT / "docs/notebooks.md")))
+        _, names = execute_block("\n".join(blocks(section("docs/tutorial.md", "In a notebook"))))
         assert list(names["tickets"]["category"].dropna()) == ["billing"] * 3
         names["tickets"][["text"]].to_parquet("tickets.parquet")
-        assert run_task(lambda: dag.tasks[0])["reused"] == openai.bill.total == 3
+        arguments = {"source": "tickets.parquet", "destination": "out/", "conn_id": "openai_default", **names["job"]}
+        assert run_task(lambda: package.LLMTableOperator(task_id="t", **arguments))["reused"] == openai.bill.total == 3

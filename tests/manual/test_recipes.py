@@ -182,6 +182,7 @@ def test_the_backfill_waits_for_approval_and_its_days_share_a_budget(reader, tmp
     assert budget["spent_usd"] > 0
 
 
+@heavy
 def test_a_reviewed_answer_stays_and_serves_as_a_label(reader, tickets):
     reader.openai.respond = lambda call: BILLING
     reader.run("A nightly table")
@@ -198,6 +199,7 @@ def test_a_reviewed_answer_stays_and_serves_as_a_label(reader, tickets):
     assert (summary["sample"], summary["best"]) == (2, "large")
 
 
+@heavy
 def test_each_product_gets_its_themes_and_a_new_review_buys_little(reader):
     def respond(call):
         themes = sorted(set(re.findall(r"leaks|noisy|rusts", call.prompt)))
@@ -213,6 +215,7 @@ def test_each_product_gets_its_themes_and_a_new_review_buys_little(reader):
     assert found == {"fan": (1, ["noisy"]), "kettle": (121, ["leaks", "rusts"])}
 
 
+@heavy
 def test_a_payment_is_matched_only_to_a_supplier_that_was_offered(reader, warehouse):
     def respond(call):
         if "is ACME LTD?" in call.prompt:
