@@ -38,25 +38,6 @@ class ShapeNote(BaseModel):
     table: list[list[str]]  # a row for each shape, best first
 
 
-class Sighting(BaseModel):
-    id: str
-    state: str
-    shape: str | None
-    hourly_usd: NonNegativeFloat | None
-
-
-class DeploymentNote(BaseModel):
-    """The deployments that a task has dealt with, as it last saw them."""
-
-    format_version: Literal[1] = 1
-    conn_id: str
-    seen_at: float
-    deployments: list[Sighting]
-    why: str | None = None  # only a deploy task knows
-    selector: str | None = None  # the id of the task that chose the shapes
-    refused: dict[str, str] = {}  # why each shape had no capacity
-
-
 def announce_run(context: Mapping[str, Any], handle: Handle) -> None:
     """This is how the UI finds the run's records."""
     context["ti"].xcom_push(RUN_XCOM, handle.model_dump(mode="json"))

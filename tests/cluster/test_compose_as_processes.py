@@ -19,8 +19,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("celery"), pytest.mark.t
 
 STORE = SERVICES["object-store"]["environment"]
 BUCKET, KEY, SECRET = STORE["S3_BUCKET"], STORE["AWS_ACCESS_KEY_ID"], STORE["AWS_SECRET_ACCESS_KEY"]
-NEED_A_TABLE = ("postgres_nightly", "pgvector_folder")
-EXAMPLES = [file for file in PROJECT.glob("dags_examples/*.py") if file.stem not in NEED_A_TABLE]
+# Compose has no warehouse for the first two, and no embedding model for the third.
+CANNOT_RUN = ("postgres_nightly", "pgvector_folder", "fewer_rows")
+EXAMPLES = [file for file in PROJECT.glob("dags_examples/*.py") if file.stem not in CANNOT_RUN]
 # The cluster has its own address for the first, and the second would listen on every interface.
 LEFT_OUT = ("AIRFLOW__CORE__EXECUTION_API_SERVER_URL", "AIRFLOW__SCHEDULER__ENABLE_HEALTH_CHECK")
 
