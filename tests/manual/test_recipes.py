@@ -137,21 +137,22 @@ def test_the_dear_model_gets_only_the_hard_rows_and_a_late_job_is_left(reader, l
             return Reply("No.", finish="refusal")
         return json.dumps({"category": "billing", "sure": "vague" not in call.prompt})
 
-    def task(due):
+    def task(**changes):
         built = reader.task("A cheap model before a dear one, due by morning")
-        assert built.batch_until == "{{ ds }}T05:00Z"
-        built.batch_until = due.isoformat()  # the test cannot wait for five o'clock
+        vars(built).update(changes)
         return built
 
     reader.openai.respond = respond
-    reader.put("tickets/2026-01-01/a.jsonl", [{"text": words} for words in ("plain", "vague", "rude", "clear")])
-    due = datetime.now(UTC) + timedelta(hours=5)
-    if late:
+    now = datetime.now(UTC)
+    day = str(now.date() + timedelta(days=1))
+    reader.put(f"tickets/{day}/a.jsonl", [{"text": words} for words in ("plain", "vague", "rude", "clear")])
+    if late:  # the test cannot wait for five o'clock, so it moves that time into the past
         reader.openai.hold(answered=1)
-        execute(lambda: task(due))
-        due -= timedelta(hours=6)
-    run_task(lambda: task(due))
-    rows = reader.rows("triage/2026-01-01")
+        execute(task, ds=day)
+        run_task(lambda: task(batch_until=now.isoformat()), ds=day)
+    else:
+        run_task(task, ds=day)
+    rows = reader.rows(f"triage/{day}")
     assert {row["answer_status"] for row in rows} == {"ok"}
     assert ["mini" in row["answer_model"] for row in rows] == [True, False, False, True]
     assert (reader.openai.bill.batch, reader.openai.bill.live) == ((1, 5) if late else (6, 0))
