@@ -84,7 +84,9 @@ def response_format(schema: Mapping[str, Any]) -> dict[str, Any]:
     """OpenAI's strict structured output."""
     strict = closed(schema, without=BOUNDS)
     if "properties" not in strict:
-        raise InputError("This service needs output_type to be a model with fields, not a list or a union.")
+        raise InputError(
+            "This service needs a model with fields. In place of a RootModel, give the type that it holds."
+        )
     if _MAX_DEPTH < depth(schema) < math.inf:
         raise InputError(f"output_type nests more than {_MAX_DEPTH} models, which this service cannot enforce.")
     return {

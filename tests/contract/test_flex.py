@@ -76,6 +76,16 @@ def test_the_modes_reuse_each_others_answers(bench):
 
 
 @one_vendor
+@pytest.mark.parametrize(("granted", "share"), [("served", 0.5), ("standard", 1)])
+def test_the_receipt_has_the_price_of_the_tier_that_answered(bench, granted, share):
+    bench.service.flex = granted
+    prices = {"input": 2, "output": 4}
+    receipt = bench.run(tickets(3), mode="flex", options=flex_options(bench.service), prices=prices)
+    bill = bench.service.bill
+    assert receipt["cost_usd"] == pytest.approx(share * (2 * bill.input_tokens + 4 * bill.output_tokens) / 1e6)
+
+
+@one_vendor
 def test_a_lack_of_capacity_is_waited_out(bench):
     bench.service.flex_shortage = 5
     bench.run(tickets(3), mode="flex", options=flex_options(bench.service))

@@ -207,7 +207,7 @@ class Ledger:
 
     def _error(self, number: int, problem: str) -> RecordError:
         return RecordError(
-            f"The ledger record {self.file(number)} {problem}. It may tell of a job that was paid for, so "
+            f"The record {self.file(number)} {problem}. It may tell of a job that was paid for, so "
             "nothing more is sent. Restore the file or access to it. Otherwise check at the service that "
             f"none of this task's jobs is running, delete {self.run_folder} and clear the task: stored "
             "answers are reused, and only those not yet collected are bought again."
