@@ -255,12 +255,13 @@ class Quoting(Answer):
 
 
 @pytest.mark.parametrize("output_type", [Computed, Mistyped, Unencodable, Serialized, Exiting, Quoting])
-def test_an_answer_that_trips_the_output_type_fails_alone(memory, output_type, recwarn):
+def test_an_answer_that_trips_the_output_type_fails_alone(memory, output_type, recwarn, caplog):
     memory.service.respond = lambda call: f'{{"n": {call.prompt}}}'
     memory.run([{"text": "1"}, {"text": "0"}], output_type=output_type, max_failed_fraction=1)
     assert memory.column("answer_status") == ["ok", "invalid"]
     assert memory.column("answer_raw")[1] == '{"n": 0}'
-    assert "SECRET" not in f"{memory.column('answer_error')}{[str(warning.message) for warning in recwarn]}"
+    assert ("SECRET" in memory.column("answer_error")[1]) == (output_type in (Exiting, Quoting))  # a validator's words
+    assert "SECRET" not in f"{caplog.text}{[str(warning.message) for warning in recwarn]}"
 
 
 class Restyled(BaseModel):
