@@ -383,8 +383,10 @@ def announce_round(owner: Pass, limits: Limits | None) -> None:
     )
     leftover = sum(part.calls for part in opened.parts if part.live and not part.canary)
     if leftover and limits and not owner.planned.settings.is_upper_level:
-        log.warning(
-            f"{counted(leftover, 'request does', 'requests do')} not make a batch job "
-            f"(minimum {limits.min_records:,} records), so {'it goes' if leftover == 1 else 'they go'} "
-            "to the on-demand API, with the same model and settings, at its price."
-        )
+        who = counted(leftover, "request goes", "requests go")
+        if leftover < limits.min_records:
+            who = (
+                f"{counted(leftover, 'request does', 'requests do')} not make a batch job "
+                f"(minimum {limits.min_records:,} records), so {'it goes' if leftover == 1 else 'they go'}"
+            )
+        log.warning(f"{who} to the on-demand API, with the same model and settings, at its price.")

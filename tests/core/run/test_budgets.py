@@ -91,13 +91,14 @@ def test_a_known_cost_over_the_cap_sends_nothing(memory):
 
 
 @pytest.mark.parametrize(("rows", "cap", "most"), [(400, 800, 5), (5_000, 30_000, 100), (100, 100, 0)])
-def test_a_guess_over_the_cap_is_tested_on_a_few_requests(memory, rows, cap, most):
+def test_a_guess_over_the_cap_is_tested_on_a_few_requests(memory, caplog, rows, cap, most):
     memory.service.respond = lambda call: "1234" * 8
     for _ in range(2):
         with pytest.raises(AirflowFailException, match="more than max_cost_usd"):
             memory.run(tickets(rows), max_cost_usd=cap, **MONEY)
         memory.ti.clear()
     assert memory.service.bill.total == most
+    assert "minimum" not in caplog.text  # they go on demand to be quick
 
 
 @pytest.mark.parametrize(("mode", "finishes"), [("auto", True), ("batch", False)])
