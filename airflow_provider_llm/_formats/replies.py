@@ -10,9 +10,15 @@ from typing import IO, Any
 import msgspec
 
 from airflow_provider_llm._core.contract.requests import Request
-from airflow_provider_llm._core.contract.results import SERVER_CONTEXT, UNKNOWN_FINISH, UNREADABLE_LINE, Result, failure
+from airflow_provider_llm._core.contract.results import (
+    SERVER_CONTEXT,
+    UNKNOWN_FINISH,
+    UNREADABLE_LINE,
+    Result,
+    as_float32,
+    failure,
+)
 from airflow_provider_llm._core.parsing.text import ONLY_REASONING
-from airflow_provider_llm._core.parsing.types import packed
 from airflow_provider_llm._core.storage.locations import MAX_LINE_BYTES, numbered_lines
 
 # What a body of the wrong shape makes a parser raise.
@@ -132,7 +138,9 @@ def embeddings(vectors: list[Any], requests: Sequence[Request], input_tokens: An
 
 def float32s(vector: Any) -> bytes:
     """From base64 or a list of numbers."""
-    data = msgspec.convert(vector, bytes) if isinstance(vector, str) else packed(msgspec.convert(vector, list[float]))
+    data = (
+        msgspec.convert(vector, bytes) if isinstance(vector, str) else as_float32(msgspec.convert(vector, list[float]))
+    )
     if len(data) % 4:
         raise ValueError("not a vector")
     return data

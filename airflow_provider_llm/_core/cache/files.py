@@ -14,12 +14,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_llm._core.contract.prices import Rate
-from airflow_provider_llm._core.contract.results import SERVER_CONTEXT, UNKNOWN_FINISH, Result, about_the_row
+from airflow_provider_llm._core.contract.results import (
+    SERVER_CONTEXT,
+    UNKNOWN_FINISH,
+    Result,
+    about_the_row,
+    as_float32,
+)
 from airflow_provider_llm._core.ledger.events import Planned, Totals
 from airflow_provider_llm._core.ledger.state import PartState
 from airflow_provider_llm._core.parsing.judge import Judge
 from airflow_provider_llm._core.parsing.packs import rows_of
-from airflow_provider_llm._core.parsing.types import Invalid, packed
+from airflow_provider_llm._core.parsing.types import Invalid
 from airflow_provider_llm._core.planning.packs import call_starts
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.spool import Spool
@@ -212,7 +218,7 @@ def is_remembered(code: str | None, message: str | None) -> bool:
 def stored_data(result: Result) -> bytes | None:
     if isinstance(result.body, bytes):
         return result.body
-    return packed(result.embedding) if result.embedding else None
+    return as_float32(result.embedding) if result.embedding else None
 
 
 def answer_bytes(answers: pa.Table) -> pa.ChunkedArray:

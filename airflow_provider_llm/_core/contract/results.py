@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+import struct
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -122,3 +123,7 @@ def about_the_row(code: str | None, message: str | None) -> bool:
     if _MENDED_ELSEWHERE.search(message):
         return False
     return (code or "").lower() in _CODES or bool(_THE_ROWS_OWN.search(message))
+
+
+def as_float32(vector: Sequence[float]) -> bytes:
+    return struct.pack(f"{len(vector)}f", *vector)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, chain
@@ -342,10 +341,6 @@ def answer_type_for(output_type: Any) -> AnswerType:
     if base_of(output_type) is str:
         return AnswerType() if output_type is str else CheckedText(output_type)
     return TypedAnswer(output_type) if has_fields(output_type) else WrappedAnswer(output_type)
-
-
-def packed(vector: Sequence[float]) -> bytes:
-    return struct.pack(f"{len(vector)}f", *vector)
 
 
 def task_answer_type(backend: Backend) -> AnswerType | None:
