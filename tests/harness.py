@@ -4,6 +4,7 @@ import asyncio
 import json
 import uuid
 from dataclasses import dataclass, field
+from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
 from typing import Literal
@@ -14,6 +15,7 @@ from airflow.providers.common.compat.sdk import TaskDeferred
 from pydantic import BaseModel
 
 from airflow_provider_llm import LLMTableOperator
+from airflow_provider_llm._core.run.clock import Clock
 
 
 class Triage(BaseModel):
@@ -85,6 +87,9 @@ def read_output(folder):
     return pa.concat_tables(pq.read_table(Path(folder) / name) for name in manifest["files"])
 
 
+MINUTE = timedelta(minutes=1)
+
+
 class Bench:
     """A stand-in, a connection to it, and folders for one task."""
 
@@ -120,6 +125,11 @@ class Bench:
 
     def run(self, source, **changes):
         return run_task(self.task(source, **changes), self.ti)
+
+    def let_a_minute_pass(self, after_polls=0):
+        """For the task alone, so that a slow machine cannot reach a `batch_until` of MINUTE before a job is made."""
+        now, polls = Clock.now, self.service.operations
+        self._monkeypatch.setattr(Clock, "now", lambda clock: now(clock) + 60 * (polls["get"] >= after_polls))
 
     def next_day(self):
         self.ti = TaskInstance("triage", run_id=f"manual__{uuid.uuid4()}")

@@ -94,7 +94,8 @@ def test_the_overview_lists_a_deployment_whose_run_was_deleted(scene):
         run, api = scene.trigger("oci_gpu"), scene.cluster.api
         scene.cluster.wait(lambda: oci.deployments, "the deployment")
         run.task("deploy").wait_for("deferred")
-        run.mark_failed()
+        # The scheduler can overwrite a state that is set while it works on the run.
+        scene.cluster.wait(lambda: run.state == "failed" or run.mark_failed(), "the run to be marked failed")
         api.call("DELETE", run.path)
         listed = re.compile(rf"{re.escape(run.run_id)} <span[^>]*>run deleted.*{oci.deployments[0].id}", re.S)
         scene.cluster.wait(lambda: listed.search(api.page("/all/dags/overview")), "the deployment to be listed")

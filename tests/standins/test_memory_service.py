@@ -37,7 +37,7 @@ def test_a_create_whose_reply_was_lost_is_found_by_its_token(memory):
 @pytest.mark.parametrize("ending", ["partial", "expired", "failed"])
 def test_a_job_that_ends_early_delivers_what_it_billed(memory, ending):
     memory.service.end_next(ending, answered=8)
-    memory.run(ROWS)
+    memory.run(ROWS, mode="batch")
     assert [(job.state, job.records) for job in memory.service.jobs] == [(ending, 20), ("completed", 12)]
     memory.assert_billed_once(ROWS)
 

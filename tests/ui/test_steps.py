@@ -16,7 +16,7 @@ from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._ui.pages import history_page
 from airflow_provider_llm.testing import Reply
 from tests import memory_service
-from tests.harness import execute, fire, run_task, tickets
+from tests.harness import MINUTE, execute, fire, run_task, tickets
 from tests.memory_service import MemoryBackend, MemoryService
 from tests.tab import Tab, next_try, tab, task_of
 
@@ -107,7 +107,8 @@ def test_an_outage_is_told_while_it_is_waited_out_and_afterwards(memory, dear, m
 
 def test_leaving_batch_is_told(memory):
     memory.service.hold()
-    memory.run(tickets(30), batch_until=timedelta(seconds=0.2))
+    memory.let_a_minute_pass(after_polls=2)
+    memory.run(tickets(30), batch_until=MINUTE)
     assert "What had no answer by then went on demand." in tab(task_of(memory.ti)).text
 
 

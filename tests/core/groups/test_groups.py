@@ -4,7 +4,6 @@ import random
 import re
 import time
 from collections import Counter
-from datetime import timedelta
 
 import pyarrow as pa
 import pytest
@@ -15,7 +14,7 @@ from hypothesis import strategies as st
 from airflow_provider_llm import forget, run_table
 from airflow_provider_llm._core.groups.borders import parts
 from airflow_provider_llm.testing import Reply
-from tests.harness import execute, fire
+from tests.harness import MINUTE, execute, fire
 from tests.memory_service import MemoryService
 
 GROUP = {"by": "shop", "prompt": "What did {{ group.shop }} sell in all?", "max_chars": 300}
@@ -143,7 +142,8 @@ def test_a_wake_up_does_not_read_the_source_again_and_a_clear_buys_nothing_twice
 
 def test_batch_until_counts_from_the_first_level(memory):
     memory.service.hold()
-    memory.run(sales(big=300), mode="batch", batch_until=timedelta(seconds=0.2), **SUMS)
+    memory.let_a_minute_pass(after_polls=2)
+    memory.run(sales(big=300), mode="batch", batch_until=MINUTE, **SUMS)
     assert (answers(memory), len(memory.service.jobs)) == ({"big": (300, sum(range(300)))}, 1)
 
 

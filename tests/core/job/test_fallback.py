@@ -17,7 +17,7 @@ from airflow_provider_llm._core.output import outcomes
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm.testing import Reply
 from tests import memory_service
-from tests.harness import execute, fire, read_output, tickets
+from tests.harness import MINUTE, execute, fire, read_output, tickets
 from tests.memory_service import MemoryService
 
 DEAR = [{"model": "dear:large"}]
@@ -87,12 +87,13 @@ def test_a_short_outage_moves_nothing(memory, dear, fault, times):
 
 @pytest.mark.parametrize("job_was_made", [False, True])
 def test_a_service_that_is_down_at_batch_until_is_left_at_once(memory, dear, job_was_made):
-    task = memory.task(tickets(30), fallback=DEAR, batch_until=timedelta(seconds=0.3), deferrable=True)
+    task = memory.task(tickets(30), fallback=DEAR, batch_until=MINUTE, deferrable=True)
     memory.service.hold()
     if job_was_made:
         execute(task, memory.ti)
+        memory.let_a_minute_pass()
     go_down(memory.service)
-    memory.run(tickets(30), fallback=DEAR, batch_until=timedelta(seconds=0.3))
+    memory.run(tickets(30), fallback=DEAR, batch_until=MINUTE if job_was_made else timedelta(seconds=0.3))
     assert (set(memory.column("answer")), dear.bill.live) == ({"large"}, 30)
 
 

@@ -1,7 +1,6 @@
 """At batch_until, jobs give way to on-demand calls, and their finished answers are kept."""
 
 import logging
-import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -9,7 +8,7 @@ from airflow.providers.common.compat.sdk import AirflowFailException, TaskDeferr
 
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.run import decisions
-from tests.harness import execute, tickets
+from tests.harness import MINUTE, execute, tickets
 
 SOON = timedelta(seconds=0.3)
 
@@ -21,7 +20,8 @@ def ago(**span):
 @pytest.mark.parametrize("deferrable", [False, True])
 def test_a_late_job_is_cancelled_and_only_the_rest_is_bought(memory, deferrable):
     memory.service.hold(answered=30)
-    receipt = memory.run(tickets(100), batch_until=SOON, deferrable=deferrable, max_rounds=1, max_requests=100)
+    memory.let_a_minute_pass(after_polls=4)
+    receipt = memory.run(tickets(100), batch_until=MINUTE, deferrable=deferrable, max_rounds=1, max_requests=100)
     memory.assert_each_row_has_its_answer(tickets(100))
     memory.assert_billed_once(tickets(100))
     assert (memory.service.bill.batch, [job.state for job in memory.service.jobs]) == (30, ["cancelled"])
@@ -44,7 +44,8 @@ def test_a_job_that_will_not_stop_counts_as_doubtful(memory, monkeypatch):
     monkeypatch.setattr(decisions, "CANCEL_SECONDS", 0.2)
     monkeypatch.setattr(memory.service, "cancel", lambda job_id: None)
     memory.service.hold()
-    receipt = memory.run(tickets(50), batch_until=SOON)
+    memory.let_a_minute_pass(after_polls=2)
+    receipt = memory.run(tickets(50), batch_until=MINUTE)
     memory.assert_each_row_has_its_answer(tickets(50))
     assert receipt["doubtful_usd"] > 0
 
@@ -66,10 +67,10 @@ def test_it_ends_a_wait_for_another_runs_job_and_leaves_that_job_alone(memory):
 
 def test_a_duration_counts_from_the_first_try(memory):
     memory.service.hold()
-    execute(memory.task(tickets(50), deferrable=True, batch_until=SOON), memory.ti)
-    time.sleep(SOON.total_seconds())
+    execute(memory.task(tickets(50), deferrable=True, batch_until=MINUTE), memory.ti)
+    memory.let_a_minute_pass()
     memory.ti.clear()
-    receipt = execute(memory.task(tickets(50), deferrable=True, batch_until=SOON, max_rounds=2), memory.ti)
+    receipt = execute(memory.task(tickets(50), deferrable=True, batch_until=MINUTE, max_rounds=2), memory.ti)
     assert receipt["counts"]["ok"] == 50
 
 
