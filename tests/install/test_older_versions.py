@@ -18,7 +18,10 @@ END_TO_END = [
     "test_tables.py::test_a_task_group_maps_over_parts_and_merges_also_when_all_is_reused",
 ]
 # These start Airflow or a model, or need the development packages.
-NOT_CORE = ["end_to_end", "install", "cluster", "servers", "sql", "test_demo.py", "test_local_model.py", "test_docs.py"]
+NOT_CORE = [
+    *("end_to_end", "install", "cluster", "servers", "manual", "core/sql"),
+    *("cli/test_demo.py", "cli/test_demo_ui.py", "backends/test_local_model.py"),
+]
 IMPORT_EVERY_NAME = """
 from airflow_provider_llm import *
 from airflow_provider_llm.gpu import *
@@ -50,5 +53,6 @@ def test_the_core_tests_pass_with_every_requirement_at_its_floor(tmp_path):
     tools = ["hypothesis", "pytest-timeout", "pytest-xdist", "trustme", "pandas", "polars", "ipykernel", "playwright"]
     tools += ["gcp-storage-emulator", "apache-airflow-providers-sqlite"]
     python = Environment(tmp_path, "--editable", str(ROOT), *floors, *tools).python
+    assert all((ROOT / "tests" / name).exists() for name in NOT_CORE)
     ignored = [f"--ignore=tests/{name}" for name in NOT_CORE]
     assert " passed" in run(python, "-m", "pytest", "-n", "2", *ignored, cwd=ROOT)
