@@ -79,6 +79,8 @@ def storable_type(name: str, type_: pa.DataType, origin: str) -> pa.DataType:
 def _reader(source: Any, origin: str) -> pa.RecordBatchReader:
     if isinstance(source, pa.RecordBatchReader):
         return source
+    if isinstance(source, pa.Table):  # before version 25, pyarrow crashes as it exports some views
+        return source.to_reader()
     if is_a(source, "duckdb", "DuckDBPyRelation"):
         try:
             # Through the protocol, DuckDB would hand over a million rows at a time.
