@@ -5,6 +5,7 @@ from decimal import Decimal
 import pyarrow as pa
 from hypothesis import strategies as st
 
+PYARROW = int(pa.__version__.partition(".")[0])  # tests/install runs an older one
 ROWS = 3
 ZONES = [None, "UTC", "Asia/Tokyo", "America/New_York", "-09:30", "Mars/Olympus"]
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -40,7 +41,8 @@ LEAVES = [
     _of(pa.float16(), _between(0, 2**16 - 1, 0x7C00), pa.uint16()),
     _of(pa.float32(), st.floats(width=32)),
     _of(pa.float64(), st.floats()),
-    *map(_decimals, [pa.decimal32(9, 2), pa.decimal64(18, 0), pa.decimal128(38, 38), pa.decimal256(76, 10)]),
+    *map(_decimals, [pa.decimal32(9, 2), pa.decimal64(18, 0)] if PYARROW >= 22 else []),  # refused before that
+    *map(_decimals, [pa.decimal128(38, 38), pa.decimal256(76, 10)]),
     _decimals(pa.decimal128(5, -3)),
     *(_of(type_, _TEXT) for type_ in (pa.string(), pa.large_string(), pa.string_view())),
     *(_of(type_, st.binary(max_size=20)) for type_ in (pa.binary(), pa.large_binary(), pa.binary_view())),

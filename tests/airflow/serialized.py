@@ -2,7 +2,10 @@
 
 import json
 
-from airflow.serialization.serialized_objects import DagSerialization
+from airflow.serialization import serialized_objects
+
+# The second is its name in Airflow 3.1, which tests/install runs.
+DagSerialization = getattr(serialized_objects, "DagSerialization", None) or serialized_objects.SerializedDAG
 
 
 def stored(dag):

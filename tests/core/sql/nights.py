@@ -8,8 +8,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import count
 
 import pytest
-from airflow.providers.common.compat.sdk import TaskDeferred
-from airflow.sdk.exceptions import AirflowException, AirflowFailException
+from airflow.providers.common.compat.sdk import AirflowException, AirflowFailException, TaskDeferred
 
 from airflow_provider_llm import LLMError, Query, SQLTable, run_table
 from airflow_provider_llm.testing import Reply
