@@ -5,7 +5,7 @@ A list or a frame among its arguments is taken for rows, as in `source`: it is n
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from airflow.sdk import XComArg
@@ -48,7 +48,11 @@ class _LLMTableDecoratedOperator(DecoratedOperator, LLMTableOperator):
 
 def _hidden(argument: Any) -> Any:
     is_list = isinstance(argument, list) and next(XComArg.iter_xcom_references(argument), None) is None
-    return InlineRows(argument) if is_list or speaks_arrow(argument) else linked(argument)
+    return (
+        InlineRows(argument)
+        if is_list or isinstance(argument, Iterator) or speaks_arrow(argument)
+        else linked(argument)
+    )
 
 
 def llm_table_task(python_callable: Callable[..., Any] | None = None, **kwargs: Any) -> TaskDecorator:
