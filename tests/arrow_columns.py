@@ -61,14 +61,22 @@ LEAVES = [
 ]
 _NULL_LAST = pa.array([False, False, True])
 _CODES = pa.array([0, 1, 0], pa.int8())
+
+
+def _map(keys, inner):
+    if PYARROW < 24 and getattr(inner.type, "tz", None):  # it reads a map's times from Parquet in UTC
+        inner = inner.view(pa.timestamp(inner.type.unit, "UTC"))
+    return pa.MapArray.from_arrays([0, 2, 3, 3], pa.array(keys), inner)
+
+
 WRAPPERS = [
     lambda inner: pa.ListArray.from_arrays([0, 3, 3, 3], inner, mask=_NULL_LAST),
     lambda inner: pa.LargeListArray.from_arrays([0, 0, 1, 3], inner),
     lambda inner: pa.ListViewArray.from_arrays([1, 0, 0], [2, 3, 0], inner),
     lambda inner: pa.FixedSizeListArray.from_arrays(inner, 1),
     lambda inner: pa.StructArray.from_arrays([inner, _CODES], ["a", "b"], mask=_NULL_LAST),
-    lambda inner: pa.MapArray.from_arrays([0, 2, 3, 3], pa.array(["k", "k", "j"]), inner),
-    lambda inner: pa.MapArray.from_arrays([0, 2, 3, 3], pa.array([{"x": 1}, {"x": 2}, {"x": 3}]), inner),
+    lambda inner: _map(["k", "k", "j"], inner),
+    lambda inner: _map([{"x": 1}, {"x": 2}, {"x": 3}], inner),
     lambda inner: pa.DictionaryArray.from_arrays(pa.array([2, None, 0]), inner),
     lambda inner: pa.RunEndEncodedArray.from_arrays([2, 3], inner[:2]),
     lambda inner: pa.UnionArray.from_sparse(_CODES, [inner, pa.array(["a", "b", "c"])]),
