@@ -5,7 +5,6 @@ from decimal import Decimal
 import pyarrow as pa
 from hypothesis import strategies as st
 
-PYARROW = int(pa.__version__.partition(".")[0])  # tests/install runs an older one
 ROWS = 3
 ZONES = [None, "UTC", "Asia/Tokyo", "America/New_York", "-09:30", "Mars/Olympus"]
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -41,8 +40,7 @@ LEAVES = [
     _of(pa.float16(), _between(0, 2**16 - 1, 0x7C00), pa.uint16()),
     _of(pa.float32(), st.floats(width=32)),
     _of(pa.float64(), st.floats()),
-    *map(_decimals, [pa.decimal32(9, 2), pa.decimal64(18, 0)] if PYARROW >= 22 else []),  # refused before that
-    *map(_decimals, [pa.decimal128(38, 38), pa.decimal256(76, 10)]),
+    *map(_decimals, [pa.decimal32(9, 2), pa.decimal64(18, 0), pa.decimal128(38, 38), pa.decimal256(76, 10)]),
     _decimals(pa.decimal128(5, -3)),
     *(_of(type_, _TEXT) for type_ in (pa.string(), pa.large_string(), pa.string_view())),
     *(_of(type_, st.binary(max_size=20)) for type_ in (pa.binary(), pa.large_binary(), pa.binary_view())),
@@ -61,22 +59,14 @@ LEAVES = [
 ]
 _NULL_LAST = pa.array([False, False, True])
 _CODES = pa.array([0, 1, 0], pa.int8())
-
-
-def _map(keys, inner):
-    if PYARROW < 24 and getattr(inner.type, "tz", None):  # it reads a map's times from Parquet in UTC
-        inner = inner.view(pa.timestamp(inner.type.unit, "UTC"))
-    return pa.MapArray.from_arrays([0, 2, 3, 3], pa.array(keys), inner)
-
-
 WRAPPERS = [
     lambda inner: pa.ListArray.from_arrays([0, 3, 3, 3], inner, mask=_NULL_LAST),
     lambda inner: pa.LargeListArray.from_arrays([0, 0, 1, 3], inner),
     lambda inner: pa.ListViewArray.from_arrays([1, 0, 0], [2, 3, 0], inner),
     lambda inner: pa.FixedSizeListArray.from_arrays(inner, 1),
     lambda inner: pa.StructArray.from_arrays([inner, _CODES], ["a", "b"], mask=_NULL_LAST),
-    lambda inner: _map(["k", "k", "j"], inner),
-    lambda inner: _map([{"x": 1}, {"x": 2}, {"x": 3}], inner),
+    lambda inner: pa.MapArray.from_arrays([0, 2, 3, 3], pa.array(["k", "k", "j"]), inner),
+    lambda inner: pa.MapArray.from_arrays([0, 2, 3, 3], pa.array([{"x": 1}, {"x": 2}, {"x": 3}]), inner),
     lambda inner: pa.DictionaryArray.from_arrays(pa.array([2, None, 0]), inner),
     lambda inner: pa.RunEndEncodedArray.from_arrays([2, 3], inner[:2]),
     lambda inner: pa.UnionArray.from_sparse(_CODES, [inner, pa.array(["a", "b", "c"])]),

@@ -22,7 +22,7 @@ from airflow_provider_llm._calls.run_table import TableResult
 from airflow_provider_llm._core.sources.arrow import plain
 from airflow_provider_llm._core.storage.values import for_xcom, nested_values, plain_rows, plain_values, python_values
 from airflow_provider_llm.testing import Reply
-from tests.arrow_columns import LEAVES, PER_SECOND, PYARROW, WRAPPERS
+from tests.arrow_columns import LEAVES, PER_SECOND, WRAPPERS
 from tests.core.output.sheet_records import records
 from tests.harness import read_output
 
@@ -186,7 +186,6 @@ def test_int96_keeps_far_dates_in_any_file_of_a_folder(memory):
     assert memory.column("answer")[-3:] == ["echo: 0001-01-01 00:00:00", "echo: 9999-12-31 23:59:59.999999", None]
 
 
-@pytest.mark.skipif(PYARROW < 23, reason="this pyarrow writes a negative time of day, which is refused")
 def test_int96_keeps_nanoseconds_and_is_text_where_it_has_far_dates_too(memory):
     fine = pa.array([-1], pa.timestamp("ns"))
     memory.run(spark_folder(memory.folder / "fine", fine), prompt="{{ row.at }}")
