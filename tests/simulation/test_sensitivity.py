@@ -14,13 +14,14 @@ from airflow_provider_llm._core.ledger.state import State
 from airflow_provider_llm._core.maintenance import retention
 from airflow_provider_llm._core.maintenance.forget_runs import Traces
 from airflow_provider_llm._core.parsing import packs
-from airflow_provider_llm._core.run import decisions, reservations, retries, turns
+from airflow_provider_llm._core.planning import calls
+from airflow_provider_llm._core.run import decisions, reservations, turns
 from airflow_provider_llm._core.run.batch_jobs import BatchParts
 from airflow_provider_llm._core.run.decisions import PartStep
 from airflow_provider_llm._core.run.live_client import LiveEngine
 from airflow_provider_llm._core.run.reservations import Share
 from airflow_provider_llm._core.sources.files import manifests
-from tests.simulation.scenario import IN_THE_OUTPUT, draw
+from tests.simulation.scenario import IN_THE_OUTPUT, RunPlan, Scenario, arguments_of, draw
 from tests.simulation.world import World, simulate
 
 pytestmark = [pytest.mark.slow, pytest.mark.sweep]
@@ -87,7 +88,7 @@ def the_answers_of_a_later_step_are_not_looked_for(patch):
 
 
 def an_invalid_answer_is_asked_for_again_unchanged(patch):
-    patch(retries, "_repairs", lambda space, owner, index, invalid: index)
+    patch(calls, "repaired", lambda request, answer, reason: request)
 
 
 def a_late_job_is_given_up_without_being_cancelled(patch):
@@ -167,7 +168,6 @@ def aims_at(seed, promise):
         (a_turn_keeps_its_hold, "money reserved"),
         (a_pack_is_paired_by_position, "output"),
         (a_superseded_try_writes_its_output, "output"),
-        (readers_trust_any_part_that_the_manifest_names, "output"),
         (what_killed_writers_left_on_a_cache_stays, "erasure"),
         (an_erasure_drops_the_whole_file, "answer lost"),
         (a_purge_drops_answers_that_are_in_use, "answer lost"),
@@ -182,3 +182,14 @@ def test_the_simulation_finds_that(put_back, broken, monkeypatch):
     print(f"Found by seed {found}.")
     monkeypatch.undo()
     assert not simulate(found).violations
+
+
+def test_the_simulation_finds_that_readers_trust_any_part_that_the_manifest_names(monkeypatch):
+    """Written out, since an upload that lands in another run's table is too rare for the first seeds."""
+    texts, arguments = [f"q{n}" for n in range(6)], arguments_of("shared", "live")
+    runs = [RunPlan(f"run{n}", 20.0 * n, texts, False, 0, arguments) for n in range(2)]
+    late = ("run0", "answers-000001", "fails, and lands late", 100)
+    scenario = Scenario(runs, ["fails before"], 0.0, "", False, 150, [], 3, None, script=(late,))
+    assert not simulate(0, scenario).violations
+    readers_trust_any_part_that_the_manifest_names(monkeypatch.setattr)
+    assert "no one's whole table" in dict(simulate(0, scenario).violations)["output"]

@@ -53,3 +53,7 @@ def test_a_killed_process_does_nothing_more_on_any_thread():
     scheduler.run(10)
     assert done == []
     scheduler.close()
+
+
+def test_a_woken_try_does_not_report_a_table_that_another_run_has_replaced():
+    assert not failures([250])

@@ -200,12 +200,16 @@ def go_on(job: TableSpec, runtime: Runtime, run: Run, each: EachTable | None = N
             _require_current(run, current.id)
             if not current.compacted:
                 raise
-            if each or not (current.receipt and destination and current.receipt["destination"] == destination.spelling):
+            if each or not (current.receipt and _still_holds(destination, current.receipt)):
                 raise Overtaken("Another try finished this work first. Run it again, which buys nothing.") from None
             failure = LLMError("Another try finished this work first, and too many of its rows failed.")
             return Outcome(current.receipt, None if current.succeeded else failure)
     remove_working_files(run, current.id)
     return outcome
+
+
+def _still_holds(destination: Sink | None, made: Receipt) -> bool:
+    return bool(destination and made["destination"] == destination.spelling and not destination.was_replaced(made))
 
 
 def remove_working_files(run: Run, pass_id: str) -> None:

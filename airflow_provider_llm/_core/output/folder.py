@@ -147,6 +147,11 @@ class Destination(Sink):
                 (self.folder / WRITING).delete()
                 held.keep()
 
+    def was_replaced(self, receipt: Mapping[str, Any]) -> bool:
+        data = (self.folder / MANIFEST).read()
+        shown = msgspec.json.decode(data, type=_Manifest).receipt if data else None
+        return not shown or shown.get("started_at") != receipt.get("started_at")
+
     @property
     def _lock(self) -> FolderLock:
         return FolderLock(self.folder)

@@ -57,6 +57,10 @@ class Sink(ABC):
         """What it adds to the receipt, once all chunks are built."""
         return {}
 
+    def was_replaced(self, receipt: Mapping[str, Any]) -> bool:
+        """Whether the table that was written with this receipt is known to be gone."""
+        return False
+
     @abstractmethod
     def build(self, number: int, table: pa.Table, column: str, scratch: Path) -> Path:
         """Prepare one chunk of the table in scratch space."""
