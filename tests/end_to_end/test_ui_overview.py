@@ -48,11 +48,9 @@ def test_a_user_sees_the_spend_and_the_tasks_of_readable_dags_only(cluster, site
         expect(frame.locator("#running")).to_be_visible()
         for model, is_listed in (("bedrock:us.amazon.nova-pro-v1:0", True), ("<i>", False)):
             html = get(site, f"{OVERVIEW}?model={quote(model)}", "outsider").text
-            assert (allowed.run_id in html, "Nothing matches" not in html, "<i>" in html) == (
-                is_listed,
-                is_listed,
-                False,
-            )
+            assert (allowed.run_id in html, "<i>" in html) == (is_listed, False)
+            has_gap = '<p class="note"><b>' in html  # records that cannot be read, as an earlier test's, might match
+            assert ("Nothing matches" in html) == (not is_listed and not has_gap)
 
         scene.bedrock.release()
         assert (denied.wait(), allowed.wait()) == ("success", "success")
