@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ import polars as pl
 import psutil
 import pyarrow.parquet as pq
 
+from benchmarks import peak_bytes
 from benchmarks.stand_in import remote
 from benchmarks.tables import write_source
 
@@ -50,7 +50,7 @@ def _measure(folder: Path, model: str) -> None:
     )
     if (ok := result.receipt["counts"]["ok"]) != len(frame):
         raise RuntimeError(f"{ok} of {len(frame)} rows are ok")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = peak_bytes()
     print(
         f"{len(frame):,} rows in a frame of {own / 1e6:.0f} MB: {time.process_time() - cpu:.1f} CPU s, "
         f"{time.monotonic() - wall:.0f} s, peak {(peak - own) / 1e6:.0f} MB beyond the frame, "

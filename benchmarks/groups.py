@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_provider_llm import run_table
+from benchmarks import peak_bytes
 from benchmarks.predicting import Forgetful
 
 GROUP = {"by": "product", "prompt": "What do the reviews of {{ group.product }} say?"}
@@ -64,7 +65,7 @@ def a_million_rows() -> None:
 
 if __name__ == "__main__":
     receipt = _receipt(Path(sys.argv[1], "source.parquet"), Path(sys.argv[1]), 500)
-    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    peak = peak_bytes()
     print(
         f"{receipt['rows']:,} groups: {receipt['sent']:,} requests, "
         f"{time.process_time():.0f} CPU s, peak {peak / 1e6:.0f} MB"

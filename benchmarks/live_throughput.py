@@ -10,7 +10,6 @@ import json
 import multiprocessing
 import os
 import re
-import resource
 import socket
 import sys
 import tempfile
@@ -21,6 +20,8 @@ from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+from benchmarks import peak_bytes
 
 ANSWER_SECONDS = 0.5
 CONCURRENCY = 128
@@ -86,8 +87,7 @@ def run_operator(folder: Path, url: str, changes: dict[str, Any]) -> tuple[int, 
     started, cpu_before = time.monotonic(), time.process_time()
     receipt = run_task(lambda: task)
     seconds, cpu_seconds = time.monotonic() - started, time.process_time() - cpu_before
-    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return receipt["counts"]["ok"], seconds, cpu_seconds, peak_bytes / 1e6
+    return receipt["counts"]["ok"], seconds, cpu_seconds, peak_bytes() / 1e6
 
 
 def measure(rows: int, **changes: Any) -> Measurement:

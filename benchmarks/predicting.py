@@ -25,6 +25,7 @@ import pytest
 
 from airflow_provider_llm import run_table
 from airflow_provider_llm._core.learning.encoder import Encoder
+from benchmarks import peak_bytes
 from tests.memory_service import MemoryService
 
 SEEDS = range(10)
@@ -158,8 +159,7 @@ def _measure(folder: Path, features: str) -> None:
             poll_interval=0.1,
         ).receipt
     cpu = time.process_time() - cpu
-    # Unlike ru_maxrss, this leaves out the memory of the process that started this one.
-    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    peak = peak_bytes()
     output = pq.read_table(folder / "out", columns=["text", "answer"])
     right = pc.sum(pc.equal(pc.list_element(pc.split_pattern(output["text"], ":"), 0), output["answer"])).as_py()
     print(

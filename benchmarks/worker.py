@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import resource
 import runpy
 import subprocess
 import sys
@@ -18,6 +17,7 @@ import pyarrow.parquet as pq
 from airflow.sdk import DAG, task
 
 from airflow_provider_llm import LLMTableOperator, Query, SQLTable
+from benchmarks import peak_bytes
 from tests.harness import TaskInstance, Triage, run_task
 
 PROMPT = "Triage this ticket: "
@@ -117,7 +117,7 @@ def main(which: str, runner: str, folder: str, run_id: str, service: str) -> Non
     figures = {
         "cpu": time.process_time() - cpu,
         "wall": time.monotonic() - wall,
-        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
+        "peak_mb": peak_bytes() / 1e6,
         "ok": result["counts"]["succeeded" if which == "peer" else "ok"],
     }
     print(json.dumps(figures))
