@@ -36,7 +36,8 @@ def store(tmp_path_factory):
 
 @pytest.fixture
 def cluster(tmp_path, store):
-    port, connections = free_port(), tmp_path / "connections"
+    port, *_ = [free_port() for _ in OFFSETS]  # so that no server takes one before its stand-in does
+    connections = tmp_path / "connections"
     moves = {f"stand-ins:{8790 + offset}": f"127.0.0.1:{port + offset}" for offset in OFFSETS.values()}
     moves |= {"http://object-store:8333": store.endpoint_url, "/opt/airflow/connections": str(connections)}
     environment = {name: value for name, value in SETTINGS.items() if name not in LEFT_OUT}

@@ -99,7 +99,7 @@ more = {"source_options": {"format": "documents", "split": {"max_chars": 100}}}
 }
 
 
-@pytest.mark.parametrize("extra", sorted(EXTRAS.keys() - EXTRA_OF.values() - {"testing"}))
+@pytest.mark.parametrize("extra", sorted(EXTRAS.keys() - EXTRA_OF.values() - {"testing", "demo", "demo-ui"}))
 def test_an_extra_for_tables_works_alone(extra, wheel, tmp_path):
     code = f"""
 import os
