@@ -72,7 +72,7 @@ def test_the_example_dags_run_and_the_health_checks_pass(cluster, store):
     now = datetime.now(UTC).isoformat()
     runs = [cluster.trigger(dag_id, logical_date=now) for dag_id in cluster.wait(all_dags, "the DAGs to be parsed")]
     assert {run.dag_id: run.wait() for run in runs} == {run.dag_id: "success" for run in runs}
-    assert store.find(f"{BUCKET}/llm/answers")
+    assert store.find(f"{BUCKET}/llm/store")
     logged = {folder.rpartition("dag_id=")[2] for folder in store.ls(f"{BUCKET}/logs")}
     assert logged == {run.dag_id for run in runs}
 
