@@ -88,7 +88,9 @@ def test_a_run_leaves_nothing_running_and_the_next_reuses_its_answers(scene):
         assert not any(key_line in first.task(name).log() for name in TASKS)
 
 
-def test_the_overview_lists_a_deployment_whose_run_was_deleted(scene):
+@pytest.mark.slow
+def test_the_overview_lists_a_deployment_whose_run_was_deleted(lone_scene):
+    scene = lone_scene  # the page asks the tenancy that the DAG now names, and each scene has its own
     with tenancy(scene) as oci:
         oci.hold()
         run, api = scene.trigger("oci_gpu"), scene.cluster.api
