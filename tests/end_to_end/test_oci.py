@@ -89,15 +89,16 @@ def test_a_run_leaves_nothing_running_and_the_next_reuses_its_answers(scene):
 
 
 @pytest.mark.slow
-def test_the_overview_lists_a_deployment_whose_run_was_deleted(lone_scene):
-    scene = lone_scene  # the page asks the tenancy that the DAG now names, and each scene has its own
+def test_the_overview_lists_a_deployment_whose_run_was_deleted(scene):
     with tenancy(scene) as oci:
         oci.hold()
         run, api = scene.trigger("oci_gpu"), scene.cluster.api
         scene.cluster.wait(lambda: oci.deployments, "the deployment")
         run.task("deploy").wait_for("deferred")
-        # The scheduler can overwrite a state that is set while it works on the run.
-        scene.cluster.wait(lambda: run.state == "failed" or run.mark_failed(), "the run to be marked failed")
+        oci.fail_next("delete", "denied", times=100)
+        run.task("delete").mark_failed()  # Airflow keeps a run going until its teardown has ended
+        run.mark_failed()
+        run.wait()
         api.call("DELETE", run.path)
         listed = re.compile(rf"{re.escape(run.run_id)} <span[^>]*>run deleted.*{oci.deployments[0].id}", re.S)
         scene.cluster.wait(lambda: listed.search(api.page("/all/dags/overview")), "the deployment to be listed")
