@@ -65,7 +65,7 @@ class Balance(Snapshot):
                 "Give the same `per` everywhere, or another name."
             )
         current, since, period = state.current, state.passes[0].started_at, self.period_at(now)
-        turn = current.turns[-1] if current.turns and not current.turns[-1].ended else None
+        turn = current.open_turn
         others = [h for h in self.holds if h.pass_id != current.id or h.turn < len(current.turns) + (not turn)]
         period = next((h.period for h in self.holds if turn and h.id == turn.rounds[0].hold), period)
         has_begun = bool(state.collected() or current.planned.settings.follows)

@@ -92,9 +92,7 @@ def check_evaluation(arguments: Mapping[str, Any]) -> None:
 def _check_overrides(overrides: object) -> None:
     if isinstance(overrides, Mapping):
         _refuse_incremental(overridden(overrides))
-    check_overrides(
-        overrides, _FOR_ALL_VARIANTS - {"incremental"}, "holds for all variants, so give it beside variants."
-    )
+    check_overrides(overrides, _FOR_ALL_VARIANTS, "holds for all variants, so give it beside variants.")
 
 
 def _refuse_incremental(arguments: Mapping[str, Any]) -> None:

@@ -21,6 +21,7 @@ from airflow_provider_llm._core.contract.results import Result
 from airflow_provider_llm._core.contract.settings import Policy, Strict
 from airflow_provider_llm._core.contract.words import cost_in_words, counted
 from airflow_provider_llm._core.evaluation.sample import Sample
+from airflow_provider_llm._core.job.estimate import fallback_in_words
 from airflow_provider_llm._core.job.program import Forecast
 from airflow_provider_llm._core.ledger.events import Planned
 from airflow_provider_llm._core.planning.plan import INDEX, PlanFiles
@@ -149,11 +150,7 @@ def estimate_of(
 def estimate_in_words(summary: Mapping[str, Any]) -> str:
     lines = [
         f"{name}: {each['to_send']:,} to send. Cost: {cost_in_words(each['expected_cost_usd'], each['max_cost_usd'])}."
-        + "".join(
-            f" If every row failed until then, {step['model']} would be sent {counted(step['to_send'], 'request')}: "
-            f"{cost_in_words(step['expected_cost_usd'], step['max_cost_usd'])}."
-            for step in each.get("steps", ())[1:]
-        )
+        + fallback_in_words(each)
         for name, each in [*summary["variants"].items(), ("Together", summary["estimate"])]
     ]
     heading = (

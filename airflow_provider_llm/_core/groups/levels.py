@@ -21,7 +21,7 @@ from airflow_provider_llm._core.parsing.judge import rows_in
 from airflow_provider_llm._core.planning.prepared import FAULT, MESSAGE, SUBJECTS, SYSTEM
 from airflow_provider_llm._core.planning.printing import is_null
 from airflow_provider_llm._core.planning.prompts import Row, Template
-from airflow_provider_llm._core.storage.tables import BLOCK_BYTES, BLOCK_ROWS, KEY, ArrowFile
+from airflow_provider_llm._core.storage.tables import BLOCK_BYTES, BLOCK_ROWS, KEY, ArrowFile, table_of
 
 NOTE = "_llm_note"  # the output column of a level
 MOST_LEVELS = 20
@@ -155,7 +155,7 @@ class Level:
 
 def _table_of(nodes: Sequence[Node]) -> pa.Table:
     columns = zip(*nodes, strict=True) if nodes else [()] * len(NODES)
-    return pa.table([pa.array(column, field.type) for column, field in zip(columns, NODES, strict=True)], schema=NODES)
+    return table_of(columns, NODES)
 
 
 def _firsts(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

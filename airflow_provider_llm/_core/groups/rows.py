@@ -25,7 +25,7 @@ from airflow_provider_llm._core.sources import Batch, joined, match_column, open
 from airflow_provider_llm._core.sources.chunks import CHUNK
 from airflow_provider_llm._core.sources.columns import folded
 from airflow_provider_llm._core.storage.spool import Spool
-from airflow_provider_llm._core.storage.tables import KEY, ArrowFile, numbers
+from airflow_provider_llm._core.storage.tables import KEY, ArrowFile, numbers, table_of
 from airflow_provider_llm._core.storage.values import python_values
 
 COUNT = "rows"  # the output's column
@@ -81,9 +81,7 @@ def read_groups(job: TableSpec, runtime: Runtime, scratch: Path) -> tuple[pa.Tab
         rendered, faults = zip(*_rendered(batch, prompter), strict=True) if len(batch.table) else ((), ())
         whose = map(subject_hash, python_values(batch.table[subject])) if subject else [None] * len(rendered)
         columns = numbers(count - len(rendered) + 1, len(rendered)), rendered, faults, list(whose)
-        texts.append(
-            pa.table([pa.array(c, field.type) for c, field in zip(columns, _ITEMS, strict=True)], schema=_ITEMS)
-        )
+        texts.append(table_of(columns, _ITEMS))
         values.append(batch.table.select(sorted_by))
         marks.add(rendered, faults, batch.table[CHUNK].to_pylist() if options.split else None)
     known, narrow = pa.concat_tables(values), marks.table()

@@ -219,17 +219,21 @@ def _step_estimate(step: Run, files: PlanFiles, scratch: Path) -> dict[str, Any]
     }
 
 
+def fallback_in_words(figures: Mapping[str, Any]) -> str:
+    return "".join(
+        f" If every row failed until then, {step['model']} would be sent {counted(step['to_send'], 'request')}: "
+        f"{cost_in_words(step['expected_cost_usd'], step['max_cost_usd'])}."
+        for step in figures.get("steps", ())[1:]
+    )
+
+
 def estimate_in_words(figures: Mapping[str, Any]) -> str:
     return (
         f"Estimate only, nothing was sent: {counted(figures['to_send'], 'request')}, "
         f"{counted(figures['jobs'], 'job')}, about {counted(figures['input_tokens'], 'input token')}. "
         f"Cost of one round: {cost_in_words(figures['expected_cost_usd'], figures['max_cost_usd'])}."
         + (f" That expects {figures['expected_from']}." if figures["expected_from"] else "")
-        + "".join(
-            f" If every row failed until then, {step['model']} would be sent {counted(step['to_send'], 'request')}: "
-            f"{cost_in_words(step['expected_cost_usd'], step['max_cost_usd'])}."
-            for step in figures.get("steps", ())[1:]
-        )
+        + fallback_in_words(figures)
         + "".join(f" {figures[name]}" for name in ("packing", "pacing") if figures.get(name))
         + f" Stored answers were looked up in the scope {figures['scope']!r}."
         + "".join(

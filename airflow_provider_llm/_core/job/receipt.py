@@ -16,6 +16,7 @@ from airflow_provider_llm._core.output.sink import Sink, is_withheld
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.status.account import (
     LAST_STAGE,
+    SUMMED_COUNTS,
     account,
     cache_use,
     figures_of,
@@ -28,7 +29,6 @@ from airflow_provider_llm._core.status.account import (
 log = logging.getLogger(__name__)
 
 Receipt = dict[str, Any]
-_SUMMED = ("sent", "resent", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 _SUMMED_USD = ("cost_usd", "run_cost_usd", "doubtful_usd", "cache_saved_usd")
 
 
@@ -111,7 +111,7 @@ def added_up(each: Collection[Mapping[str, Any]]) -> dict[str, Any]:
     """The figures of several runs together."""
     return {
         "jobs": [job for one in each for job in one["jobs"]],
-        **{figure: sum(one[figure] for one in each) for figure in _SUMMED},
+        **{figure: sum(one[figure] for one in each) for figure in SUMMED_COUNTS},
         **{figure: total([one[figure] for one in each]) for figure in _SUMMED_USD},
     }
 

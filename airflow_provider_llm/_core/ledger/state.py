@@ -11,7 +11,7 @@ from typing import Any
 from airflow_provider_llm._core.contract.backend import Submission
 from airflow_provider_llm._core.contract.errors import Interrupted
 from airflow_provider_llm._core.contract.results import failed_share
-from airflow_provider_llm._core.contract.settings import Policy
+from airflow_provider_llm._core.contract.settings import Budget, Policy
 from airflow_provider_llm._core.ledger import events
 from airflow_provider_llm._core.ledger.events import Event, Part, Record, StopCause, Try
 
@@ -95,6 +95,16 @@ class Pass:
     @property
     def answered(self) -> bool:
         return bool(self.turns) and self.turns[-1].ended and (self.left_service or not self.turns[-1].left_rows)
+
+    @property
+    def open_turn(self) -> Turn | None:
+        return self.turns[-1] if self.turns and not self.turns[-1].ended else None
+
+    @property
+    def awaited_usd(self) -> float:
+        """What other runs must give back before its next turn can send."""
+        wave = self.turns[-1].rounds[0].wave if self.turns else None
+        return wave.awaited_usd if wave else 0.0
 
     @property
     def left_service(self) -> bool:
@@ -191,6 +201,11 @@ class State:
     @property
     def open_parts(self) -> list[PartState]:
         return [part for part in self.parts.values() if part.stage is not PartStatus.CLOSED]
+
+    @property
+    def budgets(self) -> list[Budget]:
+        """Those that any pass has named, each once."""
+        return list({budget.name: budget for owner in self.passes if (budget := owner.policy.budget)}.values())
 
     @property
     def running_jobs(self) -> list[str]:

@@ -122,8 +122,7 @@ class _Purge:
 
     def _delete(self, run: RunFolder, ledger: Ledger) -> bool:
         state, files = ledger.state, run.files
-        budgets = {budget.name: budget for owner in state.passes if (budget := owner.policy.budget)}.values()
-        is_wanted = self._has_wanted_answers(run, state)
+        budgets, is_wanted = state.budgets, self._has_wanted_answers(run, state)
         if is_wanted or (budgets and not state.is_settled):
             last_try, close = state.current.by, settle if is_wanted else end_turns
             if not close(self._work_dir, ledger, self._now) or state.current.by != last_try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -50,6 +50,7 @@ from airflow_provider_llm._core.storage.tables import (
     is_first,
     numbers,
     stretches,
+    table_of,
     write_table,
 )
 from airflow_provider_llm._core.storage.values import leaves
@@ -119,12 +120,6 @@ def _chunks(
         held, start = [lines[length:] for lines in held], start + length
 
 
-def _table_of(columns: Iterable[Sequence[Any]]) -> pa.Table:
-    return pa.table(
-        [pa.array(column, field.type) for column, field in zip(columns, _LINES, strict=True)], schema=_LINES
-    )
-
-
 def identity_of(backend: Backend) -> dict[str, Any]:
     """The settings that are part of every request's key."""
     return {
@@ -179,7 +174,7 @@ class _RequestBuilder:
             for place, row in enumerate(self._prompter.rows(batch.table)):
                 lines.append(line := self._line(row, batch.faults.get(place)))
                 if (held := held + line[1]) > _CHUNK_TEXT_BYTES or place + 1 == len(batch.table):
-                    yield _table_of(zip(*lines, strict=True))
+                    yield table_of(zip(*lines, strict=True), _LINES)
                     lines, held = [], 0
 
     def table(self, lines: pa.Table) -> pa.Table:
@@ -231,7 +226,7 @@ class _RequestBuilder:
             for column, value in zip(columns, line, strict=True):
                 column[at] = value
         for cut in stretches(pa.array(sizes, pa.int64()), _CHUNK_TEXT_BYTES):
-            yield _table_of(column[cut] for column in columns)
+            yield table_of((column[cut] for column in columns), _LINES)
 
     def _line(self, row: Row, fault: str | None) -> _Line:
         try:

@@ -62,7 +62,7 @@ def fund(space: Workspace, cutter: PartCutter, jobs: Limits | None, cut: Cut) ->
         raise InputError(reason)
     if not budget:
         return wave_of(space, cutter, jobs, cut, limits_of(space), recent)
-    turn = current.turns[-1] if current.turns and not current.turns[-1].ended else None
+    turn = current.open_turn
     folder, name = BudgetFolder.of(budget, space.work_dir), (turn.rounds[0].hold if turn else None) or new_id()
     decided: list[Funded] = []
 

@@ -354,7 +354,7 @@ class Run:
         message = f"The deadline of {current.policy.deadline} has passed."
         if state.waiting_for:
             message += f" The task was waiting because: {state.waiting_for}"
-        elif current.turns and (wave := current.turns[-1].rounds[0].wave) and wave.awaited_usd:
+        elif current.awaited_usd:
             message += " The task was waiting for money that other runs have reserved."
         elif current.turns and current.turns[-1].ended:
             message += " The task was waiting for answers that another run is buying."

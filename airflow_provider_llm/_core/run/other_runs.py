@@ -75,13 +75,13 @@ class Neighbours:
     def wait_for_money(self) -> Wait | None:
         """None once as much is free as the last turn wanted, or once that can no longer happen."""
         space, current = self._space, self._space.state.current
-        if not (current.turns and (wave := current.turns[-1].rounds[0].wave) and wave.awaited_usd):
+        if not (wanted := current.awaited_usd):
             return None
 
         def is_short() -> bool:
             limits = limits_of(space)
-            can_be_had = all(within(wave.awaited_usd, limit.left) for limit in limits)
-            return can_be_had and not all(within(wave.awaited_usd, limit.free) for limit in limits)
+            can_be_had = all(within(wanted, limit.left) for limit in limits)
+            return can_be_had and not all(within(wanted, limit.free) for limit in limits)
 
         if is_short() and (budget := current.policy.budget):
             folder = BudgetFolder.of(budget, space.work_dir)

@@ -157,7 +157,6 @@ def commit(space: Workspace, turn: Turn) -> None:
 def release_holds(space: Workspace, hold: str | None = None) -> None:
     """Settle the run's turns that are over, and give up a `hold` that the ledger has turned down."""
     state = space.state
-    budgets = {budget.name: budget for owner in state.passes if (budget := owner.policy.budget)}
 
     def released(balance: Balance) -> Balance:
         balance, has_left = balance.settled(state), not (state.current.active and state.current.attended)
@@ -166,7 +165,7 @@ def release_holds(space: Workspace, hold: str | None = None) -> None:
                 balance = balance.without(held)
         return balance
 
-    for budget in budgets.values():
+    for budget in state.budgets:
         BudgetFolder.of(budget, space.work_dir).update(released)
 
 

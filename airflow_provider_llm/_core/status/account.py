@@ -18,6 +18,7 @@ from airflow_provider_llm._core.planning.packs import USUAL_ENTRY_TOKENS
 Uncollected = Mapping[str, tuple[float, Totals]]
 
 LAST_STAGE = "answers"  # the name of a job's own run among the `stages` of its receipt
+SUMMED_COUNTS = ("sent", "resent", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 
 
 class RunFigures(TypedDict):

@@ -8,13 +8,12 @@ from itertools import count, takewhile
 from typing import Any, cast
 
 from airflow_provider_llm._core.contract.prices import total
-from airflow_provider_llm._core.status.account import RunFigures
+from airflow_provider_llm._core.status.account import SUMMED_COUNTS, RunFigures
 from airflow_provider_llm._core.status.overview import Overview, Phase, Rows, RunLine, TryCost, read_overview, rows_in
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import TaskRun, level_name
 
 _BY_URGENCY: tuple[Phase, ...] = ("stopped", "refused", "running", "waiting", "planning", "finished")
-_COUNTS = ("sent", "resent", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 
 
 def joined(lines: Sequence[RunLine], rows: Rows, earlier: Sequence[Overview], head: Overview) -> Overview:
@@ -32,7 +31,7 @@ def joined(lines: Sequence[RunLine], rows: Rows, earlier: Sequence[Overview], he
     each: list[Any] = [run.figures for run in runs]
     figures = {
         **head.figures,
-        **{name: sum(one[name] for one in each) for name in _COUNTS},
+        **{name: sum(one[name] for one in each) for name in SUMMED_COUNTS},
         **{name: total([one[name] for one in each]) for name in ("cost_usd", "cache_saved_usd")},
         "run_cost_usd": total([run.figures["run_cost_usd"] for run in paid]),
         "doubtful_usd": total([run.figures["doubtful_usd"] for run in paid]),

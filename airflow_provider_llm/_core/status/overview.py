@@ -308,11 +308,11 @@ def _in_later_waves(owner: Pass) -> int:
 
 
 def _awaited_money(owner: Pass) -> str | None:
-    if not (owner.active and owner.turns and (wave := owner.turns[-1].rounds[0].wave) and wave.awaited_usd):
+    if not (owner.active and owner.awaited_usd):
         return None
     if budget := owner.policy.budget:
-        return f"It needs {dollars(wave.awaited_usd)} of the budget {budget.name!r}, which other runs have reserved."
-    return f"It needs {dollars(wave.awaited_usd)} of max_cost_usd, which the task's other jobs have reserved."
+        return f"It needs {dollars(owner.awaited_usd)} of the budget {budget.name!r}, which other runs have reserved."
+    return f"It needs {dollars(owner.awaited_usd)} of max_cost_usd, which the task's other jobs have reserved."
 
 
 def _phase(state: State) -> Phase:

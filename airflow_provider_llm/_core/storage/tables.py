@@ -197,6 +197,11 @@ class ArrowFile:
         return (batch for table in self.tables() for batch in table.to_batches())
 
 
+def table_of(columns: Iterable[Any], schema: pa.Schema) -> pa.Table:
+    arrays = [pa.array(column, field.type) for column, field in zip(columns, schema, strict=True)]
+    return pa.table(arrays, schema=schema)
+
+
 def mapped(table: pa.Table) -> pa.Table:
     """The same table, read from disk as it is used. A mapping outlives its file's name."""
     with scratch_folder() as scratch:
