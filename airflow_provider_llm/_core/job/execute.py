@@ -39,6 +39,7 @@ from airflow_provider_llm._core.output.places import note_destination
 from airflow_provider_llm._core.output.sink import EachTable, Sink, deliver, is_withheld
 from airflow_provider_llm._core.parsing.types import AnswerType, answer_type_for, task_answer_type
 from airflow_provider_llm._core.planning.plan import Plan, PlanFiles
+from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.run.loop import Overtaken, Run, compact, name_leftovers
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.locations import Location, require_conditional_create
@@ -200,7 +201,7 @@ def go_on(job: TableSpec, runtime: Runtime, run: Run, each: EachTable | None = N
             _require_current(run, current.id)
             if not current.compacted:
                 raise
-            if each or not (current.receipt and _still_holds(destination, current.receipt)):
+            if each or not (current.receipt and _still_holds(destination, current.receipt, runtime.clock)):
                 raise Overtaken("Another try finished this work first. Run it again, which buys nothing.") from None
             failure = LLMError("Another try finished this work first, and too many of its rows failed.")
             return Outcome(current.receipt, None if current.succeeded else failure)
@@ -208,8 +209,8 @@ def go_on(job: TableSpec, runtime: Runtime, run: Run, each: EachTable | None = N
     return outcome
 
 
-def _still_holds(destination: Sink | None, made: Receipt) -> bool:
-    return bool(destination and made["destination"] == destination.spelling and not destination.was_replaced(made))
+def _still_holds(sink: Sink | None, made: Receipt, clock: Clock) -> bool:
+    return bool(sink and made["destination"] == sink.spelling and not sink.was_replaced(made, clock))
 
 
 def remove_working_files(run: Run, pass_id: str) -> None:

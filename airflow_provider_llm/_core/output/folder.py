@@ -147,10 +147,11 @@ class Destination(Sink):
                 (self.folder / WRITING).delete()
                 held.keep()
 
-    def was_replaced(self, receipt: Mapping[str, Any]) -> bool:
-        data = (self.folder / MANIFEST).read()
-        shown = msgspec.json.decode(data, type=_Manifest).receipt if data else None
-        return not shown or shown.get("started_at") != receipt.get("started_at")
+    def was_replaced(self, receipt: Mapping[str, Any], clock: Clock) -> bool:
+        # Under the lock, since a third try may be half way through writing the same table.
+        with self._lock.holding(clock, lambda last: replace(last, lease=lease_for(0))):
+            manifest = _read_manifest(self.folder / MANIFEST)
+        return not (manifest and manifest.receipt) or manifest.receipt.get("started_at") != receipt.get("started_at")
 
     @property
     def _lock(self) -> FolderLock:
@@ -173,20 +174,8 @@ class Destination(Sink):
 
     def _listed(self, found: list[str]) -> set[str]:
         """The parts that the manifests among `found` name."""
-        names: set[str] = set()
-        for file in (self.folder / name for name in (WRITING, MANIFEST) if name in found):
-            if (data := file.read()) is None:
-                continue
-            try:
-                manifest = msgspec.json.decode(data, type=_Manifest)
-            except (msgspec.DecodeError, UnicodeDecodeError):
-                manifest = None
-            if manifest is None or manifest.generator != GENERATOR:
-                raise InputError(f"{file} is damaged or not ours. Empty the folder or choose another destination.")
-            if manifest.format_version > 1:
-                raise newer_format(file, manifest.format_version)
-            names.update(filter(_is_part_name, manifest.files))
-        return names
+        manifests = (_read_manifest(self.folder / name) for name in (WRITING, MANIFEST) if name in found)
+        return {name for manifest in manifests if manifest for name in manifest.files if _is_part_name(name)}
 
     def _refuse_strays(self, found: list[str], ours: set[str]) -> None:
         if strays := _strays(found, ours):
@@ -230,6 +219,20 @@ def _manifest(
         receipt=receipt,
     )
     return msgspec.json.format(msgspec.json.encode(manifest))
+
+
+def _read_manifest(file: Location) -> _Manifest | None:
+    if (data := file.read()) is None:
+        return None
+    try:
+        manifest = msgspec.json.decode(data, type=_Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        manifest = None
+    if manifest is None or manifest.generator != GENERATOR:
+        raise InputError(f"{file} is damaged or not ours. Empty the folder or choose another destination.")
+    if manifest.format_version > 1:
+        raise newer_format(file, manifest.format_version)
+    return manifest
 
 
 def _strays(found: list[str], ours: set[str]) -> set[str]:

@@ -57,7 +57,7 @@ class Sink(ABC):
         """What it adds to the receipt, once all chunks are built."""
         return {}
 
-    def was_replaced(self, receipt: Mapping[str, Any]) -> bool:
+    def was_replaced(self, receipt: Mapping[str, Any], clock: Clock) -> bool:
         """Whether the table that was written with this receipt is known to be gone."""
         return False
 

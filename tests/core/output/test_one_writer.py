@@ -13,6 +13,7 @@ from airflow_provider_llm._airflow.access import AirflowAccess
 from airflow_provider_llm._airflow.handle import Handle
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.output.folder import Destination
+from airflow_provider_llm._core.run.clock import Clock
 from airflow_provider_llm._core.sources import SourceOptions, open_source
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import TaskRun
@@ -108,6 +109,30 @@ def test_two_runs_take_turns(folder, stalled, monkeypatch):
         assert waiting_or_done.wait(60)
         assert go_on()["rows"] == second.result()["rows"] == 10_001
     assert folder.read() == table("second")
+
+
+@pytest.mark.parametrize(("run_id", "is_replaced"), [("monday", False), ("tuesday", True)])
+def test_a_late_try_waits_for_a_writer_before_it_judges_the_table(disk, stalled, monkeypatch, run_id, is_replaced):
+    receipt = disk.write(table("first"))
+    if is_replaced:
+        receipt |= {"started_at": "2020-01-01T00:00:00+00:00"}
+    write = lambda: disk.write(table("first"), run_id=run_id, try_number=2)  # noqa: E731
+    go_on = stalled(write, Location, "upload", "answers-000001.parquet")
+    waiting_or_done = threading.Event()
+    monkeypatch.setattr("airflow_provider_llm._core.output.folder_lock.log.info", lambda _: waiting_or_done.set())
+    with ThreadPoolExecutor(1) as pool:
+        verdict = pool.submit(Destination(disk.location, disk.place).was_replaced, receipt, Clock())
+        verdict.add_done_callback(lambda _: waiting_or_done.set())
+        assert waiting_or_done.wait(60)
+        go_on()
+        assert verdict.result() is is_replaced
+
+
+def test_a_late_try_names_a_damaged_manifest(disk):
+    receipt = disk.write(table("first", 1))
+    (disk.location / "_manifest.json").write(b"{")
+    with pytest.raises(InputError, match=r"_manifest\.json is damaged"):
+        Destination(disk.location, disk.place).was_replaced(receipt, Clock())
 
 
 @pytest.mark.parametrize(
