@@ -110,12 +110,19 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_tables_have_a_header_and_even_rows(page):
+    for table in re.findall(r"(?:^\|.*\n)+", page.read_text(), re.MULTILINE):
+        assert re.match(r".*\n\|[-:|]+\n", table), table
+        assert len({len(re.findall(r"(?<!\\)\|", row)) for row in table.splitlines()}) == 1, table
+
+
 def test_the_readme_links_to_every_page():
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in PAGES[0].read_text()] == []
 
 
 def test_users_need_a_dozen_words_of_ours():
-    assert len(re.findall(r"^\| (?!Word)", (ROOT / "docs/glossary.md").read_text(), re.MULTILINE)) <= 12
+    assert len(re.findall(r"^\| (?!Word)", section("docs/reference.md", "Glossary"), re.MULTILINE)) <= 12
     inner = r"\b(?:ledgers?|catalog|canary|doubtful|gates?|stages?|shards?|plans?|request(?:'s)? keys?)\b"
     for page in PAGES:
         prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
