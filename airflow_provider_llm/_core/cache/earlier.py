@@ -67,8 +67,7 @@ def _texts(files: PlanFiles, wanted: Iterable[pa.Table]) -> Iterator[tuple[pa.Ch
             places = pc.subtract(block["row"], start)
             within = pc.and_(pc.greater_equal(places, 0), pc.less(places, length))
             if pc.any(within).as_py():
-                texts = files.requests(chunk, ["system", "content", "is_text"])
-                yield block["key"].filter(within), texts.take(places.filter(within))
+                yield block["key"].filter(within), files.texts(chunk, places.filter(within))
             start += length
 
 

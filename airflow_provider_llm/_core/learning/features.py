@@ -110,14 +110,11 @@ class TextFeatures(Features):
         texts: dict[str, None] = {}
         for chunk in self.files.chunks:
             if len(texts) < _TEXTS_COMPARED:
-                texts |= dict.fromkeys(filter(None, _texts(self._requests(chunk))))
+                texts |= dict.fromkeys(filter(None, _texts(self.files.texts(chunk))))
         return without_shared(list(texts)[:_TEXTS_COMPARED])
 
-    def _requests(self, chunk: int) -> pa.Table:
-        return self.files.requests(chunk, ["system", "content"])
-
     def _in_chunk(self, chunk: int, places: np.ndarray) -> Iterator[np.ndarray]:
-        texts, embed = list(map(self._own_part, _texts(self._requests(chunk).take(places)))), self._embed
+        texts, embed = list(map(self._own_part, _texts(self.files.texts(chunk, pa.array(places))))), self._embed
         with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as threads:
             for start in range(0, len(texts), _TEXTS_AT_ONCE):
                 embedded = threads.map(embed, texts[start : start + _TEXTS_AT_ONCE])

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from airflow_provider_llm._core.contract.requests import ID_LENGTH, Request
 from airflow_provider_llm._core.contract.settings import Strict
+from airflow_provider_llm._core.planning.pieces import Pieces, columns_of, filled
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.tables import KEY, StoredTable
 
@@ -31,8 +32,10 @@ REQUESTS = pa.schema(
         ("is_text", pa.bool_()),  # otherwise `content` is JSON
         ("unsent", pa.string()),
         ("reason", pa.string()),
+        ("pieces", pa.string()),  # as JSON, in place of a `content` that they make of the row
     ]
 )
+_TEXTS = ["system", "content", "is_text"]
 # Names requests without their text: the rows of one part, or all that are still to be sent.
 INDEX = pa.schema([REQUESTS.field(name) for name in ("row", "key", "size", "max_input_tokens")])
 # With the answer that failed and why, for a repair. With no answer, the request is sent as it was.
@@ -146,6 +149,20 @@ class PlanFiles:
             requests = self.requests(chunk, columns)
             yield requests.filter(requests["key"].is_valid())
 
+    def texts(self, chunk: int, places: pa.Array | pa.ChunkedArray | None = None) -> pa.Table:
+        """The `system`, `content` and `is_text` of a chunk's rows, or of those at `places`."""
+
+        def wanted(table: pa.Table) -> pa.Table:
+            return table if places is None else table.take(places)
+
+        requests = wanted(self.read("requests", chunk, [*_TEXTS, "pieces"]))
+        for stored in requests["pieces"].unique().drop_null() if "pieces" in requests.column_names else ():
+            pieces = msgspec.json.decode(stored.as_py(), type=Pieces)
+            texts = filled(pieces, wanted(self.source_rows(chunk, columns_of(pieces)))).cast(pa.string())
+            content = pc.if_else(pc.equal(requests["pieces"], stored).fill_null(False), texts, requests["content"])
+            requests = requests.set_column(requests.column_names.index("content"), "content", content)
+        return requests.select(_TEXTS)
+
     def select(self, rows: pa.ChunkedArray, id_prefix: str = "") -> Iterator[Request]:
         """The requests of the given rows, which ascend. Each id is the prefix and its place among them."""
         starts = list(accumulate(self.plan.chunk_rows, initial=0))
@@ -154,8 +171,7 @@ class PlanFiles:
         while place < len(wanted):
             chunk = bisect_right(starts, wanted[place]) - 1
             end = bisect_right(wanted, starts[chunk + 1] - 1, place)
-            table = self.requests(chunk, ["system", "content", "is_text"])
-            table = table.take(pc.subtract(rows[place:end], starts[chunk]))
+            table = self.texts(chunk, pc.subtract(rows[place:end], starts[chunk]))
             for system, content, is_text in zip(*(c.to_pylist() for c in table.columns), strict=True):
                 yield Request(
                     request_id(id_prefix, place), system, content if is_text else msgspec.json.decode(content)

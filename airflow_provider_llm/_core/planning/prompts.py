@@ -15,6 +15,7 @@ from jinja2.sandbox import SandboxedEnvironment, SecurityError
 from airflow_provider_llm._core.contract.arguments import Prompt
 from airflow_provider_llm._core.contract.errors import InputError, RowError
 from airflow_provider_llm._core.contract.spec import refuse_placeholders
+from airflow_provider_llm._core.planning.pieces import Cell, Pieces, columns_of, filled
 from airflow_provider_llm._core.planning.printing import (
     FILTERS,
     Null,
@@ -169,6 +170,12 @@ class Inputs:
         return only if isinstance(only, str) else values
 
 
+class Bulk(NamedTuple):
+    system: str | None
+    texts: list[str | None]  # None for a row whose prompt has to be asked for singly
+    pieces: Pieces  # of which the texts are made
+
+
 class Prompter:
     """A task's `prompt` and `system`."""
 
@@ -219,16 +226,17 @@ class Prompter:
             row = Row(zip(bound, values, strict=True))
             yield Row({name: row[name] for name in layout[0]}).lacking(layout[1]) if layout else row
 
-    def in_bulk(self, table: pa.Table) -> tuple[str | None, list[str | None]] | None:
-        """Where it can be had quickly: one system text, and each row's prompt or None to ask for it singly."""
+    def in_bulk(self, table: pa.Table) -> Bulk | None:
+        """Where the prompts can be had quickly."""
         prompt, system = getattr(self._prompt, "pieces", None), getattr(self._system, "pieces", None)
         if not isinstance(self._prompt, Template) or not prompt or self.file_columns or not self._prompt.columns:
             return None
-        if self._system and (system is None or any(isinstance(piece, _Cell) for piece in system)):
+        if self._system and (system is None or any(isinstance(piece, Cell) for piece in system)):
             return None
         bound = self.bind(table.column_names)
-        texts = None if any(has_own(table, column) for column in bound.values()) else rendered(prompt, table, bound)
-        return None if texts is None else ("".join(system or ()) or None, texts)
+        pieces = [Cell(bound[piece.column]) if isinstance(piece, Cell) else piece for piece in prompt]
+        texts = None if any(has_own(table, column) for column in bound.values()) else _rendered(pieces, table)
+        return None if texts is None else Bulk("".join(system or ()) or None, texts, pieces)
 
     def __call__(self, row: Row) -> tuple[Any, Any]:
         """The system text and the prompt, as the template or function gave them."""
@@ -315,13 +323,6 @@ def _only_the_marker_differs(again: Exception, error: Exception, null: object) -
     return len(around) > 1 and str(error) in (type(null).__name__.join(around), repr(null).join(around))
 
 
-class _Cell(NamedTuple):
-    name: str
-
-
-_Pieces = list[str | _Cell]
-
-
 def _row_column(node: nodes.Node) -> str | None:
     """The name in `row.name` or `row["name"]`."""
     if not isinstance(node, nodes.Getattr | nodes.Getitem) or node.node != nodes.Name("row", "load"):
@@ -330,15 +331,15 @@ def _row_column(node: nodes.Node) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def _pieces_of(tree: nodes.Template, environment: jinja2.Environment, context: Mapping[str, Any]) -> _Pieces | None:
+def _pieces_of(tree: nodes.Template, environment: jinja2.Environment, context: Mapping[str, Any]) -> Pieces | None:
     """The template as fixed texts and cells, or None if it does more than print."""
     if not all(isinstance(statement, nodes.Output) for statement in tree.body):
         return None
-    pieces: _Pieces = []
+    pieces: Pieces = []
     for node in (node for statement in tree.body for node in statement.iter_child_nodes()):
         inner = [node, *node.find_all(nodes.Node)]
         if name := _row_column(node):
-            pieces.append(_Cell(name))
+            pieces.append(Cell(name))
         elif not all(isinstance(part, _STEADY) and part != nodes.Name("row", "load") for part in inner):
             return None
         else:
@@ -350,21 +351,17 @@ def _pieces_of(tree: nodes.Template, environment: jinja2.Environment, context: M
     return pieces
 
 
-def rendered(pieces: _Pieces, table: pa.Table, bound: Mapping[str, str]) -> list[str | None] | None:
+def _rendered(pieces: Pieces, table: pa.Table) -> list[str | None] | None:
     """A text for each row. None for a row with a null or blank cell, or for a table with cells of other types."""
-    parts, unusual = [], pa.repeat(False, len(table))
-    for piece in pieces:
-        if isinstance(piece, str):
-            parts.append(pa.scalar(piece, pa.large_string()))
-            continue
-        column = table[bound[piece.name]]
-        if not (column.type in (pa.string(), pa.large_string()) or pa.types.is_integer(column.type)):
+    unusual = pa.repeat(False, len(table))
+    for column in map(table.column, columns_of(pieces)):
+        if column.type in (pa.string(), pa.large_string()):
+            # Whether a cell with nothing printable is blank is left to the general path.
+            unusual = pc.or_(unusual, pc.invert(pc.match_substring_regex(column, r"[\pL\pN\pP\pS]")))
+        elif not pa.types.is_integer(column.type):
             return None
-        parts.append(column.cast(pa.large_string()))
-        # Whether a cell with nothing printable is blank is left to the general path.
-        unusual = pc.or_(unusual, pc.invert(pc.match_substring_regex(parts[-1], r"[\pL\pN\pP\pS]")))
-    joined = pc.binary_join_element_wise(*parts, pa.scalar("", pa.large_string()))
-    return (pc.if_else(unusual, None, joined) if pc.any(unusual).as_py() else joined).to_pylist()
+    texts = filled(pieces, table)
+    return (pc.if_else(unusual, None, texts) if pc.any(unusual).as_py() else texts).to_pylist()
 
 
 def text_with_labels(system: Any, labels: Sequence[object]) -> Any:

@@ -33,10 +33,11 @@ from airflow_provider_llm._core.contract.spec import naming_step
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.planning.attachments import any_file, attachment
 from airflow_provider_llm._core.planning.bounds import Meter
+from airflow_provider_llm._core.planning.pieces import columns_of
 from airflow_provider_llm._core.planning.plan import REQUESTS, Plan, PlanFiles, chunk_name, fingerprint, request_id
 from airflow_provider_llm._core.planning.prepared import MESSAGE, SUBJECTS, UNSTORED
 from airflow_provider_llm._core.planning.printing import Skip, is_null
-from airflow_provider_llm._core.planning.prompts import Prompter, Row
+from airflow_provider_llm._core.planning.prompts import Bulk, Prompter, Row
 from airflow_provider_llm._core.planning.subjects import subject_column_in, with_subjects
 from airflow_provider_llm._core.sources import Batch, Source, joined, match_column
 from airflow_provider_llm._core.sources.own_values import without_own
@@ -167,8 +168,8 @@ class _RequestBuilder:
         """The batch's lines, in tables of bounded size."""
         with naming_step(self.number):
             bulk = None if batch.faults else self._prompter.in_bulk(batch.table)
-            if bulk and (splice := self._backend.splice(bulk[0])):
-                yield from self._in_bulk(batch.table, *bulk, splice.frame_bytes + 1)
+            if bulk and (splice := self._backend.splice(bulk.system)):
+                yield from self._in_bulk(batch.table, bulk, splice.frame_bytes + 1)
                 return
             lines, held = [], 0
             for place, row in enumerate(self._prompter.rows(batch.table)):
@@ -208,8 +209,9 @@ class _RequestBuilder:
         )
         return PlanFiles(plan, location)
 
-    def _in_bulk(self, rows: pa.Table, system: str | None, texts: list[str | None], frame: int) -> Iterator[pa.Table]:
+    def _in_bulk(self, rows: pa.Table, bulk: Bulk, frame: int) -> Iterator[pa.Table]:
         """By column. A row that has no text here, or too long a one, is then asked for singly."""
+        system, texts, pieces = bulk
         sizes = [frame + len(_json(text)) for text in texts]
         singly = [at for at, text in enumerate(texts) if text is None or sizes[at] > self._max_size]
         bound, key_of, count = self._prompter.bind(rows.column_names), text_keys(self.settings, system), len(texts)
@@ -219,8 +221,10 @@ class _RequestBuilder:
             [(text or "").encode() for text in texts],
         )
         tokens = [around + self.meter.weight * len(content) for content in contents]
-        constants = ([value] * count for value in (True, None, None))
-        columns: list[list[Any]] = [list(map(key_of, contents)), sizes, tokens, [system] * count, contents, *constants]
+        # A plan holds the rows too, so a text that can be made of them again is not stored.
+        stored = None if set(columns_of(pieces)).intersection(UNSTORED) else _json(pieces)
+        columns: list[list[Any]] = [list(map(key_of, contents)), sizes, tokens, [system] * count]
+        columns += [[None] * count if stored else contents, *([value] * count for value in (True, None, None, stored))]
         for at in singly:
             line = self._line(Row({name: rows[column][at].as_py() for name, column in bound.items()}), None)
             for column, value in zip(columns, line, strict=True):
@@ -243,15 +247,15 @@ class _RequestBuilder:
                 raise RowError(f"The request is larger than {self._max_size:,} bytes.", "too_large")
         except Skip as skip:
             self.skipped += 1
-            return None, 0, 0, None, None, None, "skipped", f"Not sent: {skip}."
+            return None, 0, 0, None, None, None, "skipped", f"Not sent: {skip}.", None
         except RowError as error:
             self.errors[str(error) if len(self.errors) < 100 else error.code] += 1
-            return None, 0, 0, None, None, None, "error", str(error)
+            return None, 0, 0, None, None, None, "error", str(error), None
         if isinstance(content, dict):
             self.sampled = self.sampled or bool(find_setting(content, ("temperature",)))
         is_text = isinstance(content, str)
         key = request_key(self.settings, system, encoded, is_text=is_text)
-        return key, size, self.meter.input_tokens(request, sent), system, encoded, is_text, None, None
+        return key, size, self.meter.input_tokens(request, sent), system, encoded, is_text, None, None, None
 
     def _report(self, is_whole: bool) -> None:
         if not self.errors:

@@ -25,7 +25,7 @@ BLOCK_ROWS = 10_000
 BLOCK_BYTES = 8 << 20
 _VERSION_KEY = b"airflow_provider_llm.format_version"
 # Trying a dictionary on other columns, which mostly hold distinct texts, only costs time.
-_REPETITIVE = ["system", "status", "error", "model", "wire", "buyer"]
+_REPETITIVE = ["system", "pieces", "status", "error", "model", "wire", "buyer"]
 _SAMPLE_BYTES = 128 << 10
 _SMALL_BYTES = 256 << 10  # such a file is fetched with one call
 

@@ -99,4 +99,4 @@ def test_a_column_that_only_other_rows_have_is_null_but_not_listed(tmp_path):
 
 def test_an_uneven_column_that_is_not_used_leaves_the_shortcut_open():
     [batch] = opened([{"text": "a", "n": 1}, {"text": "b", "n": 0.5, "more": 1}]).batches(own=True)
-    assert Prompter("{{ row.text }}").in_bulk(batch.table) == (None, ["a", "b"])
+    assert Prompter("{{ row.text }}").in_bulk(batch.table)[:2] == (None, ["a", "b"])

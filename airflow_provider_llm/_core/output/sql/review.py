@@ -153,7 +153,7 @@ def _withdraw(files: PlanFiles, chunk: int, rows: pa.Table) -> int:
     )
     reasons = pa.array(map(by_place.get, range(len(requests))), pa.string())
     is_out, before = reasons.is_valid(), requests["key"].null_count
-    blank = dict.fromkeys(("key", "system", "content", "is_text"))
+    blank = dict.fromkeys(("key", "system", "content", "is_text", "pieces"))
     for name, value in (blank | {"size": 0, "max_input_tokens": 0, "unsent": "skipped", "reason": reasons}).items():
         value = value if value is reasons else pa.scalar(value, requests[name].type)
         requests = requests.set_column(
