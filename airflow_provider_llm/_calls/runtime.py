@@ -125,7 +125,7 @@ def progress_bar(console: Console, *spaces: Workspace) -> Iterator[None]:
 
 
 def _latest(turn: Turn) -> RoundOpened:
-    return turn.rounds[max(0, len(turn.rounds) - 1 - turn.ended)]
+    return next((opened for opened in reversed(turn.rounds) if opened.parts), turn.rounds[0])
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """A budget that runs share: what it has spent in each period, and what each run holds of it.
 
 A turn adds its hold before the ledger opens it. Whoever commits the turn swaps the hold for what the ledger says that
-it cost, in one change, so no dollar is counted twice or dropped.
+it cost, in one change, so no dollar is counted twice or dropped. A turn that pauses for money settles in the same way,
+and goes on under a new hold. So whoever waits holds only an expected cost, which an older run may use.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from airflow_provider_llm._core.budget.limits import Limit
 from airflow_provider_llm._core.contract.errors import InputError, RecordError
 from airflow_provider_llm._core.contract.requests import digest
 from airflow_provider_llm._core.contract.settings import Budget, Period, Strict
-from airflow_provider_llm._core.ledger.state import PartState, State, Turn
+from airflow_provider_llm._core.ledger.state import PartState, Pass, State, Turn
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import TaskRun, folder_name
 from airflow_provider_llm._core.storage.sequence import Snapshot, Snapshots
@@ -30,7 +31,7 @@ class Hold(Strict):
     at: float
     since: float  # the run's first try. An older run may use what a younger one only expects to need
     period: str
-    round: int = 0  # the last that `bound_usd` covers. None does between two waves
+    round: int = 0  # the last that `bound_usd` covers. None does between two waves, or in a pause
     bound_usd: float = 0.0
     expected_usd: float = 0.0  # of all that the run has left
 
@@ -40,6 +41,13 @@ class Hold(Strict):
 
     def usd_in(self, period: str) -> float:
         return max(self.bound_usd * (self.period == period), self.expected_usd)
+
+    def is_used_by(self, turn: Turn) -> bool:
+        return any(opened.hold == self.id for opened in turn.rounds)
+
+    def is_paused(self, owner: Pass) -> bool:
+        """Whether a pause has come after all the rounds that it covers."""
+        return any(opened.is_pause and 0 < self.round <= opened.number for opened in owner.rounds)
 
 
 class Balance(Snapshot):
@@ -67,7 +75,8 @@ class Balance(Snapshot):
         current, since, period = state.current, state.passes[0].started_at, self.period_at(now)
         turn = current.open_turn
         others = [h for h in self.holds if h.pass_id != current.id or h.turn < len(current.turns) + (not turn)]
-        period = next((h.period for h in self.holds if turn and h.id == turn.rounds[0].hold), period)
+        own, paid = self.in_use(turn)
+        period = own.period if own else period
         has_begun = bool(state.collected() or current.planned.settings.follows)
         reserved = sum(
             hold.bound_usd * (hold.period == period)
@@ -75,9 +84,12 @@ class Balance(Snapshot):
             else hold.usd_in(period)
             for hold in others
         )
-        return Limit(
-            budget.usd, self.spent.get(period, 0.0) + (cost_of(turn) if turn else 0.0), reserved, self.name, period
-        )
+        return Limit(budget.usd, self.spent.get(period, 0.0) + paid, reserved, self.name, period)
+
+    def in_use(self, turn: Turn | None) -> tuple[Hold | None, float]:
+        """The hold that an open turn has not settled yet, and what has been paid under it."""
+        own = next((hold for hold in self.holds if turn and hold.is_used_by(turn)), None)
+        return own, cost_of(turn, own) if turn and own else 0.0
 
     def holding(self, hold: Hold) -> Self:
         """In place of the turn's hold so far, unless that is for a later round."""
@@ -97,29 +109,27 @@ class Balance(Snapshot):
         return self.but(spent=self.spent | spent, holds=tuple(other for other in self.holds if other != hold))
 
     def settled(self, state: State) -> Self:
-        """With what the run's turns that are over have cost. One that left rows keeps their expected cost reserved."""
+        """With the cost of the run's turns that are over or paused. What is left keeps its expected cost reserved."""
         balance = self
         for hold in self.holds:
-            if not (owner := state.pass_named(hold.pass_id)) or not state.is_over(owner, hold.turn):
+            owner = state.pass_named(hold.pass_id)
+            if not (owner and (state.is_over(owner, hold.turn) or hold.is_paused(owner))):
                 continue
             turn = owner.turns[hold.turn - 1] if hold.turn <= len(owner.turns) else None
-            is_used = turn is not None and turn.rounds[0].hold == hold.id
-            balance = balance.without(hold, cost_of(turn) if turn and is_used else 0.0)
+            balance = balance.without(hold, cost_of(turn, hold) if turn else 0.0)
             goes_on = owner is state.current and owner.active and owner.attended and not owner.left_service
-            if (
-                turn
-                and goes_on
-                and turn is owner.turns[-1]
-                and (is_used or not hold.round)
-                and (rest := _rest_of(turn))
-            ):
-                idle = {"id": f"{owner.id}.{hold.turn + 1}", "turn": hold.turn + 1, "round": 0, "bound_usd": 0.0}
+            if not (turn and goes_on and turn is owner.turns[-1] and (hold.is_used_by(turn) or not hold.round)):
+                continue
+            retry = turn.rounds[-1].wave if turn.rounds[-1].is_pause else None
+            if rest := rest_of(turn) + (retry.expected_usd if retry else 0.0):
+                number = hold.turn + turn.ended
+                idle = {"id": f"{owner.id}.{number}", "turn": number, "round": 0, "bound_usd": 0.0}
                 balance = balance.holding(hold.model_copy(update=idle | {"expected_usd": rest}))
         return balance
 
 
-def cost_of(turn: Turn) -> float:
-    return sum(map(_cost_of_part, turn.parts))
+def cost_of(turn: Turn, hold: Hold) -> float:
+    return sum(_cost_of_part(part) for part in turn.parts if turn.hold_of(part.opened) == hold.id)
 
 
 def _cost_of_part(part: PartState) -> float:
@@ -129,11 +139,13 @@ def _cost_of_part(part: PartState) -> float:
     return max(part.doubtful_usd, (part.part.max_cost_usd or 0.0) if is_lost else 0.0)
 
 
-def _rest_of(turn: Turn) -> float:
+def rest_of(turn: Turn) -> float:
+    """The expected cost of the requests that it leaves to later waves."""
     if not (wave := turn.rounds[0].wave):
         return 0.0
     sent = sum(part.outcomes for part in turn.parts if part.part.round == 1)
-    return round((wave.requests - sent) * (cost_of(turn) / sent if sent else wave.expected_usd / wave.requests), 10)
+    each = sum(map(_cost_of_part, turn.parts)) / sent if sent else wave.expected_usd / wave.requests
+    return round((wave.requests - sent) * each, 10)
 
 
 class BudgetFolder(Snapshots[Balance]):

@@ -149,7 +149,7 @@ class Wave(Strict):
 
 
 class RoundOpened(Strict):
-    """A turn is a lookup and the rounds that follow from it. A round with no parts ends its turn."""
+    """A turn is a lookup and the rounds that follow from it. A round with no parts ends or pauses its turn."""
 
     kind: Literal["round_opened"] = "round_opened"
     pass_id: str
@@ -170,10 +170,15 @@ class RoundOpened(Strict):
     found: Found | None = None  # in a turn's first round
     refusal: str = ""  # why the turn may send nothing, as for max_cost_usd
     wave: Wave | None = None
-    hold: str | None = None  # the turn's, in a shared budget
+    hold: str | None = None  # in a shared budget. Without one, the round has that of the turn's first
     held: tuple[Part, ...] = ()  # requests that wait for a later round
     on_trial: bool = False  # they wait to see how the repair of a few fares
     futile: bool = False  # those mended nothing, so the invalid answers stand
+
+    @property
+    def is_pause(self) -> bool:
+        """Whether a retry round waits for money. What it has to send stays as the round before left it."""
+        return self.wave is not None and not self.parts and self.found is None
 
 
 class Intended(Strict):

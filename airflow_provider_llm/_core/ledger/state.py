@@ -33,7 +33,14 @@ class Turn:
 
     @property
     def ended(self) -> bool:
-        return not self.rounds[-1].parts
+        return not (self.rounds[-1].parts or self.rounds[-1].is_pause)
+
+    @property
+    def last_round(self) -> events.RoundOpened:
+        return next(opened for opened in reversed(self.rounds) if not opened.is_pause)
+
+    def hold_of(self, opened: events.RoundOpened) -> str | None:
+        return opened.hold or self.rounds[0].hold
 
     @property
     def cut_short(self) -> bool:
@@ -47,13 +54,13 @@ class Turn:
 
     @property
     def last_parts(self) -> list[PartState]:
-        return [part for part in self.parts if part.opened is self.rounds[-1] and not part.handed_on]
+        return [part for part in self.parts if part.opened is self.last_round and not part.handed_on]
 
     @property
     def may_do_better(self) -> bool:
         """Whether another round may have something to send."""
         most = self.owner.policy.max_rounds
-        return bool(self.rounds[-1].held) or any(
+        return bool(self.last_round.held) or any(
             part.may_hold_failures and (part.part.round < most or part.part.packs) for part in self.last_parts
         )
 
@@ -102,8 +109,8 @@ class Pass:
 
     @property
     def awaited_usd(self) -> float:
-        """What other runs must give back before its next turn can send."""
-        wave = self.turns[-1].rounds[0].wave if self.turns else None
+        """What other runs must give back before its next round can send."""
+        wave = self.turns[-1].rounds[-1].wave if self.turns else None
         return wave.awaited_usd if wave else 0.0
 
     @property

@@ -78,10 +78,10 @@ def _shares(hold: Hold, state: State, saved: Uncollected, now: float) -> tuple[f
     """What is paid, and the bound and the expected cost of the rest."""
     if not (owner := state.pass_named(hold.pass_id)):
         return hold.bound_usd, 0.0, 0.0  # as the next run that needs the money will count it
-    turn = next((turn for turn in owner.turns if turn.rounds[0].hold == hold.id), None)
+    turn = next((turn for turn in owner.turns if hold.is_used_by(turn)), None)
     sent = [p.part for p in turn.parts if p.stage in (PartStatus.INTENDED, PartStatus.RUNNING)] if turn else []
     so_far = sum(saved[part.id][1].cost_usd or 0.0 for part in sent if part.id in saved)
-    paid = so_far + (cost_of(turn) if turn else 0.0)
+    paid = so_far + (cost_of(turn, hold) if turn else 0.0)
     if owner is state.current and is_attended(state, now) and (hold.round or now < idle_until(state)):
         return paid, hold.bound_usd - paid, hold.expected_usd - paid
     return paid, sum(part.max_cost_usd or 0.0 for part in sent) - so_far, 0.0

@@ -6,11 +6,12 @@ import math
 from collections import defaultdict
 from datetime import datetime, timedelta
 from enum import Enum, auto
+from functools import partial
 from itertools import takewhile
 
 from airflow_provider_llm._core.contract.errors import Outage
 from airflow_provider_llm._core.contract.settings import Settings
-from airflow_provider_llm._core.ledger.events import Planned, RoundOpened, Silent, StopCause, Try
+from airflow_provider_llm._core.ledger.events import Planned, RoundOpened, Silent, StopCause, Try, Wave
 from airflow_provider_llm._core.ledger.state import PartState, PartStatus, Pass, State
 from airflow_provider_llm._core.run.waiting import Wait, Watched
 
@@ -26,6 +27,7 @@ STALE_SECONDS = 12 * 3_600.0  # a batch_until that is this far past at the first
 FEW = 20  # requests, which go on demand or try something for all
 _QUEUED_SECONDS = 60.0  # from a trigger's firing to its task's start
 _LEAST_MENDED = 2  # of those few
+_UNKNOWN = Wave(requests=0, expected_usd=0.0)  # in a pause that another run makes
 
 
 class Start(Enum):
@@ -40,7 +42,7 @@ class PassStep(Enum):
     DONE = auto()
     COMMIT = auto()
     OPEN_TURN = auto()  # once the runs that it waits for have let go
-    OPEN_RETRY_ROUND = auto()
+    OPEN_RETRY_ROUND = auto()  # once there is money for it
     LEAVE_BATCH = auto()
     GIVE_UP = auto()
     SEND = auto()
@@ -73,10 +75,10 @@ def trial(current: Pass) -> Trial:
     turn = current.turns[-1]
     if is_silent(current):
         return Trial.SERVICE
-    if not turn.rounds[-1].on_trial:
+    if not turn.last_round.on_trial:
         invalid = sum(part.collected.totals.counts.get("invalid", 0) for part in turn.last_parts if part.collected)
         return Trial.BEGIN if 2 * invalid > sum(part.outcomes for part in turn.last_parts) else Trial.NONE
-    rounds = list(takewhile(lambda opened: opened.on_trial, reversed(turn.rounds)))
+    rounds = list(takewhile(lambda opened: opened.on_trial or opened.is_pause, reversed(turn.rounds)))
     tried = [part for part in turn.parts if part.part.repair and part.opened in rounds]
     if sum(part.good for part in tried) >= _LEAST_MENDED or not any(part.answers for part in tried):
         return Trial.NONE
@@ -257,9 +259,8 @@ def expired_at(state: State, holder: Pass, last_sign: float) -> float:
     polls = any(not part.part.live for turn in holder.turns[-1:] for part in turn.parts)
     upload = max((part.part.bytes for part in waiting), default=0) / _SLOW_UPLOAD_BYTES_A_SECOND
     # Doubled each time, or two slow runs could take the same requests from each other for ever.
-    patience = (PATIENCE_SECONDS + upload + polls * holder.policy.poll_interval) * 2 ** sum(
-        turn.cut_short for turn in holder.turns[-6:]
-    )
+    times = sum(turn.cut_short for turn in holder.turns[-6:]) + sum(r.wave == _UNKNOWN for r in holder.rounds[-12:])
+    patience = (PATIENCE_SECONDS + upload + polls * holder.policy.poll_interval) * 2 ** min(times, 6)
     return min(due + patience, holder.deadline)
 
 
@@ -270,8 +271,8 @@ def idle_until(state: State) -> float:
     return min(state.updated_at + patience, current.deadline) if current.active and current.attended else 0.0
 
 
-def ending(state: State, holder: Pass, turn: int, expired: bool) -> RoundOpened | None:
-    """The record with which another run may end the holder's turn now."""
+def ending(state: State, holder: Pass, turn: int, expired: bool, *, may_pause: bool = False) -> RoundOpened | None:
+    """The record with which another run may end the holder's turn now. A pause frees only its money."""
     if state.is_over(holder, turn) or state.open_parts:
         return None
     opened = holder.turns[-1] if turn == len(holder.turns) else None
@@ -279,9 +280,8 @@ def ending(state: State, holder: Pass, turn: int, expired: bool) -> RoundOpened 
     done = opened is not None and not opened.may_do_better
     if not (done or dropped or expired):
         return None
-    return RoundOpened(
-        pass_id=holder.id, number=len(holder.rounds) + 1, turn=turn, parts=(), cut_short=dropped or not done
-    )
+    record = partial(RoundOpened, pass_id=holder.id, number=len(holder.rounds) + 1, turn=turn, parts=())
+    return record(wave=_UNKNOWN) if may_pause and opened and not done else record(cut_short=dropped or not done)
 
 
 def wait_for_holder(holder: Pass, expired: float, now: float) -> Wait:

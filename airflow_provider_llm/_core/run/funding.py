@@ -23,7 +23,7 @@ from airflow_provider_llm._core.budget.limits import (
     waves_in_words,
     within,
 )
-from airflow_provider_llm._core.budget.shared import Balance, BudgetFolder, Hold, cost_of
+from airflow_provider_llm._core.budget.shared import Balance, BudgetFolder, Hold, rest_of
 from airflow_provider_llm._core.cache.files import SEGMENT
 from airflow_provider_llm._core.cache.lookup import segments_of
 from airflow_provider_llm._core.cache.store import Cache
@@ -63,16 +63,17 @@ def fund(space: Workspace, cutter: PartCutter, jobs: Limits | None, cut: Cut) ->
     if not budget:
         return wave_of(space, cutter, jobs, cut, limits_of(space), recent)
     turn = current.open_turn
-    folder, name = BudgetFolder.of(budget, space.work_dir), (turn.rounds[0].hold if turn else None) or new_id()
+    folder, new = BudgetFolder.of(budget, space.work_dir), new_id()
     decided: list[Funded] = []
 
     def reserve(balance: Balance) -> Balance:
-        if decided and not turn and any(hold.id == name for hold in balance.holds):
+        if any(hold.id == new for hold in balance.holds):
             return balance  # it did count, after a long stall
         balance, now = balance.settled(state), space.clock.now()
-        decided.append(funded := wave_of(space, cutter, jobs, cut, limits_of(space, balance), recent))
+        own, paid = balance.in_use(turn)
+        funded = wave_of(space, cutter, jobs, cut, limits_of(space, balance), recent)
         hold = Hold(
-            id=name,
+            id=own.id if own else new,
             task=space.task,
             pass_id=current.id,
             turn=len(current.turns) + (not turn),
@@ -80,13 +81,17 @@ def fund(space: Workspace, cutter: PartCutter, jobs: Limits | None, cut: Cut) ->
             since=state.passes[0].started_at,
             period=balance.period_at(now),
             round=len(current.rounds) + 1,
-            bound_usd=sum(part.max_cost_usd or 0.0 for part in funded.cutter.parts) + (cost_of(turn) if turn else 0.0),
-            expected_usd=funded.wave.expected_usd if funded.wave else 0.0,
+            bound_usd=sum(part.max_cost_usd or 0.0 for part in funded.cutter.parts) + paid,
+            expected_usd=(funded.wave.expected_usd if funded.wave else 0.0) + (rest_of(turn) if turn else 0.0),
         )
-        return balance.holding(hold).but(usd=budget.usd) if funded.cutter.parts else balance
+        decided.append(funded._replace(hold=hold.id if funded.cutter.parts else None))
+        if funded.cutter.parts:
+            return balance.holding(hold).but(usd=budget.usd)
+        # A run that has begun keeps its expected cost, or newcomers could take all that comes free.
+        return balance.holding(hold.model_copy(update={"id": new, "round": 0, "bound_usd": 0.0})) if turn else balance
 
     folder.update(reserve)
-    return decided[-1]._replace(hold=name if decided[-1].cutter.parts else None)
+    return decided[-1]
 
 
 def limits_of(space: Workspace, balance: Balance | None = None) -> list[Limit]:

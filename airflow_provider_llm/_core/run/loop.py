@@ -243,13 +243,12 @@ class Run:
                     raise self._failure(current)
                 case PassStep.DONE:
                     return None
-                case PassStep.OPEN_TURN:
-                    if not (wait := self._neighbours.wait() or self._neighbours.wait_for_money()):
-                        self._open_turn()
-                    elif space.clock.now() < current.deadline:
+                case PassStep.OPEN_TURN | PassStep.OPEN_RETRY_ROUND if wait := self._wait_for_others(current):
+                    if space.clock.now() < current.deadline:
                         return wait
-                    else:
-                        self._give_up(current)
+                    self._give_up(current)
+                case PassStep.OPEN_TURN:
+                    self._open_turn()
                 case PassStep.OPEN_RETRY_ROUND:
                     open_retry_round(space)
                     if decisions.is_silent(current) and current.open_parts:
@@ -263,6 +262,10 @@ class Run:
                     if state.records == records and not space.clock.stopping.is_set():
                         self._report([job for job in self._batch.seen.values() if not job.status.ended])
                         return decisions.wait(state, space.clock.now())
+
+    def _wait_for_others(self, current: Pass) -> Wait | None:
+        """An open turn has a reservation, so it waits for nobody's answers."""
+        return (None if current.open_turn else self._neighbours.wait()) or self._neighbours.wait_for_money()
 
     def prepare(self) -> None:
         """Open the first turn if it is due, which takes its share of the budget. Nothing is sent."""

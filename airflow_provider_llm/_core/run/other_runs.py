@@ -1,7 +1,8 @@
 """Other runs that hold reservations in this run's cache, or money in its budget.
 
 Their ledgers are open to all, so whoever waits for a run can also act for it: collect its jobs, close the parts
-that it has abandoned, and commit its answers. A reservation never waits for another, so no wait lasts for good.
+that it has abandoned, and commit its answers. A reservation never waits for another, and a run that waits for money
+has settled its own, so no wait lasts for good.
 """
 
 from __future__ import annotations
@@ -73,7 +74,7 @@ class Neighbours:
         return decisions.wait_for_others(self._space.state, list(waits.values()), self._space.clock.now())
 
     def wait_for_money(self) -> Wait | None:
-        """None once as much is free as the last turn wanted, or once that can no longer happen."""
+        """None once as much is free as the last round wanted, or once that can no longer happen."""
         space, current = self._space, self._space.state.current
         if not (wanted := current.awaited_usd):
             return None
@@ -107,7 +108,8 @@ class Neighbours:
                 folder.update(lambda now: now.without(hold))
         else:
             try:
-                if not self._act_for(space, owner, hold):
+                waits = None if hold.is_paused(owner) else self._act_for(space, owner, hold)
+                if not waits or hold.is_paused(owner):
                     folder.update(lambda now: now.settled(state))
             except (LLMError, ImportError) as error:  # its connection or its SDK may be out of this run's reach
                 log.warning(f"Run {hold.task.run_id} has money reserved, and its jobs cannot be collected: {error}")
@@ -202,7 +204,8 @@ class Neighbours:
                 if given_up or isinstance(error, RecordError | UnreadableResults):
                     raise
                 log.warning(f"Waiting for run {reservation.task.run_id} to collect its own jobs: {error}")
-            ending = decisions.ending(state, owner, reservation.turn, clock.now() >= expired_at())
+            may_pause = isinstance(reservation, Hold) and not given_up
+            ending = decisions.ending(state, owner, reservation.turn, clock.now() >= expired_at(), may_pause=may_pause)
             if ending and space.ledger.append(ending) and ending.cut_short:
                 log.info(f"Run {reservation.task.run_id} has gone quiet, so its unsent requests are taken over.")
         if not state.is_over(owner, reservation.turn):

@@ -155,8 +155,10 @@ def commit(space: Workspace, turn: Turn) -> None:
 
 
 def release_holds(space: Workspace, hold: str | None = None) -> None:
-    """Settle the run's turns that are over, and give up a `hold` that the ledger has turned down."""
+    """Settle the run's turns that are over or paused, and give up a `hold` unless a round on record has it."""
     state = space.state
+    if any(opened.hold == hold for owner in state.passes for opened in owner.rounds):
+        hold = None
 
     def released(balance: Balance) -> Balance:
         balance, has_left = balance.settled(state), not (state.current.active and state.current.attended)

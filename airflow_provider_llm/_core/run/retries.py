@@ -26,6 +26,7 @@ from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.decisions import FEW, Trial
 from airflow_provider_llm._core.run.funding import Funded, fund
 from airflow_provider_llm._core.run.partition import PartCutter
+from airflow_provider_llm._core.run.reservations import release_holds
 from airflow_provider_llm._core.run.turns import announce_round, job_limits
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.storage.scratch import scratch_folder
@@ -44,9 +45,9 @@ class _Kind(NamedTuple):
 
 
 def open_retry_round(space: Workspace) -> None:
-    """A round with no parts ends the turn."""
+    """A round with no parts ends the turn, unless it is a pause."""
     current = space.state.current
-    turn, trial = current.turns[-1], decisions.trial(current)
+    turn, number, trial = current.turns[-1], len(current.rounds) + 1, decisions.trial(current)
     with scratch_folder() as scratch:
         backlog = {} if current.left_service else _backlog(space, current, trial, scratch)
         held = space.cutter(scratch)
@@ -58,18 +59,28 @@ def open_retry_round(space: Workspace) -> None:
             and sum(-(-pending.count // kind.pack) for kind, pending in backlog.items()) <= FEW
         )
         limits = None if is_few else job_limits(space, current.planned)
-        sent, rest, *_ = _funded(space, backlog, limits, scratch)
-        waiting = space.store_parts(held) + turn.rounds[-1].held * (trial in (Trial.UNDER_WAY, Trial.FAILED))
+        sent, rest, wave, hold, news = _funded(space, backlog, limits, scratch)
+        if wave and wave.awaited_usd:
+            if space.ledger.append(
+                RoundOpened(pass_id=current.id, number=number, turn=turn.number, parts=(), wave=wave)
+            ):
+                release_holds(space)
+                log.info(f"{news} Failed rows are then sent again.")
+            return
+        waiting = space.store_parts(held) + turn.last_round.held * (trial in (Trial.UNDER_WAY, Trial.FAILED))
         opened = RoundOpened(
             pass_id=current.id,
-            number=len(current.rounds) + 1,
+            number=number,
             turn=turn.number,
             parts=space.store_parts(sent),
+            hold=hold,
             held=waiting + space.store_parts(PartCutter(current.planned, scratch, list(rest))) if sent.parts else (),
             on_trial=bool(waiting) and trial is not Trial.SERVICE,
             futile=trial is Trial.FAILED and not sent.parts,
         )
-    if space.ledger.append(opened):
+    if not space.ledger.append(opened):
+        release_holds(space, hold)
+    else:
         others = counted(sum(part.requests for part in waiting), "other row")
         if opened.futile:
             log.warning(f"Repair was tried on {FEW} rows and mended too few, so it is not bought for {others}.")
@@ -86,13 +97,10 @@ def _funded(space: Workspace, backlog: dict[_Kind, Pending], limits: Limits | No
         return cutter
 
     try:
-        funded = fund(space, whole := cut(limits), limits, cut)
+        return fund(space, cut(limits), limits, cut)
     except InputError as error:
         log.warning(f"Failed rows are not sent again. {error}")
         return Funded(PartCutter(space.state.current.planned, scratch))
-    if whole.parts and not funded.cutter.parts:  # a turn that has reserved its requests never waits
-        log.warning("Failed rows are not sent again in this try, since other runs have reserved the money.")
-    return funded
 
 
 def _backlog(space: Workspace, current: Pass, trial: Trial, scratch: Path) -> dict[_Kind, Pending]:
@@ -102,7 +110,7 @@ def _backlog(space: Workspace, current: Pass, trial: Trial, scratch: Path) -> di
         if len(index):
             writers.setdefault(kind, PendingWriter(scratch, REPAIRS if kind.repair else INDEX)).add(unpacked(index))
 
-    for waiting in () if trial in (Trial.UNDER_WAY, Trial.FAILED) else turn.rounds[-1].held:
+    for waiting in () if trial in (Trial.UNDER_WAY, Trial.FAILED) else turn.last_round.held:
         add(_Kind(waiting.round, waiting.repair, waiting.pack), space.part_index(waiting))
     for part in turn.last_parts:
         if part.may_hold_failures or part.left_rows:

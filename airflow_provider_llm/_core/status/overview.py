@@ -133,11 +133,11 @@ def _failed(turn: Turn, outcomes: Mapping[str, _Outcomes]) -> int:
     not_ok = sum(each.failed + each.unreached * (part.round < last_round) for part, each in parts)
     # What a round did not get to is in a later one, and what is held back waits for one.
     again = sum(
-        part.outcomes if part.left_rows and part.opened is not turn.rounds[-1] else part.part.requests
+        part.outcomes if part.left_rows and part.opened is not turn.last_round else part.part.requests
         for part in turn.parts
         if part.part.round > 1 and not part.handed_on
     )
-    return not_ok - again - sum(part.requests for part in turn.rounds[-1].held)
+    return not_ok - again - sum(part.requests for part in turn.last_round.held)
 
 
 class JobLine(NamedTuple):

@@ -4,14 +4,17 @@ import json
 import logging
 import shutil
 import time
+from typing import Annotated
 
 import pytest
 from airflow.providers.common.compat.sdk import AirflowFailException, TaskDeferred
+from pydantic import AfterValidator
 
 from airflow_provider_llm._core.budget.shared import BudgetFolder
 from airflow_provider_llm._core.contract.settings import Budget
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.storage.locations import Location
+from airflow_provider_llm.testing import Reply
 from tests.harness import TaskInstance, execute, run_task, tickets
 
 # An output token costs a dollar, in jobs too. An answer has one, and could have eight.
@@ -136,6 +139,84 @@ def test_a_run_waits_deferred_for_money_that_another_has_reserved(memory, caplog
     assert (billed(memory), balance(memory).spent, balance(memory).holds) == (20, {"": 20}, ())
     assert run_task(*first)["counts"]["ok"] == 10
     assert (billed(memory), balance(memory).spent) == (20, {"": 20})
+
+
+def _is_not_a_draft(answer):
+    if answer == "draf":
+        raise ValueError("That is a draft.")
+    return answer
+
+
+def drafts(call):
+    return "1234" if call.feedback else "draf"
+
+
+def fails_once(call):
+    return "1234" if call.attempt > 1 else Reply(error=500)
+
+
+CHECKED = {"output_type": Annotated[str, AfterValidator(_is_not_a_draft)], "deferrable": True, "mode": "batch"}
+
+
+def short_of_money_to_retry(memory, respond):
+    """Two runs have a round to send again, and a third has reserved the rest of the budget for a job that goes on."""
+    learn_length(memory)
+    memory.service.respond = respond
+    memory.service.hold()
+    runs = [day(memory, number, 5, 100, max_failed_fraction=1.0, **CHECKED) for number in (1, 2)]
+    for run in runs:
+        execute(*run)
+    memory.service.release()
+    memory.service.hold()
+    execute(*day(memory, 3, 12, 1_000, **CHECKED))
+    assert all(isinstance(execute(*run), TaskDeferred) for run in runs * 2)
+    assert len(memory.service.jobs) == 1 + 3
+    return runs
+
+
+@pytest.mark.parametrize(("respond", "bill"), [(drafts, 2 * 10 + 12), (fails_once, 10)])
+def test_a_retry_round_waits_deferred_for_money_that_another_run_has_reserved(memory, caplog, respond, bill):
+    with caplog.at_level(logging.INFO):
+        runs = short_of_money_to_retry(memory, respond)
+    assert caplog.text.count("Waiting for $8.00 in the budget 'team'") == 2
+    memory.service.release()
+    assert [run_task(*run)["counts"]["ok"] for run in runs] == [5, 5]
+    assert (billed(memory), balance(memory).spent, balance(memory).holds) == (bill, {"": bill}, ())
+
+
+def test_a_run_that_waits_to_retry_holds_only_what_it_expects_to_need(memory):
+    short_of_money_to_retry(memory, drafts)
+    held = {hold.task.run_id: (hold.bound_usd, hold.expected_usd) for hold in balance(memory).holds}
+    assert (balance(memory).spent, held) == ({"": 10}, {"day1": (0, 5), "day2": (0, 5), "day3": (96, 0)})
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize(("left", "good"), [(18, [5, 5]), (12, [5, 0])])
+def test_runs_that_wait_to_retry_do_not_wait_for_each_other(memory, first, left, good):
+    """With $12 left, neither can send beside what the other expects to need, so the older one goes."""
+    runs, receipts = short_of_money_to_retry(memory, drafts), {}
+    memory.service.respond = lambda call: (
+        "1234" * (1 if call.feedback else 6 + (left == 12) * (int(call.prompt[-1]) % 2))
+    )
+    memory.service.release()
+    for place in [first, 1 - first] * 10:
+        if place not in receipts and not isinstance(result := execute(*runs[place]), TaskDeferred):
+            receipts[place] = result["counts"]["ok"]
+    assert (receipts, balance(memory).holds) == (dict(enumerate(good)), ())
+    assert balance(memory).spent == {"": billed(memory)} == {"": 100 - left + sum(good)}
+
+
+def test_a_run_whose_money_another_has_settled_still_repairs_its_rows(memory):
+    learn_length(memory)
+    memory.service.respond = drafts
+    memory.service.hold()
+    asleep = day(memory, 1, 10, 85, **CHECKED)
+    execute(*asleep)
+    memory.service.release()
+    assert run_task(*day(memory, 2, 10, 85, **CHECKED))["counts"]["ok"] == 10
+    assert (balance(memory).spent, balance(memory).holds) == ({"": 30}, ())
+    assert run_task(*asleep)["counts"]["ok"] == 10
+    assert (billed(memory), balance(memory).spent, balance(memory).holds) == (40, {"": 40}, ())
 
 
 def test_a_run_that_has_begun_keeps_its_expected_cost(memory):

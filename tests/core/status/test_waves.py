@@ -16,7 +16,7 @@ from airflow_provider_llm._core.run.progress import JobProgress
 from airflow_provider_llm._core.status.overview import overview_of
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm.testing import Reply
-from tests.core.run.test_budgets import MONEY, day, learn_length, one_token  # noqa: F401
+from tests.core.run.test_budgets import MONEY, day, drafts, learn_length, one_token, short_of_money_to_retry  # noqa: F401
 from tests.harness import execute, run_task, tickets
 from tests.tab import tab, task_of
 
@@ -45,6 +45,16 @@ def test_progress_holds_across_waves(memory, mode, usd, flaky):
     assert (good == sorted(good), good[-1]) == (True, 100)
     assert waves == ([None] if mode == "live" else list(range(1, len(waves) + 1)))
     assert (f"{len(waves)} waves" in tab(task_of(ti)).text) == (mode == "batch")
+
+
+def test_a_run_that_waits_to_retry_names_the_budget(memory):
+    (task, ti), _ = short_of_money_to_retry(memory, drafts)
+    assert "It needs $8.00 of the budget 'team'" in tab(task_of(ti, "deferred")).text
+    memory.service.release()
+    run_task(task, ti)
+    seen = [overview_of(state, {}, {}) for state in states(memory, "day1-*")]
+    assert all(0 <= run.rows.failed <= 5 - run.rows.ok for run in seen)
+    assert (seen[-1].rows.ok, seen[-1].rows.failed) == (5, 0)
 
 
 @pytest.mark.parametrize("mode", ["batch", "live"])
