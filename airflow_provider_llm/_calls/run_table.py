@@ -94,7 +94,7 @@ class TableResult:
         return self._reader().read_all()
 
     def to_pandas(self) -> Any:
-        """A pandas frame. If the source was one, each row or chunk has its own row's index."""
+        """A pandas frame. If the source was one, each row or chunk has its own row's index, and groups a new one."""
         import pandas
 
         table = self.to_arrow()
@@ -130,7 +130,7 @@ class TableResult:
         return f"TableResult({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
     def _index_like(self, source: Any, job: TableSpec) -> None:
-        if not (is_a(source, "pandas", "DataFrame") or is_a(source, "pandas", "Series")):
+        if job.table.group or not (is_a(source, "pandas", "DataFrame") or is_a(source, "pandas", "Series")):
             return
         self._index, self._is_split = source.index, bool(job.table.source_options.split)
         if self.receipt.get("unchanged") and source.ndim == 2:  # those rows are not in the table

@@ -208,6 +208,12 @@ def test_each_chunk_has_its_own_rows_index(job, limit, labels):
     assert list(result.to_pandas().index) == list(labels)
 
 
+def test_groups_do_not_take_the_index_of_the_sources_rows(job):
+    frame = pd.DataFrame({"text": ["one", "two", "six"], "shop": list("baa")}, index=[7, 8, 9])
+    result = run_table(frame, **job, group={"by": "shop", "prompt": "Sum up"})
+    assert result.to_pandas()["shop"].to_dict() == {0: "a", 1: "b"}
+
+
 def test_the_rows_that_changed_have_their_own_index(job, tmp_path, monkeypatch):
     monkeypatch.setenv("AIRFLOW_CONN_DB", json.dumps({"conn_type": "sqlite", "host": str(tmp_path / "db")}))
     job |= {"destination": SQLTable("answers", conn_id="db", key="id"), "incremental": True}

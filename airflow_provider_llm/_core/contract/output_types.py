@@ -46,6 +46,9 @@ def schema_of(output_type: Any) -> dict[str, Any] | None:
         raise InputError(
             "output_type must be a type, such as str, bool, a Literal of labels, list[str] or a Pydantic model class."
         )
+    labels = get_args(base)
+    if get_origin(base) is Literal and (len(labels) < 2 or set(map(type, labels)) not in ({str}, {int}, {bool})):
+        raise InputError("A Literal as output_type needs at least two labels: all texts, all integers or all booleans.")
     try:
         asked = as_object(output_type)
         is_model = isinstance(asked, type) and issubclass(asked, BaseModel)
@@ -57,16 +60,10 @@ def schema_of(output_type: Any) -> dict[str, Any] | None:
 
 def labels_of(output_type: object) -> tuple[Any, ...]:
     """The labels of a Literal or an Enum, and none for the other types that an answer can have."""
-    schema_of(output_type)
     base = base_of(output_type)
     if isinstance(base, type) and issubclass(base, Enum):
         return tuple(member.value for member in base)
-    if get_origin(base) is not Literal:
-        return ()
-    labels = get_args(base)
-    if len(labels) < 2 or set(map(type, labels)) not in ({str}, {int}, {bool}):
-        raise InputError("A Literal as output_type needs at least two labels: all texts, all integers or all booleans.")
-    return labels
+    return get_args(base) if get_origin(base) is Literal else ()
 
 
 def field_values(schema: Mapping[str, Any] | None) -> dict[str, tuple[Any, ...] | None]:

@@ -17,7 +17,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 from airflow_provider_llm._core.contract.arguments import JobArguments, OutputFormat, Prompt, WholeJobArguments
 from airflow_provider_llm._core.contract.declarations import declared, with_defaults
 from airflow_provider_llm._core.contract.errors import InputError, about
-from airflow_provider_llm._core.contract.output_types import labels_of, require_closed
+from airflow_provider_llm._core.contract.output_types import require_closed, schema_of
 from airflow_provider_llm._core.contract.settings import (
     Generation,
     Model,
@@ -242,7 +242,7 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
         if not arguments.keys().isdisjoint(model.model_fields):  # a model's first use builds its validator
             fields_of(model, arguments)
     Target.parse(arguments.get("model", JobArguments.model), arguments.get("conn_id"), arguments.get("options"))
-    labels_of(arguments.get("output_type", str))
+    schema_of(arguments.get("output_type", str))
     for name in ("prompt", "system"):
         if arguments.get(name):
             _check_prompt(name, arguments[name])

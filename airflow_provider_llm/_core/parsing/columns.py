@@ -11,18 +11,24 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core.core_schema import DecimalSchema
+from pydantic_core.core_schema import DecimalSchema, FrozenSetSchema, SetSchema
 
 _MOST_DIGITS = 38  # of a decimal, in Arrow's usual type and in most databases
 
 
 class ColumnSchema(GenerateJsonSchema):
-    """Keeps the digits that a Decimal states, which JSON Schema has no words for."""
+    """Keeps what JSON Schema has no words for: the digits that a Decimal states, and that a set has no order."""
 
     def decimal_schema(self, schema: DecimalSchema) -> dict[str, Any]:
-        precision, scale = schema.get("max_digits", _MOST_DIGITS), schema.get("decimal_places")
-        is_stated = scale is not None and scale <= precision and 0 < precision <= _MOST_DIGITS
-        return {"type": "string", "format": "decimal"} | ({"precision": precision, "scale": scale} if is_stated else {})
+        # Pydantic adds digits that are stated after a validator under the same names.
+        digits = {name: value for name, value in schema.items() if name in ("max_digits", "decimal_places")}
+        return {"type": "string", "format": "decimal"} | digits
+
+    def set_schema(self, schema: SetSchema) -> dict[str, Any]:
+        return super().set_schema(schema) | {"format": "set"}
+
+    def frozenset_schema(self, schema: FrozenSetSchema) -> dict[str, Any]:
+        return super().frozenset_schema(schema) | {"format": "set"}
 
 
 class AnswerColumn(NamedTuple):
@@ -54,7 +60,7 @@ def fits(column: AnswerColumn, value: Any) -> bool:
 
 
 def _same_shape(given: Any, held: Any) -> bool:
-    """Arrow takes a text for a list of its letters, and any dict for a struct."""
+    """Arrow takes a text for a list of its letters, any dict for a struct, and 2.5 for 2."""
     if isinstance(held, dict):
         return (
             isinstance(given, dict)
@@ -63,7 +69,7 @@ def _same_shape(given: Any, held: Any) -> bool:
         )
     if isinstance(held, list | tuple):
         return isinstance(given, list | tuple) and all(map(_same_shape, given, held))
-    return True
+    return not isinstance(held, int) or given == held
 
 
 def _column(schema: Any, definitions: Mapping[str, Any], inside: tuple[str, ...] = ()) -> AnswerColumn:
@@ -85,6 +91,8 @@ def _column(schema: Any, definitions: Mapping[str, Any], inside: tuple[str, ...]
     kind = schema.get("type")
     if kind == "array" and "items" in schema and "prefixItems" not in schema:
         item = child(schema["items"])
+        if schema.get("format") == "set":  # Python's order differs from one process to the next
+            return AnswerColumn(pa.list_(item.type), lambda items: [converted(item, i) for i in _sorted(items)])
         return AnswerColumn(pa.list_(item.type), item.convert and (lambda items: [converted(item, i) for i in items]))
     if kind == "object" and schema.get("properties") and not schema.get("additionalProperties"):
         return _struct({name: child(part) for name, part in schema["properties"].items()})
@@ -93,11 +101,19 @@ def _column(schema: Any, definitions: Mapping[str, Any], inside: tuple[str, ...]
         return AnswerColumn(
             pa.map_(pa.string(), value.type), lambda items: [(k, converted(value, v)) for k, v in items.items()]
         )
-    if schema.get("format") == "decimal" and "scale" in schema:
-        return _decimal(schema["precision"], schema["scale"])
+    if schema.get("format") == "decimal" and (scale := schema.get("decimal_places")) is not None:
+        precision = schema.get("max_digits", _MOST_DIGITS)
+        if scale <= precision and 0 < precision <= _MOST_DIGITS:
+            return _decimal(precision, scale)
     if kind == "string" and schema.get("format") in _TIMES:
         return _TIMES[schema["format"]]
     return AnswerColumn(_SCALARS[kind]) if isinstance(kind, str) and kind in _SCALARS else _JSON_TEXT
+
+
+def _sorted(items: Any) -> list[Any]:
+    if not isinstance(items, list):
+        raise TypeError
+    return sorted(items, key=lambda item: (0, item) if isinstance(item, int | float) else (1, str(item)))
 
 
 def _struct(fields: dict[str, AnswerColumn]) -> AnswerColumn:

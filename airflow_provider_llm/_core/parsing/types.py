@@ -7,24 +7,17 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, chain
 from typing import Any, Literal
 
 import pyarrow as pa
 from pydantic import BaseModel, Field, PydanticUserError, RootModel, TypeAdapter, ValidationError, create_model
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from airflow_provider_llm._core.contract.backend import Backend
 from airflow_provider_llm._core.contract.errors import InputError
-from airflow_provider_llm._core.contract.output_types import (
-    as_object,
-    base_of,
-    field_values,
-    has_fields,
-    labels_of,
-    schema_of,
-)
+from airflow_provider_llm._core.contract.output_types import as_object, base_of, field_values, has_fields, schema_of
 from airflow_provider_llm._core.contract.requests import digest, find_setting
 from airflow_provider_llm._core.parsing.columns import MISFIT as MISFIT
 from airflow_provider_llm._core.parsing.columns import ColumnSchema, column_of, converted, fits
@@ -48,6 +41,7 @@ from airflow_provider_llm._core.parsing.validators import (
 from airflow_provider_llm._core.parsing.validators import Invalid as Invalid
 
 _LONG_NUMBER = re.compile(r"\d{19}|\d[eE]\+?\d\d")  # as any that is beyond 64 bits must be
+_NOTHING_RETURNED = "A validator of output_type returned None, and must return the answer."
 _WIDTH = 4
 # Older ones cannot take a fixed-size list through Parquet when a row is null, as a failed row is.
 _FIXED_SIZE = int(pa.__version__.partition(".")[0]) >= 26
@@ -108,7 +102,14 @@ class CheckedText(AnswerType):
 
     def cell(self, text: Any, row: Mapping[str, Any] | None = None) -> Any:
         try:
-            value = self._adapter.validate_python(self.parse(text), context=context_of(row))
+            text = self.parse(text)
+            try:
+                value = self._adapter.validate_python(text, context=context_of(row))
+            except ValidationError:
+                if text == text.strip():
+                    raise
+                # Many models end on a line break, which is not worth a repair.
+                value = self._adapter.validate_python(text.strip(), context=context_of(row))
         except USER_FAULT as error:
             raise invalid_for(error) from None
         if not isinstance(value, str):
@@ -212,13 +213,22 @@ class TypedAnswer(AnswerType):
         return with_long_numbers_quoted(text) if self._has_decimals else text
 
     def _dumped(self, answer: Any) -> Any:
+        # A warning would quote the answer.
+        dump, is_as_declared = partial(self._adapter.dump_python, answer, mode="json", by_alias=False), True
         try:
-            # A warning would quote the answer.
-            dumped = self._adapter.dump_python(answer, mode="json", by_alias=False, warnings=False)
-            return self._fitted(dumped, answer) if self._has_serializers else dumped
+            try:
+                dumped = dump(warnings="error")
+            except PydanticSerializationError:
+                dumped, is_as_declared = dump(warnings=False), False
+            dumped = self._fitted(dumped, answer) if self._has_serializers else dumped
         except USER_FAULT as error:
             cause = type(error.__cause__ or error).__name__
             raise _SerializerFault(f"A computed field or serializer of output_type raised {cause}.") from None
+        if answer is None:
+            raise _SerializerFault(_NOTHING_RETURNED)
+        if not (is_as_declared or fits(self._column, dumped)):
+            raise _SerializerFault("A validator or a default of output_type gave a value that is not of its type.")
+        return dumped
 
     def _held(self, dumped: Any, check: bool = False) -> Any:
         try:
@@ -290,10 +300,14 @@ class WrappedAnswer(TypedAnswer):
         definitions = {"$defs": self.field_schema["$defs"]} if "$defs" in self.field_schema else {}
         self.arrow_type = self.arrow_type.field(0).type
         self.field_schema = self.field_schema["properties"][self._name] | definitions
+        members = branches([self.field_schema], self.field_schema)
+        self._may_be_null = any(member.get("type", "null") == "null" for member in members)
         self.closed_fields = {"answer": self.closed_fields[self._name]} if self.closed_fields else {}
 
     def cell(self, text: str | None, row: Mapping[str, Any] | None = None) -> Any:
-        return super().cell(text, row)[self._name]
+        if (value := super().cell(text, row)[self._name]) is None and not self._may_be_null:
+            raise Invalid(_NOTHING_RETURNED)
+        return value
 
     def _candidates(self, answer: str) -> list[str]:
         """A date, or Python's True, may come without quotes. Where any text would pass, prose is no answer."""
@@ -337,7 +351,6 @@ def _unserialized(value: Any) -> Any:
 
 
 def answer_type_for(output_type: Any) -> AnswerType:
-    labels_of(output_type)  # refuses what is no type of an answer
     if base_of(output_type) is str:
         return AnswerType() if output_type is str else CheckedText(output_type)
     return TypedAnswer(output_type) if has_fields(output_type) else WrappedAnswer(output_type)

@@ -9,13 +9,13 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import AfterValidator, BaseModel, Field, PrivateAttr, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PrivateAttr, model_validator
 from typing_extensions import TypedDict
 
 from airflow_provider_llm._core.contract.errors import InputError
-from airflow_provider_llm._core.contract.output_types import labels_of, require_closed
+from airflow_provider_llm._core.contract.output_types import require_closed
 from airflow_provider_llm._core.evaluation.fields import fields_of
-from airflow_provider_llm._core.parsing.types import answer_type_for
+from airflow_provider_llm._core.parsing.types import Invalid, answer_type_for
 from airflow_provider_llm._core.planning.prompt_digest import validators_digest
 
 Money = Annotated[Decimal, Field(max_digits=30, decimal_places=2)]
@@ -134,6 +134,68 @@ def test_the_detail_says_why_and_the_message_quotes_nothing(kind, text, detail):
     assert "secret" not in str(problem)
 
 
+class Forgetful(BaseModel):
+    a: int
+
+    @model_validator(mode="after")
+    def check(self):
+        assert self.a
+
+
+def returning(kind, value):
+    return Annotated[kind, AfterValidator(lambda _: value)]
+
+
+@pytest.mark.filterwarnings("ignore:A custom validator is returning")
+@pytest.mark.parametrize(
+    ("kind", "text", "reason"),
+    [
+        (returning(int, 2.5), "5", "not of its type"),
+        (list[returning(int, 2.5)], "[5]", "not of its type"),
+        (returning(list[str], "a,b"), '["a", "b"]', "not of its type"),
+        (returning(set[str], "a,b"), '["a", "b"]', "not of its type"),
+        (returning(int, "3"), "3", "not of its type"),
+        (returning(list[Pair], None), '[{"a": 1}]', "returned None"),
+        (returning(Pair, None), '{"a": 1}', "returned None"),
+        (Forgetful, '{"a": 1}', "returned None"),
+    ],
+)
+def test_what_a_validator_returns_is_never_bent_to_fit_and_buys_no_repair(kind, text, reason):
+    answer_type = answer_type_for(kind)
+    with pytest.raises(Invalid, match=reason):
+        answer_type.cell(text)
+    assert answer_type.problem(text) is None
+
+
+@pytest.mark.parametrize(("kind", "value"), [(int, 2.0), (float, 2), (int | None, None), (list[int], [1, None])])
+def test_a_validator_may_return_what_the_column_holds(kind, value):
+    answer_type = answer_type_for(returning(kind, value))
+    assert answer_type.column([answer_type.cell("[1]" if kind == list[int] else "1")]).to_pylist() == [value]
+
+
+@pytest.mark.parametrize("validator", [BeforeValidator, AfterValidator])
+def test_digits_that_are_stated_after_a_validator_make_a_decimal_column(validator):
+    answer_type = answer_type_for(
+        Annotated[Decimal, validator(lambda value: value), Field(max_digits=8, decimal_places=2)] | None
+    )
+    assert (answer_type.arrow_type, answer_type.cell("1.5")) == (pa.decimal128(8, 2), Decimal("1.50"))
+
+
+def test_a_set_has_the_same_order_in_every_process():
+    assert answer_type_for(set[str]).cell(json.dumps(list("hgfedcba"))) == list("abcdefgh")
+    assert answer_type_for(frozenset[int | None]).cell("[1000, null, 9, -1]") == [-1, 9, 1000, None]
+    assert answer_type_for(Annotated[list[int], Field(json_schema_extra={"uniqueItems": True})]).cell("[2, 1]") == [
+        2,
+        1,
+    ]
+
+
+def test_space_around_a_text_goes_only_where_it_would_fail_a_check():
+    assert answer_type_for(Annotated[str, Field(pattern="^[A-Z]{2}$")]).cell("DE\n") == "DE"
+    assert answer_type_for(Quote).cell(" red\n", {"text": "a red hat"}) == "red"
+    assert answer_type_for(Quote).cell(" red", {"text": "a red hat"}) == " red"
+
+
 def test_a_long_detail_is_clipped():
     assert len(answer_type_for(Quote).problem("x" * 5000, {"text": ""}).detail) == 1000
 
@@ -157,7 +219,7 @@ def test_a_validator_changes_no_schema():
 @pytest.mark.parametrize("kind", [None, "int", 3, in_text, [int], pa.Table, Flag(True)])
 def test_what_is_no_type_of_an_answer_is_refused(kind):
     with pytest.raises(InputError, match="output_type"):
-        labels_of(kind)
+        answer_type_for(kind)
 
 
 @given(st.decimals(-(10**27), 10**27, places=2))
