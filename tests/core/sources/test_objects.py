@@ -60,6 +60,13 @@ def test_types(given_as, read, values, expected):
     assert repr(found) == repr(expected)
 
 
+def test_a_line_reads_the_same_beside_a_value_that_only_python_writes(put, read):
+    values = '"big": 20000000000000000001, "long": 0.1234567890123456789, "tiny": 1e-400, "twice": 1, "twice": 2'
+    plain, odd = read(put("t.jsonl", f'{{{values}}}\n{{{values}, "odd": -Infinity}}\n'))
+    expected = {"big": "20000000000000000001", "long": 0.12345678901234568, "tiny": 0.0, "twice": 2}
+    assert (plain, odd) == (expected | {"odd": None}, expected | {"odd": -math.inf})
+
+
 def test_a_late_row_decides_the_schema_too(given_as, read):
     rows = read(given_as([{"n": 1}] * 25_000 + [{"n": 0.5, "text": "late"}]), ["text"])
     assert (len(rows), rows[-1]) == (25_001, {"n": 0.5, "text": "late"})

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
+
 from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.batches import Batch, Readable, changed
@@ -108,14 +110,13 @@ def _finite(literal: str) -> float:
 
 
 def _parse(block: _Lines, file: Location) -> list[dict[str, Any]]:
-    # Python's own decoder, since the faster ones refuse NaN or lone surrogates, which Python writes.
-    decode = json.JSONDecoder(parse_float=_finite).raw_decode
-    rows: list[dict[str, Any]] = []
+    rows, lenient = list[dict[str, Any]](), json.JSONDecoder(parse_float=_finite)
     for line in block.lines:
         try:
-            row, end = decode(text := line.strip(" \t\r\n"))
-            if end < len(text):
-                raise json.JSONDecodeError("", text, end)
+            try:
+                row = msgspec.json.decode(line)
+            except msgspec.DecodeError:  # as for NaN or a lone surrogate, which Python writes
+                row = lenient.decode(line.rstrip("\r\n"))
             if type(row) is not dict:
                 raise TypeError
         except (ValueError, TypeError, RecursionError) as error:
@@ -126,8 +127,7 @@ def _parse(block: _Lines, file: Location) -> list[dict[str, Any]]:
 
 def _problem(line: str, error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
-        place = len(line) - len(line.lstrip(" \t\r\n")) + error.pos + 1
-        problem = f"this is not valid JSON at character {place}. Each line must hold one whole object"
+        problem = f"this is not valid JSON at character {error.pos + 1}. Each line must hold one whole object"
     elif isinstance(error, TypeError):
         problem = 'this is not a JSON object. Each line must hold one, such as {"text": "..."}'
     else:
