@@ -50,7 +50,7 @@ def _link(kind, target):
     )
 
 
-def docx(*paragraphs, heading=None, table=()):
+def docx(*paragraphs, heading=None, table=(), picture=None):
     def paragraph(words, style=""):
         return f"<w:p>{style}<w:r><w:t>{words}</w:t></w:r></w:p>"
 
@@ -58,8 +58,16 @@ def docx(*paragraphs, heading=None, table=()):
     body += "".join(map(paragraph, paragraphs))
     rows = "".join("<w:tr>" + "".join(f"<w:tc>{paragraph(cell)}</w:tc>" for cell in row) + "</w:tr>" for row in table)
     body += rows and f"<w:tbl>{rows}</w:tbl>"
+    parts = {"_rels/.rels": _link("officeDocument", "word/document.xml")}
+    if picture:  # its description
+        body += (
+            f'<w:p><w:r><w:drawing xmlns:wp="{_OOXML}/drawingml/2006/wordprocessingDrawing"><wp:inline>'
+            f'<wp:docPr id="1" descr="{picture}"/><a:blip xmlns:a="{_OOXML}/drawingml/2006/main" r:embed="r" '
+            f'xmlns:r="{_OOXML}/officeDocument/2006/relationships"/></wp:inline></w:drawing></w:r></w:p>'
+        )
+        parts |= {"word/_rels/document.xml.rels": _link("image", "a.png"), "word/a.png": b"\x89PNG\r\n\x1a\n"}
     document = f'<w:document xmlns:w="{_OOXML}/wordprocessingml/2006/main"><w:body>{body}</w:body></w:document>'
-    return zipped({"_rels/.rels": _link("officeDocument", "word/document.xml"), "word/document.xml": document})
+    return zipped(parts | {"word/document.xml": document})
 
 
 def pptx(words):

@@ -67,9 +67,36 @@ def test_every_format_gives_its_text(outcomes):
         "html.doc": page.format("", WORDS),
         "latin.htm": page.format('<meta charset="ISO-8859-1">', WORDS).encode("cp1252"),
         "wide.html": page.format("", WORDS).encode("utf-16"),
+        "saved.aspx": "<!-- saved from url=(0014)about:internet -->\n" + page.format("", WORDS),
+        "a.jsp": page.format("", WORDS),
         "a.txt": "\ufeff" + WORDS,
+        "wide.txt": WORDS.encode("utf-16"),
     }
     assert outcomes(files) == dict.fromkeys(files, WORDS)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-32"])
+def test_a_byte_order_mark_comes_before_the_folders_encoding(outcomes, encoding):
+    files = {f"{name}.txt": WORDS.encode(name) for name in (encoding, "utf-8-sig", "utf-16")}
+    assert outcomes(files, encoding=encoding) == dict.fromkeys(files, WORDS)
+
+
+def test_a_page_may_hold_what_windows_added_to_its_encoding(outcomes):
+    pages = {"Shift_JIS": ("日本①", "cp932"), "gb2312": ("朱镕基", "gbk"), "euc-kr": ("똠방", "cp949")}
+    files = {f"{name}.html": f'<meta charset="{name}"><p>{words}'.encode(real) for name, (words, real) in pages.items()}
+    assert outcomes(files) == {f"{name}.html": words for name, (words, _) in pages.items()}
+
+
+def test_what_office_keeps_beside_an_open_file_is_no_document(outcomes):
+    files = {"a.docx": docx("New"), "~$a.docx": b"\5alice\0", "~WRL0001.tmp": docx("Old"), ".~lock.a.docx#": "alice"}
+    assert outcomes(files) == {"a.docx": "New"}
+
+
+def test_the_description_of_a_picture_does_not_pass_for_the_text_of_a_scan(outcomes):
+    picture = "A close-up of a document"
+    found = outcomes({"scan.docx": docx(" ", picture=picture), "letter.docx": docx("Dear Ada", picture=picture)})
+    assert "only pictures" in found["scan.docx"]
+    assert found["letter.docx"] == f"Dear Ada\n\n{picture}"
 
 
 def test_headings_and_tables_are_markdown(outcomes):
@@ -103,9 +130,20 @@ def test_a_pdf_keeps_its_lines_and_paragraphs(outcomes):
     ]
 
 
-def test_a_form_has_what_was_filled_in(outcomes):
-    value = text("Ada", x=2, y=5)
-    field = "<< /Subtype /Widget /FT /Tx /T (name) /V (Ada) /F 4 /Rect [120 645 220 665] /AP << /N 7 0 R >> >>"
+@pytest.mark.parametrize(
+    ("entries", "value", "words"),
+    [
+        ("/V (Ada) /F 4 /AP << /N 7 0 R >>", text("Ada", x=2, y=5), ["Ada"]),
+        ("/V (Ada) /F 4 /AP << /N 7 0 R >>", "/Tx BMC EMC", ["name:", "Ada"]),
+        ("/V <FEFF674E>", "", ["name:", "李"]),
+        ("/V (Ada) /F 2", "", []),
+        ("/V /Off", "", []),
+        ("/V ()", "", []),
+    ],
+    ids=["drawn", "drawn while empty", "not drawn", "hidden", "box", "empty"],
+)
+def test_a_form_has_what_was_filled_in(outcomes, entries, value, words):
+    field = f"<< /Subtype /Widget /FT /Tx /T (name) /Rect [120 645 220 665] {entries} >>"
     look = f"<< /Subtype /Form /BBox [0 0 100 20] /Resources << /Font << /F 3 0 R >> >> /Length {len(value)} >>"
     form = pdf(
         text("Name:"),
@@ -113,7 +151,7 @@ def test_a_form_has_what_was_filled_in(outcomes):
         page_entries="/Annots [6 0 R]",
         more=[field, f"{look}\nstream\n{value}\nendstream"],
     )
-    assert outcomes({"a.pdf": form})["a.pdf"].split() == ["Name:", "Ada"]
+    assert outcomes({"a.pdf": form})["a.pdf"].split() == ["Name:", *words]
 
 
 def test_a_bad_document_costs_its_own_row_and_says_why(outcomes, monkeypatch):

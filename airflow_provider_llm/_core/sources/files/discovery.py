@@ -42,7 +42,7 @@ _FORMATS: dict[str, Format] = {
 _NEVER_DATA = re.compile(
     r"(readme|license)(\.txt)?|thumbs\.db|desktop\.ini|.*_\$folder\$|.*\.(md|pdf|crc|md5|sha256)", re.I
 )
-_CHECKSUM_OR_SYSTEM_FILE = re.compile(r"thumbs\.db|desktop\.ini|.*_\$folder\$|.*\.(crc|md5|sha256)", re.I)
+_CHECKSUM_OR_SYSTEM_FILE = re.compile(r"thumbs\.db|desktop\.ini|~.*\.tmp|.*_\$folder\$|.*\.(crc|md5|sha256)", re.I)
 _EVERYTHING: set[Pattern] = {(), ("*",), ("**",)}
 _AS_DOCUMENTS = 'To make a row of each document, set source_options={"format": "documents"} or "files".'
 HIDDEN_RULE = (

@@ -37,8 +37,11 @@ from airflow_provider_llm._core.storage.locations import Location
 LIBRARIES = ("pypdfium2", "firecrawl-anydoc", "html-to-markdown", "semantic-text-splitter")
 
 _OFFICE = ("doc", "docx", "docm", "ppt", "pptx", "pptm", "odt", "odp", "rtf", "epub")
-_HTML_START = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<(!doctype\s+html|html)[\s>]", re.I)
+_SERVED = ("", "doc", "php", "asp", "aspx", "jsp", "cfm", "cgi", "shtml")  # endings under which pages are saved
+_HTML_START = re.compile(rb"(\xef\xbb\xbf)?\s*(<(\?xml|!--)[^>]*>\s*)*<(!doctype\s+html|html)[\s>]", re.I)
 _CHARSET = re.compile(rb"<(?:meta\s[^>]*charset|\?xml\s[^>]*encoding)\s*=\s*[\"']?([\w-]+)", re.I)
+# Pages that declare these hold the characters that Windows added, too. A few others differ, so each is tried first.
+_WIDER = {"gb2312": "gb18030", "shift_jis": "cp932", "euc_kr": "cp949"}
 _HEAD_BYTES = 4096
 _MOST_PAGES_NAMED = 10
 _BLOCK = 2**20
@@ -85,8 +88,7 @@ class Extractor:
         data = _content(file)
         kind = _kind(data[:_HEAD_BYTES], extension(file))
         if kind in ("text", "html"):
-            encoding = (kind == "html" and _declared_encoding(data[:_HEAD_BYTES])) or self._encoding
-            text = decoded(io.BytesIO(data), encoding, "documents")
+            text = _text(data, _declared_encoding(data[:_HEAD_BYTES], kind) or self._encoding)
             if kind == "text":
                 return Text(text)
             data = text.encode()
@@ -129,7 +131,7 @@ def _kind(head: bytes, ending: str) -> str:
     """The content comes before the name: a `.doc` is often RTF or HTML, and a `.pdf` may be a saved error page."""
     if kind := container_of(head):
         return kind
-    if ending in ("html", "htm", "xhtml") or (_HTML_START.match(head) and ending in ("", "doc", "php", "asp", "aspx")):
+    if ending in ("html", "htm", "xhtml") or (_HTML_START.match(head) and ending in _SERVED):
         return "html"
     if ending == "pdf":
         return "pdf"  # its header may come late
@@ -138,16 +140,25 @@ def _kind(head: bytes, ending: str) -> str:
     return "text"
 
 
-def _declared_encoding(head: bytes) -> str | None:
+def _declared_encoding(head: bytes, kind: str) -> str | None:
     if head.startswith(codecs.BOM_UTF8):
         return "utf-8"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and not head.startswith(codecs.BOM_UTF32_LE):
         return "utf-16"
-    if found := _CHARSET.search(head):
+    if kind == "html" and (found := _CHARSET.search(head)):
         with suppress(LookupError, UnicodeError):
             if "<".encode(name := found[1].decode()) == b"<":
                 return "cp1252" if codecs.lookup(name).name in ("iso8859-1", "ascii") else name  # as in browsers
     return None
+
+
+def _text(data: bytes, encoding: str) -> str:
+    try:
+        return decoded(io.BytesIO(data), encoding, "documents")
+    except NoText:
+        if wider := _WIDER.get(codecs.lookup(encoding).name):
+            return _text(data, wider)
+        raise
 
 
 def _reason(refusal: str, pages: list[int] | None = None) -> str:

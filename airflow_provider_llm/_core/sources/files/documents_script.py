@@ -32,7 +32,9 @@ _FULL_LINE_CHARS = 60
 _PROSE_LINES = 10  # with as many objects as lines, such a page has no room for a drawing
 _TABLE_RULES = 4
 _OUTLINES = 200  # so many shapes on a page without text are letters that were turned into drawings
+_DESCRIPTION_CHARS = 50_000  # more text than this is not just the descriptions of pictures
 _MARGIN, _STAMP_CHARS = 0.12, 80
+_DRAWS_TEXT = re.compile(r"\b(Tj|TJ|Do)\b")
 # PDFium marks a hyphen at which it has joined two lines with U+0002 or U+FFFE.
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\ufffe\uffff]")
 
@@ -63,13 +65,14 @@ def read_pdf(data: bytes) -> list[str]:
     except pdfium.PdfiumError as error:
         is_locked = error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY)
         raise Refusal(LOCKED if is_locked else DAMAGED) from None
-    pages, tables, scans = [], {}, []
+    pages, tables, scans, fields = [], {}, [], {}
     with closing(document):
         if (form := document.get_formtype()) == pdfium.raw.FORMTYPE_XFA_FULL:
             raise Refusal(XFA)
         for at in range(len(document)):
             if form:  # what was filled in is not part of the page until then
                 with closing(document[at]) as page:
+                    fields[at] = _undrawn_fields(page)
                     pdfium.raw.FPDFPage_Flatten(page, pdfium.raw.FLAT_NORMALDISPLAY)
             with closing(document[at]) as page:
                 text = page.get_textpage()
@@ -88,7 +91,32 @@ def read_pdf(data: bytes) -> list[str]:
         for block in blocks:
             sizes[block.size] += block.chars
     body = max(sizes, key=sizes.__getitem__, default=0)
-    return [tables.get(at) or "\n\n".join(_markdown(b, body) for b in blocks) for at, blocks in enumerate(pages)]
+    texts = (tables.get(at) or "\n\n".join(_markdown(b, body) for b in blocks) for at, blocks in enumerate(pages))
+    return ["\n\n".join(filter(None, [text, *fields.get(at, ())])) for at, text in enumerate(texts)]
+
+
+def _undrawn_fields(page: Any) -> list[str]:
+    """A program that fills in a form often leaves it to the viewer to draw the values."""
+    from pypdfium2 import raw
+
+    def string(get: Any, *of: Any) -> str:
+        buffer = ctypes.create_string_buffer(size := get(*of, None, 0))
+        get(*of, ctypes.cast(buffer, ctypes.POINTER(raw.FPDF_WCHAR)), size)
+        return buffer.raw.decode("utf-16-le", "replace").strip("\0 ")
+
+    found = []
+    for at in range(raw.FPDFPage_GetAnnotCount(page)):
+        field = raw.FPDFPage_GetAnnot(page, at)
+        name, value = (string(raw.FPDFAnnot_GetStringValue, field, key) for key in (b"T", b"V"))
+        if (
+            value
+            and raw.FPDFAnnot_GetValueType(field, b"V") == raw.FPDF_OBJECT_STRING  # and not the state of a box
+            and not raw.FPDFAnnot_GetFlags(field) & raw.FPDF_ANNOT_FLAG_HIDDEN
+            and not _DRAWS_TEXT.search(string(raw.FPDFAnnot_GetAP, field, raw.FPDF_ANNOT_APPEARANCEMODE_NORMAL))
+        ):
+            found.append(f"{name}: {value}".removeprefix(": "))
+        raw.FPDFPage_CloseAnnot(field)
+    return found
 
 
 def _blocks(text: Any) -> list[Block]:
@@ -205,9 +233,16 @@ def read_office(data: bytes, most_unpacked: int) -> str:
         raise Refusal(TOO_LARGE) from None
     except anydoc.UnsupportedError:
         raise Refusal(UNKNOWN) from None
-    if not text.strip() and anydoc.to_document(data, kind).assets:
-        raise Refusal(SCAN)
-    return text.strip()
+    if len(text := text.strip()) <= _DESCRIPTION_CHARS:
+        document = anydoc.to_document(data, kind)
+        if document.assets and (not text or all(map(_has_only_pictures, document.blocks))):
+            raise Refusal(SCAN)
+    return text
+
+
+def _has_only_pictures(block: Any) -> bool:
+    """The Markdown has a picture's description, and Office makes one up, or uses the file's name."""
+    return block.content is not None and not any(part.content or (part.text or "").strip() for part in block.content)
 
 
 def read_html(data: bytes) -> str:
