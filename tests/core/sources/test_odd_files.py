@@ -80,6 +80,27 @@ def test_a_pipe_is_refused(put, refusal, name, options):
     assert f"{name} is a pipe" in refusal(pipe, **options)
 
 
+@pytest.mark.parametrize("options", [{}, {"format": "files"}])
+def test_a_link_to_nothing_is_not_taken_for_a_file_that_is_being_written(put, refusal, options):
+    put("in/a.csv", TEXT).with_name("b.csv").symlink_to("gone.csv")
+    assert "b.csv is a link to nothing" in refusal("in", **options)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("**/*.pdf", ["Scan.1.PDF", "scan.Pdf"]),
+        ("Scan*.pdf", ["Scan.1.PDF"]),
+        ("*.PDF", ["Scan.1.PDF"]),
+        ("*.csv.gz", ["T.CSV.GZ"]),
+    ],
+)
+def test_a_globs_extension_finds_upper_case_too(put, read, pattern, names):
+    for name in ("Scan.1.PDF", "scan.Pdf", "T.CSV.GZ"):
+        put(f"in/{name}", TEXT)
+    assert [row["path"].rpartition("/")[2] for row in read(f"in/{pattern}", format="files")] == names
+
+
 def test_a_pipe_that_the_glob_leaves_out_does_no_harm(put, read):
     os.mkfifo(put("in/a.csv", TEXT).with_name("pipe"))
     assert len(read("in/*.csv")) == 1

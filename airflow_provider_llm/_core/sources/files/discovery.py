@@ -24,6 +24,7 @@ from airflow_provider_llm._core.sources.files.manifests import MANIFEST, listed_
 from airflow_provider_llm._core.storage.locations import Location
 
 _WILDCARD = re.compile(r"[*?\[]")
+_EXTENSION = re.compile(r"\.\w+(\.gz)?$", re.I)
 
 # What a path still has to match. Once it is empty, everything below is taken.
 Pattern = tuple[str, ...]
@@ -85,9 +86,15 @@ def step(patterns: Iterable[Pattern], name: str, *, show_hidden: bool = False) -
         if not pattern or pattern[0] == "**":
             left |= set() if hidden else {pattern}
             left |= step({pattern[1:]}, name, show_hidden=show_hidden) if pattern else set()
-        elif name == pattern[0] or (fnmatchcase(name, pattern[0]) and (pattern[0][0] == name[0] or not hidden)):
+        elif name == pattern[0] or (_fits(name, pattern[0]) and (pattern[0][0] == name[0] or not hidden)):
             left.add(pattern[1:])
     return left
+
+
+def _fits(name: str, pattern: str) -> bool:
+    """`*.pdf` also finds `SCAN.PDF`, as scanners and Windows name it."""
+    lowered = _EXTENSION.sub(lambda found: found[0].lower(), name)
+    return fnmatchcase(name, pattern) or bool(_WILDCARD.search(pattern) and fnmatchcase(lowered, pattern))
 
 
 def matches(patterns: Iterable[Pattern], relative_path: str, *, show_hidden: bool = False) -> bool:
@@ -263,6 +270,8 @@ def kind_of(place: Location) -> str | None:
 
 def regular(file: Location) -> Location:
     """Opening a pipe would wait for a writer, and a device may never end."""
+    if file.is_local and os.path.islink(file.path) and not os.path.exists(file.path):
+        raise InputError(f"{file} is a link to nothing. Remove it, or leave it out with a glob.")
     if file.is_local and os.path.exists(file.path) and not (os.path.isfile(file.path) or os.path.isdir(file.path)):
         raise InputError(f"{file} is a pipe, a socket or a device, not a file. Move it, or leave it out with a glob.")
     return file
