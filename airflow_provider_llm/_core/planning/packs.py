@@ -17,11 +17,11 @@ from airflow_provider_llm._core.contract.errors import InputError
 from airflow_provider_llm._core.contract.requests import Request
 from airflow_provider_llm._core.contract.settings import Generation, Settings
 from airflow_provider_llm._core.planning.bounds import Meter
-from airflow_provider_llm._core.planning.plan import INDEX, PlanFiles
+from airflow_provider_llm._core.planning.plan import INDEX, Plan, PlanFiles
 
 # A pack's rows lie together. The first has the pack's size and bounds and counts its rows, and the others have zeros.
 _ALONE = {"size": "size_alone", "max_input_tokens": "max_input_tokens_alone"}
-PACKS = pa.schema([*INDEX, *((name, pa.int64()) for name in ("rows", "max_output_tokens", *_ALONE.values()))])
+PACKS = pa.schema([*INDEX, *((name, pa.int64()) for name in ("rows", *_ALONE.values()))])
 ENTRY_TOKENS, USUAL_ENTRY_TOKENS = 16, 5  # of the JSON around one answer
 
 _MOST_BYTES = 100_000  # of the rows in one pack
@@ -59,6 +59,14 @@ def for_packs(generation: Generation, rows: int) -> Generation:
     return generation.model_copy(update={"output_schema": schema, "max_tokens": max_tokens})
 
 
+def with_output_bounds(index: pa.Table, plan: Plan, generation: Generation) -> tuple[pa.Table, int]:
+    """A part's packs share one max_tokens, that of the largest. Also returns the rows for `for_packs`."""
+    rows = max(2, pc.max(index["rows"]).as_py())  # a pack of one row is still asked for as a pack
+    most = plan.output_tokens(for_packs(generation, rows).max_tokens) or 0
+    bounds = pc.multiply(pc.sign(index["rows"]).cast(pa.int64()), most)
+    return index.select(PACKS.names).append_column("max_output_tokens", bounds), rows
+
+
 def call_starts(index: pa.Table) -> Sequence[int]:
     """Where each call's rows start in a part's index, and then the index's length."""
     if "rows" not in index.column_names:
@@ -85,16 +93,10 @@ class Packer:
             encoded = backend.encode(request)
             heads[len(places)] = len(encoded) + 1, meter.input_tokens(request, encoded), len(members)
             places += (place for place, _ in members)
-        index, most_output = (
-            index.take(pa.array(places, pa.int64())),
-            self._files.plan.output_tokens(backend.generation.max_tokens),
-        )
+        index = index.take(pa.array(places, pa.int64()))
         lines = [heads.get(at, (0, 0, 0)) for at in range(len(places))]
         size, tokens, rows = (pa.array([line[column] for line in lines], pa.int64()) for column in range(3))
-        output = pc.multiply(pc.sign(rows).cast(pa.int64()), most_output or 0)
-        return pa.table(
-            [index["row"], index["key"], size, tokens, rows, output, *(index[n] for n in _ALONE)], schema=PACKS
-        )
+        return pa.table([index["row"], index["key"], size, tokens, rows, *(index[n] for n in _ALONE)], schema=PACKS)
 
     def check(self) -> None:
         """Raise InputError if the plan's requests cannot be packed."""

@@ -17,7 +17,7 @@ from airflow_provider_llm._core.budget.limits import within
 from airflow_provider_llm._core.cache.lookup import Pending
 from airflow_provider_llm._core.contract.backend import Limits
 from airflow_provider_llm._core.ledger.events import Part, Planned
-from airflow_provider_llm._core.planning.packs import Packer, call_starts, unpacked
+from airflow_provider_llm._core.planning.packs import Packer, call_starts, unpacked, with_output_bounds
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import new_id
 from airflow_provider_llm._core.storage.tables import StoredTable, write_table
@@ -55,7 +55,7 @@ class PartCutter:
         if pack > 1:
             assert self.packer is not None
             windows = (self.packer.pack(window, pack) for window in windows)
-        add = partial(self.add, round_=round_, pack=pack)
+        add = partial(self.add, round_=round_)
         if len(first := next(windows)):
             add(first, live=True, canary=True)
         for window in windows:
@@ -70,8 +70,10 @@ class PartCutter:
                 add(_take(window, range(start, min(calls, start + live_calls))), live=True)
         return self.parts
 
-    def add(self, index: pa.Table, round_: int, *, live: bool, canary: bool = False, pack: int = 1) -> None:
-        is_packed, unseen = "rows" in index.column_names, self.planned.plan.bounds.unseen_tokens
+    def add(self, index: pa.Table, round_: int, *, live: bool, canary: bool = False) -> None:
+        is_packed, pack, unseen = "rows" in index.column_names, 1, self.planned.plan.bounds.unseen_tokens
+        if is_packed:
+            index, pack = with_output_bounds(index, self.planned.plan, self.planned.settings.generation)
         part = Part(
             id=new_id(),
             round=round_,
@@ -93,7 +95,7 @@ class PartCutter:
         """Add that many of its calls as one part, and any others as another."""
         border = call_starts(index)[calls]
         for piece in filter(len, (index[:border], index[border:])):
-            self.add(piece, part.round, live=part.live, canary=part.canary, pack=part.pack)
+            self.add(piece, part.round, live=part.live, canary=part.canary)
 
     def fit(self, usd: float, limits: Limits | None, most: int | None = None) -> list[Part]:
         """Keep the parts, and the start of one more, that `usd` and `most` requests allow. Returns the others."""

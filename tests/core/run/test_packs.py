@@ -148,6 +148,25 @@ def test_packs_go_in_waves_under_a_cap(memory, mode):
     assert (receipt["counts"]["ok"], receipt["packing"]["packs"], receipt["cost_usd"]) == (200, 10, pytest.approx(cost))
 
 
+@pytest.mark.parametrize("mode", ["batch", "live"])
+@pytest.mark.parametrize(("rows", "system", "largest"), [(3, None, 3), (6, "Of kind {{ row.id % 3 }}.", 2)])
+def test_short_packs_are_asked_for_and_bounded_by_their_own_rows(memory, mode, rows, system, largest):
+    asked, respond, tokens = [], model(), largest * (50 + 16) + 16
+    memory.service.respond = lambda call: asked.append(call.max_tokens) or respond(call)
+    money = {"prices": {"input": 0, "output": 1e6, "batch_output": 1e6}, "max_tokens": 50, "mode": mode, **PACKS}
+    job, calls = {"system": system, "max_cost_usd": tokens * rows // largest, **money}, rows // largest
+    estimate = memory.run(tickets(rows), estimate_only=True, **job)["estimate"]
+    assert (estimate["max_cost_usd"], estimate["max_output_tokens"]) == (calls * tokens, calls * tokens)
+    assert (memory.run(tickets(rows), **job)["counts"]["ok"], asked) == (rows, [tokens] * calls)
+
+
+@pytest.mark.parametrize("mode", ["batch", "live"])
+def test_a_short_last_pack_needs_only_the_room_for_its_own_rows(memory, mode):
+    memory.service.respond = model(lambda text: "word" * 40)
+    money = {"prices": {"input": 0, "output": 1e6, "batch_output": 1e6}, "max_tokens": 50, "mode": mode, **PACKS}
+    assert memory.run(tickets(23), max_cost_usd=20 * (50 + 16) + 16, **money)["counts"]["ok"] == 23
+
+
 @pytest.mark.parametrize(
     "changes",
     [
