@@ -73,7 +73,7 @@ def answers_in(reply: str, rows: int, *, typed: bool) -> list[str | None] | None
             read = _decode_entry(entry)
             found.append((str(read.id).strip() if type(read.id) in (int, str) else "", read.answer))
     times, answers = Counter(id_ for id_, _ in found), dict(found)
-    if times.keys() == set(map(str, range(rows))):  # counted from zero, so each id is probably its neighbour's
+    if "0" in times and str(rows) not in times:  # counted from zero, so each id is probably its neighbour's
         return None
     return [_text(answers[id_], typed) if times[id_] == 1 else None for id_ in map(str, range(1, rows + 1))]
 
