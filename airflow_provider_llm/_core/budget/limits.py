@@ -107,7 +107,7 @@ def allowance(planned: Planned, need: Need, limits: Sequence[Limit]) -> Allowanc
         return Allowance(free) if within(wanted, free) else Allowance(awaited_usd=wanted)
     probe = min(tightest.left, *(_PROBE_SHARE * limit.usd for limit in limits))
     is_doubtful = need.expected.guessed_usd and within(need.expected_usd - need.expected.guessed_usd, tightest.left)
-    if is_doubtful and not need.has_begun:
+    if is_doubtful and not need.has_begun and not within(probe, 0.0):
         return Allowance(probe, is_probe=True) if within(probe, free) else Allowance(awaited_usd=probe)
     raise too_dear(planned, need, tightest)
 

@@ -160,7 +160,8 @@ class Workspace:
         if moved:
             with TableWriter(file.with_name("reached.parquet"), SEGMENT) as reached:
                 for block in Segment(Location.local(file)).blocks():
-                    reached.write(block.filter((pc.field("status") != "error") | ~pc.field("retry")))
+                    is_billed = (pc.field("input_tokens") > 0) | (pc.field("output_tokens") > 0)  # as a pack's rows are
+                    reached.write(block.filter((pc.field("status") != "error") | ~pc.field("retry") | is_billed))
             file = reached.file
         totals = totals_of(file)
         # A name of its own for each writer: a try that lost a race must not overwrite the winner's.

@@ -126,6 +126,13 @@ def test_a_spent_budget_fails_for_good_and_a_clear_goes_on_once_it_is_raised(mem
     assert (billed(memory), balance(memory).spent, balance(memory).holds) == (100, {"": 100}, ())
 
 
+def test_a_guess_is_not_tried_on_a_budget_that_has_nothing_left(memory):
+    memory.service.hold()
+    execute(*day(memory, 1, 1, 8, deferrable=True))
+    with pytest.raises(AirflowFailException, match=r"Nothing was sent.* has spent \$0.00 of its \$0.00"):
+        execute(*day(memory, 2, 1, 0, mode="live", deadline=1))
+
+
 def test_a_run_waits_deferred_for_money_that_another_has_reserved(memory, caplog):
     learn_length(memory)
     memory.service.hold()

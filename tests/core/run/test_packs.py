@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from airflow_provider_llm import run_table
 from airflow_provider_llm._core.parsing.packs import answers_in
 from airflow_provider_llm.testing import Reply
-from tests.harness import tickets
+from tests.harness import MINUTE, tickets
 from tests.memory_service import MemoryService
 
 PACKS = {"rows_per_request": 20}
@@ -165,6 +165,16 @@ def test_a_short_last_pack_needs_only_the_room_for_its_own_rows(memory, mode):
     memory.service.respond = model(lambda text: "word" * 40)
     money = {"prices": {"input": 0, "output": 1e6, "batch_output": 1e6}, "max_tokens": 50, "mode": mode, **PACKS}
     assert memory.run(tickets(23), max_cost_usd=20 * (50 + 16) + 16, **money)["counts"]["ok"] == 23
+
+
+def test_the_rows_that_a_cancelled_jobs_pack_left_out_still_count_in_the_bill(memory):
+    memory.service.respond = model(change=lambda entries: entries[1:])
+    memory.service.hold(answered=1)
+    memory.let_a_minute_pass(after_polls=4)
+    receipt = memory.run(tickets(40), batch_until=MINUTE, **PACKS)
+    memory.assert_each_row_has_its_answer(tickets(40))
+    bill = memory.service.bill
+    assert (bill.batch, receipt["input_tokens"], receipt["output_tokens"]) == (1, bill.input_tokens, bill.output_tokens)
 
 
 @pytest.mark.parametrize(
