@@ -147,11 +147,11 @@ def float32s(vector: Any) -> bytes:
 
 
 def token_count(value: Any) -> int | None:
-    if value is None or int(value) < 0:
+    if value is None or (count := int(value)) < 0:
         return None
-    if int(value) >= 1 << 40:
+    if count >= 1 << 40:
         raise ValueError("not a count of tokens")
-    return int(value)
+    return count
 
 
 def json_text(value: Any) -> str:

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from itertools import repeat
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from airflow_provider_llm._core.contract.prices import Rate
 from airflow_provider_llm._core.contract.results import (
@@ -89,6 +91,18 @@ class Segment:
             yield block.select(columns)
 
 
+class _Line(msgspec.Struct, gc=False):
+    """A row of a segment that is not written yet."""
+
+    place: int  # in the part
+    result: Result
+    data: bytes | None
+    cost_usd: float | None
+    cache_saved_usd: float | None
+    retry: bool = False
+    final: bool = True
+
+
 class SegmentWriter:
     """Judges and prices the results of one part, and writes them to a local file."""
 
@@ -114,7 +128,7 @@ class SegmentWriter:
             "agreement": None,
         }
         self._writer = TableWriter(file, SEGMENT)
-        self._results: list[tuple[int, Result, bytes | None, _Bill]] = []
+        self._lines: list[_Line] = []
         self._held_bytes = 0
 
     def __enter__(self) -> Self:
@@ -129,12 +143,13 @@ class SegmentWriter:
         if self._sizes:
             start, end = self._starts[call : call + 2]
             rows = rows_of(result, self._sizes[start:end], typed=self._typed)
-            self._results += zip(range(start, end), rows, repeat(None), self._shares(bill, rows))
+            shares = zip(range(start, end), rows, self._shares(bill, rows), strict=True)
+            self._lines += (_Line(place, row, None, *share) for place, row, share in shares)
         else:
             result.body = result.embedding = None  # a block of them would fill memory
-            self._results.append((call, result, data, bill))
+            self._lines.append(_Line(call, result, data, *bill))
         self._held_bytes += len(result.text or data or "")
-        if len(self._results) >= BLOCK_ROWS or self._held_bytes >= BLOCK_BYTES:
+        if len(self._lines) >= BLOCK_ROWS or self._held_bytes >= BLOCK_BYTES:
             self._flush()
 
     def _shares(self, bill: _Bill, rows: list[Result]) -> list[_Bill]:
@@ -146,62 +161,45 @@ class SegmentWriter:
         return [(cost and cost * share, saved and saved * share) for share in shares]
 
     def _flush(self) -> None:
-        if not self._results:
+        if not (lines := self._lines):
             return
-        requests = self._index.take(pa.array([place for place, *_ in self._results], pa.int64()))
+        requests = self._index.take(pa.array([line.place for line in lines], pa.int64()))
         problems = self._problems(requests["key"])
-        columns = zip(*(self._line(*each, problems.get(at)) for at, each in enumerate(self._results)), strict=True)
-        arrays = [
-            requests["key"],
-            requests["row"],
-            *(pa.array(column, field.type) for column, field in zip(columns, list(SEGMENT)[2:], strict=False)),
-            *(pa.repeat(pa.scalar(v, SEGMENT.field(name).type), len(requests)) for name, v in self._constants.items()),
-        ]
-        self._writer.write(pa.table(arrays, schema=SEGMENT))
-        self._results, self._held_bytes = [], 0
+        for at, line in enumerate(lines):
+            if (problem := problems.get(at)) or line.result.status != "ok":
+                self._mark_failure(line, problem)
+        results = [line.result for line in lines]
+        columns = {name: requests[name] for name in ("key", "row")}
+        columns["model"] = pa.array([result.model or self._model for result in results], pa.string())
+        for name, value in self._constants.items():
+            columns[name] = pa.repeat(pa.scalar(value, SEGMENT.field(name).type), len(lines))
+        for field in (field for field in SEGMENT if field.name not in columns):
+            holders = lines if field.name in _Line.__struct_fields__ else results
+            columns[field.name] = pa.array(list(map(attrgetter(field.name), holders)), field.type)
+        self._writer.write(pa.table(columns, schema=SEGMENT))
+        self._lines, self._held_bytes = [], 0
 
     def _problems(self, keys: pa.ChunkedArray) -> dict[int, Invalid | None]:
         if not self._judge:
             return {}
-        is_text = self._judge.answer_type.payload == "text"
-        finished = {
-            at: r.text if is_text else data for at, (_, r, data, _) in enumerate(self._results) if r.status == "ok"
-        }
+        payload = attrgetter("result.text" if self._judge.answer_type.payload == "text" else "data")
+        finished = {at: payload(line) for at, line in enumerate(self._lines) if line.result.status == "ok"}
         problems = self._judge.problems(keys.take(pa.array(finished, pa.int64())), list(finished.values()))
         return dict(zip(finished, problems, strict=True))
 
-    def _line(
-        self, place: int, result: Result, data: bytes | None, bill: _Bill, problem: Invalid | None
-    ) -> tuple[Any, ...]:
+    def _mark_failure(self, line: _Line, problem: Invalid | None) -> None:
         # Without a validator's own words, which may quote a row. They are had again whenever they are needed.
-        status, error = ("invalid", str(problem)) if problem else (result.status, result.error)
-        text = result.text
-        if status == "error":
-            retry = result.retryable and result.error_code not in (SERVER_CONTEXT, UNKNOWN_FINISH)
-            final = not retry and is_remembered(result.error_code, error)
-            # A repair that is turned down, as too long perhaps, says nothing of the row's own request.
-            if not retry and "answer" in self._index.column_names and (failed := self._index["answer"][place].as_py()):
-                status, text, error, final = "invalid", failed, None, True
-        else:
-            retry = status == "invalid"
-            final = not retry or self._last_round
-        cost, cache_saved = bill
-        return (
-            status,
-            text,
-            data,
-            error,
-            result.error_code,
-            result.model or self._model,
-            result.input_tokens,
-            result.output_tokens,
-            cost,
-            result.cache_read_tokens,
-            result.cache_write_tokens,
-            cache_saved,
-            retry,
-            final,
-        )
+        line.result = result = replace(line.result, status="invalid", error=str(problem)) if problem else line.result
+        if result.status != "error":
+            line.retry = result.status == "invalid"
+            line.final = not line.retry or self._last_round
+            return
+        line.retry = result.retryable and result.error_code not in (SERVER_CONTEXT, UNKNOWN_FINISH)
+        line.final = not line.retry and is_remembered(result.error_code, result.error)
+        # A repair that is turned down, as too long perhaps, says nothing of the row's own request.
+        is_repair = "answer" in self._index.column_names
+        if not line.retry and is_repair and (failed := self._index["answer"][line.place].as_py()):
+            line.result, line.final = replace(result, status="invalid", text=failed, error=None), True
 
 
 def wire_of(planned: Planned, *, packed: bool) -> str:
