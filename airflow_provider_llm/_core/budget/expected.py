@@ -16,23 +16,27 @@ from airflow_provider_llm._core.ledger.state import State
 _TOKENS_PER_FIELD = 20
 _TOKENS_OF_FREE_TEXT = 200
 
+# The expected dollars of the stages that follow from a run, if it buys that many answers of that many tokens.
+Later = Callable[[int, float], float]
+
 
 class Expected(NamedTuple):
     usd: float | None
     basis: str | None  # for people
     guessed_usd: float = 0.0  # the part of it that rests on a guess at the answers' length
     answer_tokens: float = 0.0
+    is_guess: bool = False  # whether `answer_tokens` is
 
 
 def expected_cost(planned: Planned, parts: Sequence[Part], recent: pa.Table) -> Expected:
     """Input is counted from the text to send, and output from the `recent` answers, or else guessed."""
     if not parts:
         return Expected(0.0, None)
-    answer_tokens, basis, is_guess = _answer_tokens(planned, recent)
+    answer_tokens, basis, is_guess = answer_length(planned, recent)
     if any(part.max_cost_usd is None for part in parts):
-        return Expected(None, None, answer_tokens=answer_tokens)
+        return Expected(None, None, answer_tokens=answer_tokens, is_guess=is_guess)
     usd = _cost(planned, parts, answer_tokens)
-    return Expected(usd, basis, usd - _cost(planned, parts, 0) if is_guess else 0.0, answer_tokens)
+    return Expected(usd, basis, usd - _cost(planned, parts, 0) if is_guess else 0.0, answer_tokens, is_guess)
 
 
 def expected_in_run(state: State, parts: Sequence[Part], recent: Callable[[], pa.Table]) -> Expected:
@@ -52,7 +56,9 @@ def expected_in_run(state: State, parts: Sequence[Part], recent: Callable[[], pa
     modelled = sum(_cost(planned, [part.part], answer_tokens) * part.answers / part.part.requests for part in first)
     paid = sum(done.budget_usd or 0.0 for _, done in bought)
     usd = _cost(planned, parts, answer_tokens) * (paid / modelled if modelled else 1.0)
-    return Expected(round(usd, 10), f"the cost of this run's {counted(answers, 'answer')} so far")
+    return Expected(
+        round(usd, 10), f"the cost of this run's {counted(answers, 'answer')} so far", answer_tokens=answer_tokens
+    )
 
 
 def _cost(planned: Planned, parts: Sequence[Part], answer_tokens: float) -> float:
@@ -65,7 +71,8 @@ def _cost(planned: Planned, parts: Sequence[Part], answer_tokens: float) -> floa
     return round(usd, 10)
 
 
-def _answer_tokens(planned: Planned, recent: pa.Table) -> tuple[float, str, bool]:
+def answer_length(planned: Planned, recent: pa.Table) -> tuple[float, str, bool]:
+    """In tokens, then in words, and whether it is a guess."""
     generation, most = planned.settings.generation, output_bound(planned) or 0
     if generation.task == "embedding":
         return 0, "no output tokens", False

@@ -71,6 +71,8 @@ class Need(NamedTuple):
     expected: Expected
     least_usd: float  # the bound of the smallest wave
     has_begun: bool = True
+    later_usd: float = 0.0  # that the stages after this run are expected to cost
+    later_guessed_usd: float = 0.0
 
     @property
     def requests(self) -> int:
@@ -87,7 +89,11 @@ class Need(NamedTuple):
     @property
     def enough_usd(self) -> float:
         """To finish, since the last wave needs room for its bound."""
-        return min(self.bound_usd, self.expected_usd + self.least_usd)
+        return min(self.bound_usd, self.expected_usd + self.least_usd) + self.later_usd
+
+    @property
+    def guessed_usd(self) -> float:
+        return self.expected.guessed_usd + self.later_guessed_usd
 
 
 class Allowance(NamedTuple):
@@ -101,12 +107,13 @@ class Allowance(NamedTuple):
 def allowance(planned: Planned, need: Need, limits: Sequence[Limit]) -> Allowance:
     """Raises InputError if waiting would not help."""
     tightest, free = min(limits, key=lambda limit: limit.left), min(limit.free for limit in limits)
-    if within(wanted := max(need.expected_usd, need.least_usd), tightest.left):
+    expected = need.expected_usd + need.later_usd
+    if within(wanted := max(expected, need.least_usd), tightest.left):
         if not need.has_begun:  # or it would take the room that the others' last waves need, and none would finish
             wanted = min(need.enough_usd, tightest.left)
         return Allowance(free) if within(wanted, free) else Allowance(awaited_usd=wanted)
     probe = min(tightest.left, *(_PROBE_SHARE * limit.usd for limit in limits))
-    is_doubtful = need.expected.guessed_usd and within(need.expected_usd - need.expected.guessed_usd, tightest.left)
+    is_doubtful = need.guessed_usd and within(expected - need.guessed_usd, tightest.left)
     if is_doubtful and not need.has_begun and not within(probe, 0.0):
         return Allowance(probe, is_probe=True) if within(probe, free) else Allowance(awaited_usd=probe)
     raise too_dear(planned, need, tightest)
@@ -115,9 +122,10 @@ def allowance(planned: Planned, need: Need, limits: Sequence[Limit]) -> Allowanc
 def too_dear(planned: Planned, need: Need, limit: Limit) -> InputError:
     enough = limit.spent + need.enough_usd
     cost = f"{counted(need.requests, 'request')} would cost about {dollars(need.expected_usd)}"
-    cost += ", by a guess at the answers' length," * bool(need.expected.guessed_usd)
+    cost += ", by a guess at the answers' length," * bool(need.guessed_usd)
     cost += f" and could cost {dollars(need.bound_usd)}"
-    tokens = fitting_max_tokens(planned, need, limit.left)
+    cost += f", the levels that follow about {dollars(need.later_usd)} more" * bool(need.later_usd)
+    tokens = fitting_max_tokens(planned, need, limit.left - need.later_usd)
     other_way = f" It would fit with max_tokens={tokens}." if tokens else ""
     if planned.plan.max_output_tokens:
         other_way = other_way or " Or lower the token limit in the request bodies."

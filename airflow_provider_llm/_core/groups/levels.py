@@ -96,6 +96,7 @@ class Level:
     def __init__(self, number: int, groups: pa.Table, nodes: Iterable[Node], scratch: Path) -> None:
         self.number, self.groups, self.parts = number, groups, 0
         self.large_groups, last = 0, -1
+        self.opening_chars = self.system_chars = 0  # of all the parts' requests, beside their items
         self._file, held, size = ArrowFile.create(scratch), list[Node](), 0
         for node in nodes:
             held.append(node)
@@ -105,6 +106,8 @@ class Level:
                     self.large_groups + (node.group != last),
                     node.group,
                 )
+                self.opening_chars += len(node.part) - node.size
+                self.system_chars += len(node.system or "")
             size += len(node.part or node.last or "") + len(node.system or "") + KEY.byte_width * len(node.subjects)
             if len(held) == BLOCK_ROWS or size >= BLOCK_BYTES:
                 self._file.append(_table_of(held))

@@ -15,7 +15,7 @@ import pyarrow as pa
 from airflow_provider_llm._core.contract.settings import SourceOptions
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.contract.words import counted
-from airflow_provider_llm._core.groups.estimate import estimate_of
+from airflow_provider_llm._core.groups.estimate import LevelsAbove, estimate_of
 from airflow_provider_llm._core.groups.levels import NOTE, Level, Question, first_level, level_above
 from airflow_provider_llm._core.groups.rows import read_groups
 from airflow_provider_llm._core.job import execute as steps
@@ -67,8 +67,12 @@ def _climb(job: TableSpec, level: Level | None, each: EachTable | None, scratch:
             log.info(
                 f"Level {number}: notes on {counted(level.parts, 'part')} of the groups that do not fit one request."
             )
-        notes = ArrowFile.create(scratch, compression="lz4")
-        program.ask_each(level_name(number), _taking_notes(job, level), notes.append)
+            if job.settings.policy.cap_name:  # noted, since a wake-up lacks the first level
+                ahead = LevelsAbove.of(level, _answering(job, level), question, program.runtime)
+                program.notes["above"] = ahead.model_dump(mode="json")
+        notes, above = ArrowFile.create(scratch, compression="lz4"), program.notes.get("above")
+        later = LevelsAbove.model_validate(above).expected_usd if above else None
+        program.ask_each(level_name(number), _taking_notes(job, level), notes.append, later)
         level = level_above(number + 1, notes, question, scratch)
     assert level is not None
     return program.conclude(_answering(job, level), each, level.taken())
@@ -81,7 +85,7 @@ def _taking_notes(job: TableSpec, level: Level | None) -> TableSpec:
 
 
 def _answering(job: TableSpec, level: Level, *, sends: bool = True) -> TableSpec:
-    return _stage(job, level.to_answer(sends=sends), is_upper=level.number > 1)
+    return _stage(job, level.to_answer(sends=sends), is_upper=level.number > 1 or bool(level.parts))
 
 
 def _stage(job: TableSpec, source: pa.RecordBatchReader | None, *, is_upper: bool, **changes: Any) -> TableSpec:

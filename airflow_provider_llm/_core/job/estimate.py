@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_llm._core.budget.bounds import output_bound, why_no_cap
-from airflow_provider_llm._core.budget.expected import expected_cost
+from airflow_provider_llm._core.budget.expected import Later, answer_length, expected_cost
 from airflow_provider_llm._core.budget.limits import fitting_max_tokens, too_many, waves
 from airflow_provider_llm._core.cache.files import SEGMENT
 from airflow_provider_llm._core.cache.lookup import Pending
@@ -26,7 +26,7 @@ from airflow_provider_llm._core.contract.sql import SQLTable
 from airflow_provider_llm._core.contract.words import cost_in_words, counted, dollars
 from airflow_provider_llm._core.job.fallback import rows_to_ask, stored_good
 from airflow_provider_llm._core.job.incremental import plan_of
-from airflow_provider_llm._core.job.inputs import destination_at, open_run, settings_of
+from airflow_provider_llm._core.job.inputs import destination_at, open_run, plan_job, settings_of
 from airflow_provider_llm._core.job.receipt import Receipt, receipt
 from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.ledger.events import Part, Planned, Try
@@ -60,7 +60,7 @@ _SUGGESTED_ROWS = 20
 _MOST_SCOPES = 20  # besides its own, that an estimate looks in
 
 
-def estimate(job: TableSpec, runtime: Runtime, *, quiet: bool = False) -> Receipt:
+def estimate(job: TableSpec, runtime: Runtime, *, quiet: bool = False, later: Later | None = None) -> Receipt:
     """What a run would send and could cost. Nothing is sent or stored."""
     settings = settings_of(job)
     with scratch_folder() as scratch:
@@ -71,7 +71,7 @@ def estimate(job: TableSpec, runtime: Runtime, *, quiet: bool = False) -> Receip
         )
         files = plan_of(job, settings, runtime, table, scratch)
         run = open_run(job, runtime, files.plan)
-        steps = supposed(run, job, files, runtime.by, scratch)
+        run.space.later, steps = later, supposed(run, job, files, runtime.by, scratch)
         planned, files = run.current.planned, steps[0][2]
         found = find_stored(run.space, run.current, files, scratch).lookup
         changed = changed_settings(run.space, planned) if found.pending.count else ()
@@ -86,7 +86,7 @@ def estimate(job: TableSpec, runtime: Runtime, *, quiet: bool = False) -> Receip
         expected = expected_cost(planned, cutter.parts, recent)
         packing = _packing(Packer(files, planned.settings, runtime.backends), planned, cutter.parts, expected.usd)
         packing = {} if isinstance(job.prompt, PreparedPrompt) else packing  # groups are never packed
-        later = [_step_estimate(step, own, scratch) for step, _, own in steps[1:]]
+        others = [_step_estimate(step, own, scratch) for step, _, own in steps[1:]]
         elsewhere = _other_scopes(run.space, planned, found.pending)
     parts, plan, to_send = cutter.parts, files.plan, found.pending.count
     log_lookup(run.current, found, changed)
@@ -111,9 +111,9 @@ def estimate(job: TableSpec, runtime: Runtime, *, quiet: bool = False) -> Receip
         **paced,
         **packing,
     }
-    if later:
+    if others:
         own = {name: figures[name] for name in ("to_send", "max_cost_usd", "expected_cost_usd")}
-        figures["steps"] = [{"model": model_named(planned), **own}, *later]
+        figures["steps"] = [{"model": model_named(planned), **own}, *others]
     if not quiet:
         log.info(estimate_in_words(figures))
     if settings.policy.predicts and to_send:
@@ -125,6 +125,18 @@ def estimate(job: TableSpec, runtime: Runtime, *, quiet: bool = False) -> Receip
     return skipped | receipt(
         rows=plan.rows, reused=plan.rows - plan.unsent - to_send, changed=list(changed), estimate=figures
     )
+
+
+def known_cost(job: TableSpec, runtime: Runtime) -> tuple[float, float]:
+    """The expected dollars of what a run would send, and an answer's tokens. What is only a guess counts as zero."""
+    with scratch_folder() as scratch:
+        files = plan_job(job, settings_of(job), runtime, scratch)
+        run, current, files = supposed(open_run(job, runtime, files.plan), job, files, runtime.by, scratch)[0]
+        planned, pending = current.planned, find_stored(run.space, current, files, scratch).lookup.pending
+        parts = cut_for(run.space, pending, scratch)(job_limits(run.space, planned)).parts
+        recent = recent_answers(run.space, planned)
+    expected, (tokens, _, is_guess) = expected_cost(planned, parts, recent), answer_length(planned, recent)
+    return (expected.usd or 0.0) - expected.guessed_usd, 0.0 if is_guess else tokens
 
 
 def supposed(run: Run, job: TableSpec, files: PlanFiles, by: Try, scratch: Path) -> list[tuple[Run, Pass, PlanFiles]]:

@@ -23,7 +23,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_provider_llm._core.budget.bounds import why_no_cap
-from airflow_provider_llm._core.budget.expected import expected_cost
+from airflow_provider_llm._core.budget.expected import Later, expected_cost
 from airflow_provider_llm._core.budget.limits import Spend, spend_of, within
 from airflow_provider_llm._core.contract.errors import InputError, LLMError, about
 from airflow_provider_llm._core.contract.prices import total
@@ -140,9 +140,9 @@ class Program:
         with self._completed(jobs, self._begin):
             return {name: self._deliver(name, job) for name, job in jobs.items()}
 
-    def ask_each(self, name: str, job: TableSpec, each: EachTable) -> None:
-        """As `ask`, for a table that is better taken a chunk at a time."""
-        with self._completed({name: job}, self._begin):
+    def ask_each(self, name: str, job: TableSpec, each: EachTable, later: Later | None = None) -> None:
+        """As `ask`, for a table that is better taken a chunk at a time. It must fit the caps together with `later`."""
+        with self._completed({name: job}, self._begin, later):
             self._delivered[name] = deliver_output(self._runs[name], job.table.output_column, None, each)
 
     def conclude(self, job: TableSpec, each: EachTable | None, taken: pa.Table) -> Outcome:
@@ -164,7 +164,10 @@ class Program:
 
     @contextmanager
     def _completed(
-        self, jobs: Mapping[str, TableSpec], begin_new: Callable[[Mapping[str, TableSpec]], None]
+        self,
+        jobs: Mapping[str, TableSpec],
+        begin_new: Callable[[Mapping[str, TableSpec]], None],
+        later: Later | None = None,
     ) -> Iterator[None]:
         for name, job in jobs.items():
             self._require_same_input(name, job)
@@ -174,7 +177,7 @@ class Program:
         runs, dropped = {name: self._runs[name] for name in jobs}, spend_of(self._dropped()).written_off()
         for name, run in runs.items():
             give_types(run, jobs[name])
-            run.space.is_variant = name != OWN
+            run.space.is_variant, run.space.later = name != OWN, later
             run.share_limits(self._spend_beside(run, dropped))
         try:
             with self.runtime.attending_stages(self._runs):

@@ -50,6 +50,7 @@ class Funded(NamedTuple):
     wave: Wave | None = None
     hold: str | None = None
     news: str = ""  # for the log
+    expected_usd: float = 0.0  # to keep reserved
 
 
 def fund(space: Workspace, cutter: PartCutter, jobs: Limits | None, cut: Cut) -> Funded:
@@ -82,7 +83,7 @@ def fund(space: Workspace, cutter: PartCutter, jobs: Limits | None, cut: Cut) ->
             period=balance.period_at(now),
             round=len(current.rounds) + 1,
             bound_usd=sum(part.max_cost_usd or 0.0 for part in funded.cutter.parts) + paid,
-            expected_usd=(funded.wave.expected_usd if funded.wave else 0.0) + (rest_of(turn) if turn else 0.0),
+            expected_usd=funded.expected_usd + (rest_of(turn) if turn else 0.0),
         )
         decided.append(funded._replace(hold=hold.id if funded.cutter.parts else None))
         if funded.cutter.parts:
@@ -115,28 +116,31 @@ def wave_of(
     """Nothing is stored, and `whole` stays as it is."""
     planned = whole.planned
     tightest = min(limits, key=lambda limit: limit.left)
-    if within(sum(part.max_cost_usd or 0.0 for part in whole.parts), min(limit.free for limit in limits)):
+    fits = within(sum(part.max_cost_usd or 0.0 for part in whole.parts), min(limit.free for limit in limits))
+    if fits and not space.later:
         return Funded(whole)
     may_leave_jobs = jobs is not None and planned.settings.policy.mode == "auto"
     if may_leave_jobs and not within(whole.least_usd(whole.parts[0], jobs), tightest.left):
         with suppress(InputError):  # a refusal then quotes the price of jobs
             return wave_of(space, cut(None), None, cut, limits, recent)
     need = need_of(space, whole, jobs, recent)
-    allowed = allowance(planned, need, limits)
+    allowed, expected_usd = allowance(planned, need, limits), need.expected_usd + need.later_usd
+    if fits and not (allowed.is_probe or allowed.awaited_usd):
+        return Funded(whole, expected_usd=expected_usd)
     cutter = cut(None) if allowed.is_probe and may_leave_jobs else PartCutter(planned, whole.scratch, list(whole.parts))
     wave = Wave(requests=need.requests, expected_usd=need.expected_usd, awaited_usd=allowed.awaited_usd)
     if allowed.awaited_usd:
         holder = min(limits, key=lambda limit: limit.free).name
         whose = f"in the budget {holder!r} that other runs have" if holder else "that the task's other jobs have"
         news = f"Waiting for {dollars(allowed.awaited_usd)} {whose} reserved."
-        return Funded(PartCutter(planned, whole.scratch), whole.parts, wave, news=news)
+        return Funded(PartCutter(planned, whole.scratch), whole.parts, wave, news=news, expected_usd=expected_usd)
     rest = cutter.fit(allowed.usd, jobs, PROBE_REQUESTS if allowed.is_probe else None)
     if not cutter.parts:
         raise too_dear(planned, need, tightest)
     if not allowed.is_probe:
-        return Funded(cutter, rest, wave, news=waves_in_words(planned, need, allowed.usd))
+        return Funded(cutter, rest, wave, news=waves_in_words(planned, need, allowed.usd), expected_usd=expected_usd)
     few = counted(sum(part.requests for part in cutter.parts), "request")
-    news = f"By a guess at the answers' length, the run would cost {dollars(need.expected_usd)}, which does not fit."
+    news = f"By a guess at the answers' length, the run would cost {dollars(expected_usd)}, which does not fit."
     return Funded(cutter, rest, wave.model_copy(update={"expected_usd": 0.0}), news=f"{news} {few} find out.")
 
 
@@ -144,7 +148,11 @@ def need_of(space: Workspace, whole: PartCutter, jobs: Limits | None, recent: Ca
     state, settings = space.state, whole.planned.plan.settings_digest
     has_tried = any(state.collected(owner) for owner in state.passes if owner.planned.plan.settings_digest == settings)
     expected = expected_in_run(state, whole.parts, recent)
-    return Need(whole.parts, expected, whole.least_usd(whole.parts[0], jobs), has_begun=has_tried)
+    need = Need(whole.parts, expected, whole.least_usd(whole.parts[0], jobs), has_begun=has_tried)
+    if not space.later or state.current.open_turn:  # a retry round that fits is never left out for their sake
+        return need
+    later, least = (space.later(state.sent + need.requests, tokens) for tokens in (expected.answer_tokens, 0))
+    return need._replace(later_usd=later, later_guessed_usd=(later - least) * expected.is_guess)
 
 
 def recent_answers(space: Workspace, planned: Planned) -> pa.Table:

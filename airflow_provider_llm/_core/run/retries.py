@@ -59,7 +59,7 @@ def open_retry_round(space: Workspace) -> None:
             and sum(-(-pending.count // kind.pack) for kind, pending in backlog.items()) <= FEW
         )
         limits = None if is_few else job_limits(space, current.planned)
-        sent, rest, wave, hold, news = _funded(space, backlog, limits, scratch)
+        sent, rest, wave, hold, news, _ = _funded(space, backlog, limits, scratch)
         if wave and wave.awaited_usd:
             if space.ledger.append(
                 RoundOpened(pass_id=current.id, number=number, turn=turn.number, parts=(), wave=wave)

@@ -56,7 +56,7 @@ from airflow_provider_llm._core.storage.tables import MissingFile
 
 log = logging.getLogger(__name__)
 
-_SMALL_LEVEL = 100  # requests
+SMALL_LEVEL = 100  # requests
 _EARLIER = ".borrowed.parquet"
 
 
@@ -176,7 +176,7 @@ def _parts_within_limits(space: Workspace, current: Pass, turn: TurnPlan, scratc
             raise InputError(problem)
         return fund(space, cutter, job_limits(space, planned), cut_for(space, turn.share.ours, scratch))
     except InputError as error:
-        has_sent = space.state.collected(current) or planned.settings.follows
+        has_sent = space.state.collected(current) or planned.settings.follows or planned.settings.is_upper_level
         raise InputError(f"Nothing {'more ' * bool(has_sent)}was sent. {error}") from None
 
 
@@ -184,7 +184,7 @@ def cut_for(space: Workspace, pending: Pending, scratch: Path) -> Cut:
     def cut(limits: Limits | None) -> PartCutter:
         current = space.state.current
         cutter, canary = space.cutter(scratch), 0 if space.state.collected(current) else current.policy.canary_rows
-        if current.planned.settings.is_upper_level and current.policy.mode == "auto" and pending.count <= _SMALL_LEVEL:
+        if current.planned.settings.is_upper_level and current.policy.mode == "auto" and pending.count <= SMALL_LEVEL:
             limits = None
         cutter.cut(pending, limits, canary=canary, pack=current.policy.rows_per_request)
         return cutter

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_llm._core.budget.bounds import bound_of
+from airflow_provider_llm._core.budget.expected import Later
 from airflow_provider_llm._core.budget.limits import Spend
 from airflow_provider_llm._core.cache.files import SEGMENT, Segment, totals_of
 from airflow_provider_llm._core.cache.store import Cache
@@ -49,6 +50,7 @@ class Workspace:
     is_variant: bool = False  # its settings are meant to differ, so they are no change in its scope
     is_judged: bool = False  # by an evaluation, so each step of a fallback takes every row that reaches it
     elsewhere: Callable[[], Spend] = Spend  # of the other runs that share this run's limits
+    later: Later | None = None  # what must fit those limits after this run
     supposed: PlanFiles | None = None  # of an estimate, which stores no plan
     is_marked: bool = False  # whether work_dir is known to state its format, which an empty one does not
 

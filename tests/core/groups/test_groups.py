@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from airflow_provider_llm import forget, run_table
 from airflow_provider_llm._core.groups.borders import parts
 from airflow_provider_llm.testing import Reply
+from tests.core.run.test_budgets import balance
 from tests.harness import MINUTE, execute, fire
 from tests.memory_service import MemoryService
 
@@ -156,6 +157,67 @@ def test_the_estimate_and_the_cap_cover_all_levels(memory):
         memory.run(sales(big=1_000), max_requests=first, **SUMS)
     memory.next_day()
     assert estimate["to_send"] == pytest.approx(first + memory.run(sales(big=1_000), **SUMS)["sent"], rel=0.15)
+
+
+# A token of input costs a cent, and one of output a dollar. So a bound is close to its bill.
+PRICED = SUMS | {"prices": {"input": 1e4, "output": 1e6}, "max_tokens": 6}
+
+
+def cost_of_all_levels(memory, **changes):
+    """Also leaves answers whose length is known. The rows of the test differ, and are as long."""
+    rows = [row | {"shop": row["shop"].upper()} for row in shops()]
+    receipt = memory.run(rows, **PRICED | changes)
+    memory.next_day()
+    memory.service.operations.clear()
+    return receipt["cost_usd"], next(iter(receipt["stages"].values()))["cost_usd"]
+
+
+def shops():
+    return sales(big=600, **{f"small{letter}": 3 for letter in "abcdefghij"})
+
+
+@pytest.mark.parametrize(("mode", "cap"), [("auto", "max_cost_usd"), ("batch", "budget"), ("live", "max_cost_usd")])
+def test_levels_that_together_pass_the_cap_are_refused_with_nothing_sent(memory, caplog, mode, cap):
+    whole, first = cost_of_all_levels(memory, mode=mode)
+    estimate = memory.run(shops(), estimate_only=True, mode=mode, **PRICED)["estimate"]
+    assert estimate["expected_cost_usd"] == pytest.approx(whole, rel=0.2)
+    usd = estimate["levels"]["first"]["expected_cost_usd"] * 1.1
+    assert first < usd < whole
+    job = PRICED | {"mode": mode, cap: usd if cap == "max_cost_usd" else {"name": "team", "usd": usd}}
+    memory.run(shops(), estimate_only=True, **job)
+    assert "A real run would be refused" in caplog.text
+    with pytest.raises(AirflowFailException, match=r"Nothing was sent.* the levels that follow about"):
+        memory.run(shops(), **job)
+    assert not memory.service.operations
+
+
+@pytest.mark.parametrize(("mode", "knows_length"), [("auto", False), ("batch", True), ("live", False)])
+def test_levels_that_together_fit_the_cap_finish(memory, mode, knows_length):
+    whole, _ = cost_of_all_levels(memory, mode=mode, reuse_scope=None if knows_length else "other")
+    receipt = memory.run(shops(), max_cost_usd=1.25 * whole, mode=mode, deferrable=True, **PRICED)
+    assert (receipt["counts"]["ok"], receipt["cost_usd"]) == (11, pytest.approx(whole, rel=0.1))
+
+
+def test_a_few_notes_find_out_whether_all_levels_fit(memory):
+    whole, first = cost_of_all_levels(memory, mode="batch", reuse_scope="other")
+    before, usd = memory.service.bill.total, (whole + first) / 2
+    with pytest.raises(AirflowFailException, match=r"Nothing more was sent.* the levels that follow about"):
+        memory.run(shops(), max_cost_usd=usd, mode="batch", deferrable=True, **PRICED)
+    assert 0 < memory.service.bill.total - before <= 3
+
+
+def test_a_level_under_way_keeps_the_cost_of_all_levels_reserved(memory):
+    whole, _ = cost_of_all_levels(memory, mode="batch")
+    memory.service.hold()
+    job = PRICED | {"max_tokens": 4, "mode": "batch", "budget": {"name": "team", "usd": 10 * whole}}
+    execute(memory.task(shops(), deferrable=True, **job), memory.ti)
+    assert [hold.expected_usd for hold in balance(memory).holds] == [pytest.approx(whole, rel=0.2)]
+
+
+def test_stored_notes_and_answers_do_not_count_against_the_cap(memory):
+    whole = memory.run(shops(), **PRICED)["cost_usd"]
+    memory.next_day()
+    assert memory.run([*shops(), {"shop": "big", "n": 7}], max_cost_usd=whole / 8, **PRICED)["counts"]["ok"] == 11
 
 
 @pytest.mark.parametrize(
