@@ -14,7 +14,8 @@ from airflow_provider_llm._core.contract.evaluation import NEEDS_EXPECTED, check
 class LLMEvaluateOperator(TableTask, Deferrable, EvaluationArguments, constructor=True):
     """Has each variant answer one sample, and says how right and how dear it is. Returns the summary.
 
-    `output["best"]` is the winner's name, and `output["model"]` and `output["rows_per_request"]` are its own.
+    `output["best"]` is the winner's name, and `output["model"]` is its model. Its `rows_per_request`, `fallback`,
+    `conn_id`, `options` and `max_tokens` are handed on in the same way.
     """
 
     operator_extra_links = (OutputLink(),)

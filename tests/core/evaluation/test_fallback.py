@@ -1,8 +1,14 @@
 """A variant with a fallback is judged and priced over all of its steps."""
 
-import pytest
+import json
+from datetime import timedelta
 
-from airflow_provider_llm import LLMError, run_table
+import pytest
+from airflow.sdk import DAG
+from airflow.sdk.exceptions import XComNotFound
+from airflow.sdk.log import mask_secret
+
+from airflow_provider_llm import LLMError, LLMTableOperator, run_table
 from airflow_provider_llm._core.contract.errors import Unreachable
 from airflow_provider_llm._core.evaluation.program import in_words
 from airflow_provider_llm._core.run import decisions
@@ -11,7 +17,7 @@ from airflow_provider_llm._ui.pages import cards_page
 from airflow_provider_llm.testing import Reply
 from tests import memory_service
 from tests.core.evaluation.conftest import CHEAP, labelled, respond
-from tests.harness import execute
+from tests.harness import TaskInstance, execute, run_task
 from tests.tab import Tab, task_of
 
 LARGE = {"model": "memory:large", "prompt": "{{ row.text }}, with care", "prices": {"input": 10, "output": 50}}
@@ -33,6 +39,66 @@ def test_accuracy_tokens_and_projection_are_those_of_a_real_run(desk):
         [real[name] for name in ("input_tokens", "output_tokens", "sent", "cost_usd")]
     )
     assert "cascade: memory:small answered 36 of 40, then memory:large answered 4 of 4." in in_words(summary)
+
+
+def next_task(desk, evaluation, names):
+    """Runs a table task that takes these arguments from the evaluation's output."""
+    evaluated, ti = TaskInstance("evaluate"), TaskInstance("triage")
+    run_task(evaluation, evaluated, params={"size": "large"})
+    # As in Airflow, an XCom that is None counts as missing.
+    ti.xcom_pull = lambda key, default, **_: default if evaluated.xcoms.get(key) is None else evaluated.xcoms[key]
+
+    def table():
+        with DAG("support_tickets"):
+            output = evaluation().output
+            job = desk.job(labelled(40), destination=str(desk.folder / "table"))
+            ti.task = LLMTableOperator(task_id="triage", **job | {name: output[name] for name in names})
+        return ti.task
+
+    return evaluated.xcoms, lambda: run_task(table, ti)
+
+
+@pytest.mark.parametrize(("fails", "best", "answered"), [(True, "cascade", [36, 4]), (False, "alone", [40])])
+def test_the_next_task_runs_the_winner_with_its_fallback(desk, fails, best, answered):
+    if fails:
+        small_fails(desk, Reply("No.", finish="refusal"))
+    step = LARGE | {"model": "memory:{{ params.size }}", "batch_until": timedelta(hours=1)}
+    variants = {"alone": CHEAP, "cascade": CHEAP | {"max_tokens": 30, "fallback": [step]}}
+    evaluation = desk.task(labelled(200), variants=variants)
+    xcoms, run = next_task(desk, evaluation, ("model", "rows_per_request", "fallback", "max_tokens", "options"))
+    assert (xcoms["best"], xcoms["max_tokens"]) == (best, 30 if fails else 20)
+    assert [(entry["model"], entry["prompt"]) for entry in xcoms["fallback"]] == [
+        ("memory:large", LARGE["prompt"])
+    ] * fails
+    receipt = run()
+    assert [each["counts"]["ok"] for each in receipt.get("steps", [receipt])] == answered
+
+
+def test_the_winners_connection_is_handed_on_by_its_name(desk, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_OTHER", json.dumps({"conn_type": "generic", "password": "dummy-password-1"}))
+    variants = {"cascade": CHEAP | {"conn_id": "other", "fallback": [LARGE | {"conn_id": "other"}]}}
+    xcoms, run = next_task(desk, desk.task(labelled(6), variants=variants), ("model", "conn_id", "fallback"))
+    assert (xcoms["conn_id"], xcoms["fallback"][0]["conn_id"], run()["counts"]["ok"]) == ("other", "other", 40)
+    assert "dummy-password-1" not in json.dumps(xcoms)
+
+
+@pytest.mark.parametrize(
+    "unfit",
+    [
+        {"options": {"note": "Bearer dummy-secret-2"}},
+        {"request_params": {"metadata": {"api_key": "dummy-secret-3"}}},
+        {"prompt": lambda row: row["text"]},
+    ],
+)
+def test_a_fallback_with_a_secret_or_a_function_is_not_handed_on_in_part(desk, caplog, unfit):
+    mask_secret("dummy-secret-2")
+    variants = {"cascade": CHEAP | {"fallback": [LARGE | unfit]}}
+    xcoms, run = next_task(desk, desk.task(labelled(6), variants=variants), ("model", "fallback"))
+    assert "dummy-secret" not in json.dumps(xcoms)
+    assert "The winner's fallback is not handed on" in caplog.text
+    with pytest.raises(XComNotFound, match="fallback"):
+        run()
+    assert desk.bought == 6
 
 
 def test_a_step_is_projected_for_its_share_of_the_source(desk):
