@@ -104,7 +104,7 @@ def make_plan(
             write(rows, lines)
     if not chunk_rows:
         write(pa.Table.from_batches([], source.schema), [_LINES.empty_table()] * len(builders))
-    first, *later = (one.close(chunk_rows, source.schema.names, subject_column, is_whole) for one in builders)
+    first, *later = (one.close(chunk_rows, source.schema.names, subjects, is_whole) for one in builders)
     return replace(first, fallback=tuple(later))
 
 

@@ -1,8 +1,10 @@
 """Whole jobs over a folder of documents."""
 
+import json
+
 import pytest
 
-from airflow_provider_llm import run_table
+from airflow_provider_llm import SQLTable, forget, run_table
 from airflow_provider_llm._core.sources.files import documents
 from airflow_provider_llm.testing import OpenAIStandIn
 from tests.documents import SCAN, docx, pdf, text
@@ -39,6 +41,16 @@ def test_the_log_names_a_library_whose_new_version_buys_a_text_again(put, run, m
     put("d/a.docx", docx("Terms"))
     assert warnings_with("1", "Terms") == warnings_with("2", "Terms") == []
     assert warnings_with("3", "# Terms") == ["Changed since the last run: the version of firecrawl-anydoc"]
+
+
+def test_a_night_with_no_changed_file_has_no_subject_and_hides_none(put, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_DB", json.dumps({"conn_type": "sqlite", "host": str(tmp_path / "a.db")}))
+    job = {"destination": SQLTable("t", conn_id="db", key=["path", "chunk"]), "subject_column": "path"}
+    put("d/a.txt", "Terms")
+    (row,) = run(incremental=True, **job)
+    assert run(incremental=True, **job) == []
+    assert forget([row["path"]], work_dir=tmp_path / "work")["complete"]
+    assert [row["answer_reused"] for row in run()] == [False]
 
 
 def test_a_document_with_a_scanned_page_gets_no_answer_of_its_own(put, run):
