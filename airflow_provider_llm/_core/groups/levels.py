@@ -7,6 +7,7 @@ from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jinja2
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,12 +16,11 @@ from airflow_provider_llm._core.contract.prices import total
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.contract.words import counted
 from airflow_provider_llm._core.groups.borders import parts
-from airflow_provider_llm._core.groups.rows import COUNT, Item, Items, as_json
+from airflow_provider_llm._core.groups.rows import COUNT, Item, Items, as_json, with_nulls_shown
 from airflow_provider_llm._core.job.runtime import Runtime
 from airflow_provider_llm._core.parsing.judge import rows_in
 from airflow_provider_llm._core.planning.prepared import FAULT, MESSAGE, SUBJECTS, SYSTEM
-from airflow_provider_llm._core.planning.printing import is_null
-from airflow_provider_llm._core.planning.prompts import Row, Template
+from airflow_provider_llm._core.planning.prompts import Row, Template, UnknownColumn
 from airflow_provider_llm._core.storage.tables import BLOCK_BYTES, BLOCK_ROWS, KEY, ArrowFile, table_of
 
 NOTE = "_llm_note"  # the output column of a level
@@ -31,7 +31,6 @@ _NOTES_SYSTEM = (
     "parts' notes."
 )
 _ROWS, _NOTES = "The rows, as a JSON array:", "Notes on separate parts of the rows, which together cover each once:"
-_NULL = "(none)"  # how a question shows a group that has no value
 
 
 class Node(NamedTuple):
@@ -62,6 +61,12 @@ _COLUMN = dict(zip(Node._fields, NODES.names, strict=True))
 TAKEN = ("input_tokens", "output_tokens", "cost_usd", "reused")
 
 
+class Asked(NamedTuple):
+    question: str = ""
+    system: str | None = None
+    fault: str | None = None
+
+
 class Question:
     """The group's prompt and the job's system text, for each group."""
 
@@ -73,20 +78,32 @@ class Question:
             for name, given in (("group's prompt", job.table.group.prompt), ("system", job.system))
         ]
 
-    def of_each(self, groups: pa.Table) -> Iterator[tuple[str, str | None]]:
+    def of_each(self, groups: pa.Table) -> Iterator[Asked]:
         # Not the number of rows, which would change every request of a group whenever one row came.
         for start in range(0, len(groups), BLOCK_ROWS):
             for group in rows_in(groups[start : start + BLOCK_ROWS]):
                 del group[COUNT]
-                question, system = (part and part(group) for part in self._parts)
-                if not (isinstance(question, str) and question.strip() and isinstance(system, str | None)):
-                    raise InputError("The group's prompt and the system text must be text, for every group.")
-                yield question, system or None
+                yield self._of(group)
+
+    def _of(self, group: Row) -> Asked:
+        try:
+            question, system = (part and part(group) for part in self._parts)
+        except UnknownColumn as error:
+            raise InputError(f"{error} The group's prompt and the system text see only the columns of `by`.") from None
+        except InputError:
+            raise
+        except Exception as error:
+            # The message may quote the group, so only a missing name in a template is passed on.
+            detail = f": {error}" if isinstance(error, jinja2.UndefinedError) else ""
+            return Asked(fault=f"The group's prompt or the system text raised {type(error).__name__}{detail}.")
+        if not (isinstance(question, str) and question.strip() and isinstance(system, str | None)):
+            raise InputError("The group's prompt and the system text must be text, for every group.")
+        return Asked(question, system or None)
 
 
 class _OfGroup(Template):
     def __call__(self, row: Row) -> str:
-        self.context["group"] = group = Row({name: _NULL if is_null(value) else value for name, value in row.items()})
+        self.context["group"] = group = with_nulls_shown(row)
         return super().__call__(group)
 
 
@@ -172,7 +189,7 @@ def _firsts(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 def first_level(groups: pa.Table, rows: Iterable[Items], question: Question, scratch: Path) -> Level:
     each = enumerate(zip(rows, question.of_each(groups), strict=True))
-    nodes = (node for group, (items, asked) in each for node in _nodes(group, items, *asked, question.max_chars, 1))
+    nodes = (node for group, (items, asked) in each for node in _nodes(group, items, asked, question.max_chars, 1))
     return Level(1, groups, nodes, scratch)
 
 
@@ -188,14 +205,12 @@ def level_above(number: int, below: ArrowFile, question: Question, scratch: Path
     lines = (line for table in below.tables() for line in table.select(names).to_pylist())
     each = zip(groupby(lines, lambda line: line[_COLUMN["group"]]), question.of_each(groups), strict=True)
     nodes = (
-        node for (_, notes), asked in each for node in _nodes_above(list(notes), *asked, question.max_chars, number)
+        node for (_, notes), asked in each for node in _nodes_above(list(notes), asked, question.max_chars, number)
     )
     return Level(number, groups, nodes, scratch)
 
 
-def _nodes_above(
-    lines: list[dict[str, Any]], question: str, system: str | None, most: int, level: int
-) -> Iterator[Node]:
+def _nodes_above(lines: list[dict[str, Any]], asked: Asked, most: int, level: int) -> Iterator[Node]:
     below = [Node(**{name: line.get(column) for name, column in _COLUMN.items()}) for line in lines]  # type: ignore[arg-type]
     first, notes = below[0], [line[NOTE] and as_json(line[NOTE]) for line in lines]
     if not first.size:
@@ -211,7 +226,7 @@ def _nodes_above(
         return
     items = (Item(note, node.row, node.rows, node.subjects) for note, node in zip(notes, below, strict=True))
     sizes, ranks = [len(note) + 2 for note in notes], [node.rank for node in below]
-    nodes = _nodes(first.group, Items(sizes, ranks, items), question, system, most, level)
+    nodes = _nodes(first.group, Items(sizes, ranks, items), asked, most, level)
     yield next(nodes)._replace(**taken)
     yield from nodes
 
@@ -234,7 +249,11 @@ def _why_stopped(
     return None
 
 
-def _nodes(group: int, rows: Items, question: str, system: str | None, most: int, level: int) -> Iterator[Node]:
+def _nodes(group: int, rows: Items, asked: Asked, most: int, level: int) -> Iterator[Node]:
+    question, system, fault = asked
+    if fault:
+        yield Node(group, subjects=_whose(rows.items), fault=fault)
+        return
     opening = f"{question}\n\n{_ROWS if level == 1 else _NOTES}\n["
     if (room := most - len(opening)) <= 0:
         raise InputError(f"The group's prompt leaves no room for rows in max_chars={most:,}. Raise that.")

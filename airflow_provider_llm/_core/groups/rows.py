@@ -7,7 +7,7 @@ from dataclasses import replace
 from hashlib import blake2b
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -17,7 +17,7 @@ from airflow_provider_llm._core.contract.errors import InputError, RowError
 from airflow_provider_llm._core.contract.spec import TableSpec
 from airflow_provider_llm._core.job.inputs import prompter_of, rows_of
 from airflow_provider_llm._core.job.runtime import Runtime
-from airflow_provider_llm._core.planning.printing import Skip
+from airflow_provider_llm._core.planning.printing import Skip, is_null
 from airflow_provider_llm._core.planning.prompts import Prompter, Row
 from airflow_provider_llm._core.planning.requests import normalise
 from airflow_provider_llm._core.planning.subjects import subject_column_in, subject_hash
@@ -52,6 +52,18 @@ class Items(NamedTuple):
     ranks: Sequence[int]
     items: Iterator[Item]
     has_failed: bool = False
+
+
+class _NoValue(str):
+    """Prints as a word, and is false as a null is."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def with_nulls_shown(row: Row) -> Row:
+    values = row | dict.fromkeys(row._absent)
+    return Row({name: _NoValue("(none)") if is_null(value) else value for name, value in values.items()})
 
 
 def as_json(text: str) -> str:
@@ -119,7 +131,7 @@ def _rendered(batch: Batch, prompter: Prompter) -> Iterator[tuple[str | None, st
 
 def _one(prompter: Prompter, row: Row) -> tuple[str | None, str | None]:
     try:
-        system, text = normalise(*prompter(row))
+        system, text = normalise(*_prompt_of(prompter, row))
         if system or not isinstance(text, str):
             raise InputError("With group, the prompt must make plain text of a row.")
         return as_json(text), None
@@ -129,6 +141,20 @@ def _one(prompter: Prompter, row: Row) -> tuple[str | None, str | None]:
         return None, str(error)
     except UnicodeEncodeError:
         return None, "The prompt holds text that is not valid Unicode."
+
+
+def _prompt_of(prompter: Prompter, row: Row) -> tuple[Any, Any]:
+    """No status would show that a row was skipped, so a null must not take the row's other values with it."""
+    values = Row(row).lacking(row._absent)  # a function may change its row
+    try:
+        return prompter(row)
+    except Skip:
+        if not any(str(value).strip() for value in values.values() if not is_null(value)):
+            raise
+    try:
+        return prompter(with_nulls_shown(values))
+    except Skip as skip:
+        raise RowError(f"The prompt needs a default, since {skip}.", "prompt_failed") from None
 
 
 class _Marks:

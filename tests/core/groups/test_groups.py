@@ -62,6 +62,35 @@ def test_a_group_that_fits_is_one_request_and_a_null_is_a_group(memory):
     assert memory.column("answer_status") == ["ok", "skipped", "ok"]
 
 
+@pytest.mark.parametrize(
+    ("prompt", "shown"),
+    [
+        ("{{ row.who }} sold {{ row.n }}", "(none) sold 5"),
+        ("{{ row.who | upper }} sold {{ row.n }}{% if row.who %}!{% endif %}", '(NONE) sold 5"'),
+        ("{{ row.who | default('Someone') }} sold {{ row.n }}", "Someone sold 5"),
+        (lambda row: f"{row['who'].strip()} sold {row['n']}", "(none) sold 5"),
+    ],
+)
+@pytest.mark.parametrize("other", [{"who": None}, {}])
+def test_a_null_does_not_drop_the_rest_of_its_row(memory, prompt, shown, other):
+    memory.run([{"shop": "a", "who": "x", "n": 2}, {"shop": "a", "n": 5} | other], **SUMS | {"prompt": prompt})
+    assert answers(memory) == {"a": (2, 7)}
+    assert shown in next(iter(memory.service.bill.answers))
+
+
+def test_a_row_that_cannot_be_shown_without_its_null_fails_the_group(memory):
+    rows = [{"shop": "a", "n": 2, "by": {"name": "x"}}, {"shop": "a", "n": 5, "by": {"name": None}}]
+    memory.run(rows, max_failed_fraction=1, **SUMS | {"prompt": "{{ row.by.name }} sold {{ row.n }}"})
+    assert memory.column("answer_status") == ["error"]
+    assert "row 2: The prompt needs a default" in memory.rows[0]["answer_error"]
+
+
+def test_a_question_can_test_for_the_group_of_nulls(memory):
+    question = "{% if group.shop %}Named{% else %}Of {{ group.shop }}{% endif %}?"
+    memory.run([{"shop": None, "n": 1}], **SUMS | {"group": GROUP | {"prompt": question}})
+    assert next(iter(memory.service.bill.answers)).startswith("Of (none)?")
+
+
 def test_a_new_order_and_a_few_changes_buy_only_their_paths(memory):
     rows, job = sales(big=3_000), SUMS | {"group": GROUP | {"max_chars": 1_000}}
     first = memory.run(rows, **job)
@@ -240,6 +269,20 @@ def test_bad_input_is_refused_before_anything_is_sent(memory, changes, message):
     with pytest.raises(AirflowFailException, match=message):
         memory.run(sales(big=100), **SUMS | changes)
     assert not memory.service.operations
+
+
+@pytest.mark.parametrize("question", [lambda group: f"Sum {'ab'[int(group.shop[0])]}", "Sum {{ group.shop[1] }}"])
+def test_a_question_that_raises_costs_its_group_and_quotes_nothing(memory, question):
+    rows = [row | {"shop": shop} for shop in ("0x", "Z") for row in sales(big=100)]
+    memory.run(rows, max_failed_fraction=1, **SUMS | {"group": GROUP | {"prompt": question}})
+    assert answers(memory) == {"0x": (100, sum(range(100))), "Z": (100, None)}
+    assert "raised" in memory.rows[1]["answer_error"]
+    assert "Z" not in memory.rows[1]["answer_error"]
+
+
+def test_a_question_sees_only_the_groups_columns(memory):
+    with pytest.raises(AirflowFailException, match="see only the columns of `by`"):
+        memory.run(sales(a=1), **SUMS | {"group": GROUP | {"prompt": "Sum {{ row.n }}"}})
 
 
 def test_a_source_with_no_rows_gives_a_table_with_none(memory):
