@@ -68,6 +68,8 @@ SEGMENT = pa.schema(
 )
 # Error codes of requests that may have been billed, though no answer arrived.
 NO_REPLY, BAD_REPLY = "no_reply", "bad_reply"
+# In place of an error code, for a last round's answer that was collected by a run which could not check it.
+UNJUDGED = "unjudged"
 _CACHE = ("cache_read_tokens", "cache_write_tokens", "cache_saved_usd")
 _Bill = tuple[float | None, float | None]  # the cost, and what the prompt cache saved of it
 PACKED, ALONE = "+packed-", "+alone-"
@@ -168,6 +170,8 @@ class SegmentWriter:
         for at, line in enumerate(lines):
             if (problem := problems.get(at)) or line.result.status != "ok":
                 self._mark_failure(line, problem)
+            elif self._last_round and not self._judge:
+                line.result = replace(line.result, error_code=UNJUDGED)
         results = [line.result for line in lines]
         columns = {name: requests[name] for name in ("key", "row")}
         columns["model"] = pa.array([result.model or self._model for result in results], pa.string())

@@ -12,7 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_llm._core.cache.catalog import Catalog
-from airflow_provider_llm._core.cache.files import ALONE, PACKED, SEGMENT, AnswerBlocks, Segment, is_remembered
+from airflow_provider_llm._core.cache.files import (
+    ALONE,
+    PACKED,
+    SEGMENT,
+    UNJUDGED,
+    AnswerBlocks,
+    Segment,
+    is_remembered,
+)
 from airflow_provider_llm._core.cache.store import Cache
 from airflow_provider_llm._core.contract.results import PREDICTED, SERVER_CONTEXT, UNKNOWN_FINISH
 from airflow_provider_llm._core.ledger.state import Pass, State
@@ -196,12 +204,13 @@ def _judged(
     finished = pc.is_in(status, pa.array(["ok", "invalid", PREDICTED])).combine_chunks()
     problems = judge.problems(keys.filter(finished), payloads.filter(finished).to_pylist())
     good = pc.replace_with_mask(finished, finished, pa.array([one is None for one in problems], pa.bool_()))
-    still_invalid = pc.and_(pc.equal(status, "invalid"), visibility.failure_stands(answers))
+    never_good = pc.or_(pc.equal(status, "invalid"), pc.equal(answers["error_code"], UNJUDGED).fill_null(False))
+    still_invalid = pc.and_(never_good, visibility.failure_stands(answers))
     usable = pc.if_else(finished, pc.or_(good, still_invalid), True).combine_chunks()
     is_error = pc.equal(status, "error").combine_chunks()
     errors = answers.select(["error_code", "error"]).filter(is_error).to_pylist()
     stand = pa.array([is_remembered(error["error_code"], error["error"]) for error in errors], pa.bool_())
-    status = pc.if_else(pc.and_(good, pc.equal(status, "invalid")), "ok", status)
+    status = pc.if_else(never_good, pc.if_else(good, "ok", "invalid"), status)
     return answers.set_column(2, "status", status), pc.replace_with_mask(usable, is_error, stand)
 
 

@@ -191,6 +191,21 @@ def test_a_retry_round_waits_deferred_for_money_that_another_run_has_reserved(me
     assert (billed(memory), balance(memory).spent, balance(memory).holds) == (bill, {"": bill}, ())
 
 
+@pytest.mark.parametrize(("retry_failed", "sent"), [(False, 0), (True, 12)])
+def test_a_last_answer_that_another_run_collected_unchecked_is_not_bought_again(memory, retry_failed, sent):
+    learn_length(memory)
+    memory.service.respond, job = drafts, CHECKED | {"max_rounds": 1, "max_failed_fraction": 1.0}
+    memory.service.hold()
+    execute(*(first := day(memory, 1, 12, 100, **job)))
+    memory.service.release()
+    run_task(*day(memory, 2, 5, 100, **job))  # it needs what the first has reserved, and so settles for it
+    assert balance(memory).holds == ()
+    run_task(*first)
+    make, _ = day(memory, 1, 12, 100, retry_failed=retry_failed, **job)
+    receipt = run_task(make, TaskInstance("triage", run_id="next night"))
+    assert (receipt["sent"], receipt["counts"]["invalid"]) == (sent, 12)
+
+
 def test_a_run_that_waits_to_retry_holds_only_what_it_expects_to_need(memory):
     short_of_money_to_retry(memory, drafts)
     held = {hold.task.run_id: (hold.bound_usd, hold.expected_usd) for hold in balance(memory).holds}
