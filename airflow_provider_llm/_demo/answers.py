@@ -12,7 +12,7 @@ from typing import Any
 from airflow_provider_llm._demo.data import ABUSIVE, GARBLED, PROBLEMS, URGENT
 from airflow_provider_llm.testing._calls import Call, Json, Reply, default_reply, referenced
 
-_CLAUSE = re.compile(r"(\w+ Ltd) shall [\w ]+")
+_CLAUSE = re.compile(r"([A-Z]\w+ Ltd) shall [\w ]+")  # in a group's JSON, the n of a line break comes before it
 _NOTED = re.compile(rf"(\d+) about ({'|'.join(set(PROBLEMS.values()))})")  # as `Reading.summary` writes it
 _PRESSING = {"urgent", "high", "critical", "yes"}
 _MOST_DEPTH = 6  # of a schema that refers to itself

@@ -54,6 +54,15 @@ def test_a_pack_gets_the_right_labels_and_its_bad_row_fails_alone(answered, memo
     assert memory.service.bill.total <= 4
 
 
+def test_a_line_break_is_no_part_of_a_partys_name(answered):
+    class Terms(BaseModel):
+        parties: list[str]
+
+    rows = [{"path": "a", "text": "Alder Ltd shall pay.\n\nBirch Ltd shall build."}]
+    [row] = answered(rows, group={"by": "path", "prompt": "Who?"}, output_type=Terms)
+    assert row["answer"]["parties"] == ["Alder Ltd", "Birch Ltd"]
+
+
 def test_a_group_is_counted_through_levels_of_notes(answered):
     rows = answered(TICKETS[:100], group={"by": "category", "prompt": "What is this about?", "max_chars": 1_000})
     assert {row["category"]: row["answer"] for row in rows} == {
