@@ -181,7 +181,8 @@ def _about_jobs(run: Overview, *, followed: bool) -> list[str]:
     notes = []
     for (one, many), count in Counter(filter(None, map(_fate, uncollected))).items():
         jobs = f"The job {one}, and its" if count == 1 else f"{count:,} jobs {many}, and their"
-        notes.append(f"{jobs} answers are kept. The next try collects them, and only then is their cost known.")
+        who = "The task is about to collect" if followed else "The next try collects"
+        notes.append(f"{jobs} answers are kept. {who} them, and only then is their cost known.")
     if (left := sum(job.may_be_running for job in run.jobs)) and not followed:
         notes.append(f"{counted(left, 'job')} may still be running. The figures are as of the last poll.")
     return notes

@@ -16,6 +16,7 @@ _REFUSALS = {
 }
 _EXPECTED = {
     "days": "a number of days from 1 to 9999, or all",
+    "from_history": "0 or 1",
     "page": "a whole number from 1",
     "reason": "a whole number from 1",
 }

@@ -57,7 +57,7 @@ def duration(seconds: float) -> str:
         return f"{max(0, int(seconds))} s"
     if hours < 1:
         return f"{minutes} min"
-    return f"{hours} h {minutes % 60} min" if hours < 48 else f"{hours // 24} days"
+    return f"{hours} h {minutes % 60} min" if hours < 48 else f"{hours / 24:.0f} days"
 
 
 _TEMPLATES = Environment(

@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from airflow_provider_llm._ui.pages import history_page
+from tests.harness import execute, tickets
 from tests.servers.support import require
 from tests.tab import QUIET, tab, task_of
 from tests.ui.cards import task
@@ -33,6 +34,16 @@ def opened(browser, html, change=lambda: "never", height=700):
     page.clock.install()
     page.goto("http://127.0.0.1/llm/dags/dag/run")
     return page
+
+
+def test_the_steps_fit_the_tab_of_a_window_of_1024_pixels(memory, browser):
+    memory.service.hold()
+    fallback = [{"model": "memory:us.anthropic.claude-haiku-4-5-20251001-v1:0"}]
+    execute(memory.task(tickets(30) * 2, fallback=fallback, deferrable=True), memory.ti)
+    page = opened(browser, lambda: tab(task_of(memory.ti, "deferred")).html)
+    page.set_viewport_size({"width": 738, "height": 700})
+    expect(page.locator(".steps")).to_contain_text("under way")
+    assert page.locator(".scroll").evaluate_all("boxes => boxes.every(box => box.scrollWidth <= box.clientWidth)")
 
 
 def test_a_refresh_waits_for_a_selection_and_keeps_the_sideways_scroll(memory, browser):

@@ -38,7 +38,7 @@ def test_the_card_follows_each_level_and_ends_with_the_receipts_figures(memory):
     make = memory.task(ROWS, deferrable=True, mode="batch", **SUMS)
     deferred = execute(make, memory.ti)
     page = tab(task_of(memory.ti, "deferred"))
-    [[name, _, state, parts, *_]] = lines(page)
+    [[name, state, parts, *_]] = lines(page)
     assert (page.states, name, state, page["Requests sent"]) == (["running"], "Level 1", "running", parts)
     assert (f"of {parts} parts of this level done" in page.text, "Not sent" in page.text) == (True, False)
     assert charted(memory, "deferred") == ["$0.00 so far", "unknown"]
@@ -50,7 +50,7 @@ def test_the_card_follows_each_level_and_ends_with_the_receipts_figures(memory):
     memory.service.hold()
     deferred = execute(make, memory.ti, event)
     page = tab(task_of(memory.ti, "deferred"))
-    assert [(line[0], line[2]) for line in lines(page)] == [("Level 1", "finished"), ("Last level", "running")]
+    assert [(line[0], line[1]) for line in lines(page)] == [("Level 1", "finished"), ("Last level", "running")]
     assert "0 of 2 groups done" in page.text
 
     memory.service.release()
@@ -58,9 +58,17 @@ def test_the_card_follows_each_level_and_ends_with_the_receipts_figures(memory):
     page, cost = tab(task_of(memory.ti)), dollars(receipt["cost_usd"])
     assert (page.states, page["Answered", "Requests sent", "Cost"]) == (["finished"], ("2", str(receipt["sent"]), cost))
     first, last = (dollars(stage["cost_usd"]) for stage in receipt["stages"].values())
-    assert [line[3:] for line in lines(page)] == [[parts, parts, "0", parts, first], ["2", "2", "0", "2", last]]
+    assert [line[2:] for line in lines(page)] == [[parts, parts, "0", parts, first], ["2", "2", "0", "2", last]]
     assert ("_llm_" in page.html, page.table_rows[-1][1:], charted(memory)) == (False, ["small", "3", "3"], [cost, "2"])
     assert f"Level 1: {parts} of {parts} parts answered: {parts} requests, costing {first}." in summary(receipt)
+
+
+def test_groups_that_need_no_level_are_not_called_rows(memory):
+    memory.run(sales(one=2, other=3), **SUMS)
+    assert "2 of 2 groups done" in tab(task_of(memory.ti)).text
+    memory.next_day()
+    memory.run(sales(one=2, other=3), **SUMS)
+    assert "level" not in tab(task_of(memory.ti)).text
 
 
 def test_spend_and_purge_count_each_answer_and_each_run_once(memory):

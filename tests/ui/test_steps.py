@@ -1,7 +1,9 @@
 """A task with a fallback has one card, with a line for each step."""
 
+import re
 import time
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 from typing import Annotated
 
 import pytest
@@ -11,8 +13,11 @@ from pydantic import AfterValidator
 from airflow_provider_llm import purge, spend
 from airflow_provider_llm._cli.summary import summary
 from airflow_provider_llm._core.contract.errors import Unreachable
+from airflow_provider_llm._core.contract.jobs import BatchStatus
 from airflow_provider_llm._core.contract.words import dollars
+from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.run import decisions
+from airflow_provider_llm._core.run.progress import ProgressWriter
 from airflow_provider_llm._ui.pages import history_page
 from airflow_provider_llm.testing import Reply
 from tests import memory_service
@@ -45,6 +50,7 @@ def test_the_card_follows_each_step_and_ends_with_the_receipts_figures(memory, d
     page = tab(task_of(memory.ti, "deferred"))
     assert (page.states, page["Answered", "Failed", "Requests sent"]) == (["running"], ("27", "0", "33"))
     assert "27 of 30 distinct rows done" in page.text
+    assert "not checked" not in page.text
     assert [line[2:7] for line in lines(page)] == [
         ["finished", "60 30 distinct", "27", "3", "30"],
         ["running", "6 3 distinct", "0", "0", "3"],
@@ -112,6 +118,42 @@ def test_leaving_batch_is_told(memory):
     assert "What had no answer by then went on demand." in tab(task_of(memory.ti)).text
 
 
+def polled(memory, status, done):
+    folder = task_of(memory.ti).handle.run_folder()
+    [job] = Ledger(folder, time.time).refresh().running_jobs
+    ProgressWriter(lambda: folder)([SimpleNamespace(id=job, status=status, native_status="", succeeded=done, failed=0)])
+
+
+def test_leaving_batch_is_told_ahead_and_needs_no_other_try(memory):
+    memory.service.hold()
+    execute(memory.task(tickets(30), batch_until=timedelta(minutes=90), deferrable=True), memory.ti)
+    assert re.search(r"Goes on demand in 1 h \d+ min · Times out in 7 days", tab(task_of(memory.ti, "deferred")).text)
+
+    polled(memory, BatchStatus.CANCELLED, 7)
+    assert "are kept. The task is about to collect them" in tab(task_of(memory.ti, "deferred")).text
+    assert "are kept. The next try collects them" in tab(task_of(memory.ti, "failed")).text
+
+
+def test_what_a_service_counts_as_done_is_not_passed_off_as_checked(memory, dear):
+    memory.service.hold()
+    execute(memory.task(tickets(30), fallback=DEAR, deferrable=True), memory.ti)
+    polled(memory, BatchStatus.IN_PROGRESS, 12)
+    assert "Answered 12 12 not checked yet" in tab(task_of(memory.ti, "deferred")).text
+
+
+def test_the_shared_budget_is_named(memory):
+    memory.run(tickets(3), budget={"name": "team", "usd": 1_000})
+    assert "It draws on the shared budget team" in tab(task_of(memory.ti)).text
+
+
+def test_a_steps_cost_says_when_it_is_of_all_tries(memory, dear):
+    memory.run(tickets(30), fallback=DEAR)
+    assert tab(task_of(memory.ti)).table_rows[0][-1] == "Cost"
+    next_try(memory.ti)
+    memory.run(tickets(30), fallback=DEAR)
+    assert tab(task_of(memory.ti)).table_rows[0][-1] == "Cost of all tries"
+
+
 def never(answer):
     raise ValueError(f"<b>{answer} is not in the text")
 
@@ -125,10 +167,11 @@ def test_a_trial_of_repair_is_told_and_failed_rows_have_the_validators_words(mem
     execute(make, memory.ti, event)
     page = tab(task_of(memory.ti, "deferred"))
     assert "a repair is being tried on 20 rows before it is bought for 40 more" in page.text
-    assert page["Failed"] == "0"
+    assert (page["Failed"], "Requests sent 60 and 20 again" in page.text) == ("0", True)
     memory.service.release()
-    memory.run(tickets(60), **job)
+    receipt = memory.run(tickets(60), **job)
     page = tab(task_of(memory.ti))
+    assert f"Requests sent {receipt['sent']} and {receipt['resent']} again" in page.text
     assert "mended too few" in page.text
     assert "&lt;b&gt;7 is not in the text" in page.html
 

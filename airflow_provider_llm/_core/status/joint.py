@@ -44,6 +44,9 @@ def joined(lines: Sequence[RunLine], rows: Rows, earlier: Sequence[Overview], he
         figures=cast(RunFigures, figures),
         sent=sum(run.sent for run in runs),
         to_send=sum(run.to_send for run in runs),
+        resent=sum(run.resent for run in runs),
+        unchecked=sum(run.unchecked for run in runs),
+        batch_until=shown.batch_until,
         round=shown.round,
         max_rounds=shown.max_rounds,
         wave=shown.wave,
@@ -124,7 +127,7 @@ def with_levels(levels: Sequence[Overview], own: Overview | None) -> Overview:
     earlier = [run for run in runs if run.last_try != latest]
     if own and own.last_try == latest:
         whole = joined([*lines, RunLine("Last level", own, own.rows)], own.rows, earlier, own)
-        return replace(whole, unit="group", lines=whole.lines if lines else own.lines)
+        return replace(whole, lines=whole.lines if lines else own.lines)
     # A level's receipt and samples are not the job's.
     top = replace(lines[-1].run, receipt=None, written=None, phase="running")
     return replace(joined(lines, top.rows, earlier, top), unit="part", answered=False)

@@ -17,12 +17,15 @@ from airflow_provider_llm._core.cache.files import Segment, totals_in
 from airflow_provider_llm._core.contract.errors import RecordError
 from airflow_provider_llm._core.contract.jobs import BatchStatus
 from airflow_provider_llm._core.contract.prices import total
+from airflow_provider_llm._core.contract.requests import digest
 from airflow_provider_llm._core.contract.results import failed_rows
 from airflow_provider_llm._core.contract.words import counted, dollars
 from airflow_provider_llm._core.ledger.events import Totals, Try
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.ledger.state import PartState, PartStatus, Pass, State, Turn
 from airflow_provider_llm._core.migrations.work_dir import migrate
+from airflow_provider_llm._core.planning.prepared import PreparedPrompt
+from airflow_provider_llm._core.planning.prompts import Prompter
 from airflow_provider_llm._core.run.decisions import OUTAGE_SECONDS, is_silent
 from airflow_provider_llm._core.run.progress import JobProgress, read_progress
 from airflow_provider_llm._core.run.workspace import checkpoints_of
@@ -40,6 +43,8 @@ from airflow_provider_llm._core.storage.locations import Location
 Phase = Literal["planning", "running", "waiting", "refused", "stopped", "finished"]
 
 _SAVED = ("row", "status", "input_tokens", "output_tokens", "cost_usd", "answered_at")
+# A job whose groups each fit one request has no levels, and only its prompt tells it from any other.
+_PROMPT_OF_GROUPS = digest(Prompter(PreparedPrompt()).description["prompt"])
 _READERS: TTLCache[str, _Reader] = TTLCache(maxsize=512, ttl=300)
 _LOCK = threading.Lock()
 
@@ -194,6 +199,8 @@ class Overview:
     figures: RunFigures
     sent: int  # as in `figures`, and the requests of parts that are not collected yet
     to_send: int
+    resent: int  # as `sent`, in later rounds
+    unchecked: int  # of `rows.ok`: a service has counted them, but their job is not collected, so they may yet fail
     round: int
     max_rounds: int
     wave: int | None  # None unless a cap has split the work
@@ -201,6 +208,8 @@ class Overview:
     tries: list[TryCost]
     under_way_usd: float | None  # the most that jobs which are running can add
     cap_usd: float | None
+    budget: str | None
+    batch_until: float | None  # None where that would change nothing
     waiting_for: str | None
     waiting_until: float | None
     deadline: float
@@ -231,9 +240,8 @@ def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollec
     figures = figures_of(state, entries)
     figures["prediction"] = standing_prediction(state)
     outcomes = {name: _outcomes(part, polled, saved) for name, part in state.parts.items()}
-    first = [p for p in state.parts.values() if p.owner is current and p.part.round == 1 and not p.replaced]
-    sending = [p for p in first if not p.collected]
-    sent = sum(outcomes[p.part.id].done if p.part.live else p.part.requests * bool(p.job_id) for p in sending)
+    unfinished = [p for p in state.parts.values() if p.owner is current and not p.replaced and not p.collected]
+    sending, again = [p for p in unfinished if p.part.round == 1], [p for p in unfinished if p.part.round > 1]
     jobs = [
         _job(part, polled, outcomes[name])
         for name, part in state.parts.items()
@@ -248,8 +256,10 @@ def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollec
         why_stopped=_why_stopped(current),
         rows=_rows(current, outcomes),
         figures=figures,
-        sent=figures["sent"] + sent,
+        sent=figures["sent"] + _sent(sending, outcomes),
         to_send=figures["sent"] + sum(part.part.requests for part in sending) + _in_later_waves(current),
+        resent=figures["resent"] + _sent(again, outcomes),
+        unchecked=sum(outcomes[part.part.id].ok for part in unfinished if part.job_id),
         round=last_round,
         max_rounds=max(current.policy.max_rounds, last_round),  # the rows of a pack are asked again in any case
         wave=_wave(current),
@@ -257,6 +267,8 @@ def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollec
         tries=[_try_cost(owner, cost_of(entries, owner)) for owner in state.passes],
         under_way_usd=_under_way_usd(state, {job.id for job in jobs if job.cancelled_uncollected}),
         cap_usd=current.policy.max_cost_usd,
+        budget=current.policy.budget.name if current.policy.budget else None,
+        batch_until=current.planned.batch_until if any(not part.part.live for part in unfinished) else None,
         waiting_for=silence or (state.waiting_for if waiting else _other_wait(state)),
         waiting_until=current.silence.until if silence and current.silence else held_until,
         deadline=current.deadline,
@@ -272,7 +284,12 @@ def overview_of(state: State, polled: Mapping[str, JobProgress], saved: Uncollec
         known_usd=sum(entry.figures.cost_usd for entry in entries),
         paid_before=any(entry.figures.requests for entry in entries if entry.pass_id != current.id),
         written=_written(state),
+        unit="group" if current.planned.plan.setting_digests.get("prompt") == _PROMPT_OF_GROUPS else "row",
     )
+
+
+def _sent(parts: list[PartState], outcomes: Mapping[str, _Outcomes]) -> int:
+    return sum(outcomes[p.part.id].done if p.part.live else p.part.requests * bool(p.job_id) for p in parts)
 
 
 def _follower(by: Try) -> str:
@@ -366,7 +383,7 @@ def _remarks(owner: Pass) -> list[str]:
                 f"before it is bought for {others:,} more."
             )
     if any(opened.futile for opened in owner.rounds):
-        remarks.append(f"A repair by {model} was tried on a few rows and mended too few, so the rest were not sent.")
+        remarks.append(f"A repair by {model} was tried on a few rows and mended too few, so no more were bought.")
     return remarks
 
 
