@@ -87,11 +87,11 @@ def test_each_level_has_the_steps_of_its_fallback(memory, monkeypatch):
     MemoryService(time.time, add_up).install(monkeypatch, "dear")
     receipt = memory.run(ROWS, fallback=[{"model": "dear:large", "prices": {"input": 9, "output": 9}}], **SUMS)
     page = tab(task_of(memory.ti))
-    assert [(line[0], line[5]) for line in lines(page)] == [
-        ("Level 1, first choice", "1"),
-        ("Level 1, fallback 1", "0"),
-        ("Last level, first choice", "0"),
-        ("Last level, fallback 1", "0"),
+    assert [(line[0], line[4]) for line in lines(page)] == [
+        ("Level 1, first choice memory:echo", "1"),
+        ("Level 1, fallback 1 dear:large", "0"),
+        ("Last level, first choice memory:echo", "0"),
+        ("Last level, fallback 1 dear:large", "0"),
     ]
     assert page["Requests sent", "Cost"] == (str(receipt["sent"]), dollars(receipt["cost_usd"]))
     assert purge(timedelta(0), work_dir=memory.work_dir)["runs"] == 1

@@ -43,7 +43,7 @@ def test_the_card_follows_each_step_and_ends_with_the_receipts_figures(memory, d
     make = memory.task(tickets(30) * 2, fallback=DEAR, deferrable=True)
     deferred = execute(make, memory.ti)
     page = tab(task_of(memory.ti, "deferred"))
-    assert [line[2:4] for line in lines(page)] == [["running", "60 30 distinct"], ["not begun", ""]]
+    assert [line[1:3] for line in lines(page)] == [["running", "60 30 distinct"], ["not begun", ""]]
 
     memory.service.release()
     deferred = execute(make, memory.ti, fire(deferred.trigger))
@@ -51,7 +51,7 @@ def test_the_card_follows_each_step_and_ends_with_the_receipts_figures(memory, d
     assert (page.states, page["Answered", "Failed", "Requests sent"]) == (["running"], ("27", "0", "33"))
     assert "27 of 30 distinct rows done" in page.text
     assert "not checked" not in page.text
-    assert [line[2:7] for line in lines(page)] == [
+    assert [line[1:6] for line in lines(page)] == [
         ["finished", "60 30 distinct", "27", "3", "30"],
         ["running", "6 3 distinct", "0", "0", "3"],
     ]
@@ -63,8 +63,8 @@ def test_the_card_follows_each_step_and_ends_with_the_receipts_figures(memory, d
     assert (page.states, page["Answered", "Cost"]) == (["finished"], ("60", dollars(receipt["cost_usd"])))
     first, second = (dollars(step["cost_usd"]) for step in receipt["steps"])
     assert lines(page) == [
-        ["First choice", "memory:echo", "finished", "60", "54", "6", "30", first],
-        ["Fallback 1", "dear:large", "finished", "6", "6", "0", "3", second],
+        ["First choice memory:echo", "finished", "60", "54", "6", "30", first],
+        ["Fallback 1 dear:large", "finished", "6", "6", "0", "3", second],
     ]
     assert f"Step 2:  dear:large answered 6 of 6 rows: 3 requests, costing {second}." in summary(receipt)
 
@@ -139,6 +139,15 @@ def test_what_a_service_counts_as_done_is_not_passed_off_as_checked(memory, dear
     execute(memory.task(tickets(30), fallback=DEAR, deferrable=True), memory.ti)
     polled(memory, BatchStatus.IN_PROGRESS, 12)
     assert "Answered 12 12 not checked yet" in tab(task_of(memory.ti, "deferred")).text
+
+
+def test_a_runs_totals_count_the_rows_that_were_never_sent(memory):
+    memory.run(tickets(3))
+    done = task_of(memory.ti)
+    memory.ti.task_id = "capped"
+    with pytest.raises(Exception, match="Nothing was sent"):
+        memory.run(tickets(30), task_id="capped", max_requests=1)
+    assert tab(done, task_of(memory.ti, "failed"))["Total rows", "Total failed", "Not done"] == ("33", "0", "30")
 
 
 def test_the_shared_budget_is_named(memory):
