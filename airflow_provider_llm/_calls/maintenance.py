@@ -13,7 +13,7 @@ from datetime import UTC, date, datetime, timedelta
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from airflow_provider_llm._calls.access import home_folder
+from airflow_provider_llm._calls.access import airflow_access, call_access, home_folder
 from airflow_provider_llm._core.contract.errors import InputError
 
 if TYPE_CHECKING:
@@ -29,13 +29,12 @@ _GROUPS = {"dag": "dag_id", "task": "task_id", "model": "model", "day": "day", "
 
 def open_work_dirs(given: str | os.PathLike[str] | None, *, must_exist: bool = True) -> list[Location]:
     """By default, the one that Airflow's tasks use and the one that calls use, as far as they exist."""
-    from airflow_provider_llm._airflow.access import AirflowAccess
-
     if given == "":  # as an unset variable gives, which must not reach the default folders
         raise InputError("work_dir is empty. Name a folder, or leave it out for the default ones.")
-    access = AirflowAccess()
-    folders = [access.work_dir(given)]
-    own = access.location(home_folder() / "work")
+    plain = call_access(None)
+    is_path = isinstance(given, str | os.PathLike) and "://" not in str(given)  # which needs nothing from Airflow
+    folders = [plain.location(given) if is_path else airflow_access().work_dir(given)]
+    own = plain.location(home_folder() / "work")
     if not given and not (own.is_within(folders[0]) and folders[0].is_within(own)):
         folders.append(own)
     if found := [folder for folder in folders if folder.fs.exists(folder.path)]:
