@@ -23,7 +23,7 @@ from airflow_provider_llm._core.planning.requests import normalise
 from airflow_provider_llm._core.planning.subjects import subject_column_in, subject_hash
 from airflow_provider_llm._core.sources import Batch, joined, match_column, open_source
 from airflow_provider_llm._core.sources.chunks import CHUNK
-from airflow_provider_llm._core.sources.columns import folded
+from airflow_provider_llm._core.sources.columns import folded, used_by
 from airflow_provider_llm._core.storage.spool import Spool
 from airflow_provider_llm._core.storage.tables import KEY, ArrowFile, numbers, table_of
 from airflow_provider_llm._core.storage.values import python_values
@@ -77,7 +77,8 @@ def read_groups(job: TableSpec, runtime: Runtime, scratch: Path) -> tuple[pa.Tab
     place = rows_of(job.source, runtime.access, options, scratch, limit)
     prompter = prompter_of(replace(job, system=None, output_type=str), place, runtime)
     needed = [*prompter.columns, *grouping.by, *grouping.order_by]
-    source = open_source(place, needed=needed, scratch=scratch, options=options, limit=limit)
+    with used_by("the group's `by`", grouping.by), used_by("the group's `order_by`", grouping.order_by):
+        source = open_source(place, needed=needed, scratch=scratch, options=options, limit=limit)
     schema = source.schema if source.schema.names else pa.schema((name, pa.string()) for name in dict.fromkeys(needed))
     prompter.check(schema.names)
     by, order_by = (_columns(schema, names) for names in (grouping.by, grouping.order_by))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from airflow_provider_llm._core.contract.errors import InputError
 
@@ -14,7 +15,25 @@ _LISTED_LENGTH = 32
 
 
 class MissingColumn(InputError):
-    """The prompt uses a column that the source lacks."""
+    """The source lacks columns that are needed. `rest` is what the message says after who needs them."""
+
+    def __init__(self, origin: str, names: Sequence[str], rest: str, user: str = "the prompt") -> None:
+        super().__init__(f"{origin} has no column {', '.join(map(repr, names))}, which {user} uses. {rest}")
+        self.origin, self.names, self.rest = origin, names, rest
+
+    def __reduce__(self) -> tuple[type[InputError], tuple[object, ...]]:
+        return InputError, self.args
+
+
+@contextmanager
+def used_by(user: str, names: Collection[str]) -> Iterator[None]:
+    """If any of these columns is missing, the error names `user` in place of the prompt."""
+    try:
+        yield
+    except MissingColumn as error:
+        if own := [name for name in error.names if name in names]:
+            raise MissingColumn(error.origin, own, error.rest, user) from None
+        raise
 
 
 def folded(name: str) -> str:
@@ -41,7 +60,4 @@ def listed(names: Sequence[str]) -> str:
 
 def require_columns(needed: Collection[str], columns: Sequence[str], origin: object, hint: str = "") -> None:
     if missing := sorted(name for name in needed if match_column(name, columns) is None):
-        raise MissingColumn(
-            f"{origin} has no column {', '.join(map(repr, missing))}, which the prompt uses. "
-            f"Its columns are: {listed(columns)}.{hint}"
-        )
+        raise MissingColumn(str(origin), missing, f"Its columns are: {listed(columns)}.{hint}")

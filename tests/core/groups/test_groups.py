@@ -325,3 +325,13 @@ def test_every_answer_is_its_true_sum_or_says_that_it_failed(tmp_path_factory, m
         (shop, size, None if shop in refused else sums[shop], shop not in refused)
         for shop, size in zip("abcd", sizes, strict=False)
     ]
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+@pytest.mark.parametrize("setting", ["by", "order_by", "prompt"])
+def test_a_missing_column_is_reported_with_what_names_it(memory, in_file, setting):
+    (file := memory.folder / "sales.csv").write_text("shop,n\na,1\n")
+    changes = {"prompt": "{{ row.town }}"} if setting == "prompt" else {"group": GROUP | {setting: ["shop", "town"]}}
+    user = "the prompt" if setting == "prompt" else f"the group's `{setting}`"
+    with pytest.raises(AirflowFailException, match=f"no column 'town', which {user} uses. Its columns are: 'shop'"):
+        memory.run(str(file) if in_file else sales(a=1), **SUMS | changes)
