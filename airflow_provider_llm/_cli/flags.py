@@ -64,7 +64,7 @@ def _text_or_object(given: str) -> Any:
 
 def _entries(given: str) -> list[Any]:
     if not given.lstrip().startswith(("{", "[")):
-        return [{"model": text(given)}]
+        return [{"model": model} for model in names(given) or [text("")]]
     entries = json_object(f'{{"": {given}}}')[""]
     return entries if isinstance(entries, list) else [entries]
 

@@ -47,7 +47,7 @@ JOB = {
     "max_cost_usd": (["--max-cost-usd", "2.5"], 2.5),
     "budget": (["--budget", '{"name": "support", "usd": 5}'], {"name": "support", "usd": 5}),
     "batch_until": (["--batch-until", "7200"], timedelta(hours=2)),
-    "fallback": (["--fallback", "local:large"], ["large"]),
+    "fallback": (["--fallback", "local:large, local:huge"], ["large", "huge"]),
     "rows_per_request": (["--rows-per-request", "8"], 8),
     "group": (["--group", '{"by": "shop", "prompt": "Sum up"}'], {"by": ("shop",), "prompt": "Sum up"}),
     "max_requests": (["--max-requests", "9"], 9),

@@ -130,14 +130,16 @@ def too_dear(planned: Planned, need: Need, limit: Limit) -> InputError:
     if planned.plan.max_output_tokens:
         other_way = other_way or " Or lower the token limit in the request bodies."
     if limit.name is None:
+        cap = f"{limit.usd:.10f}".rstrip("0").rstrip(".")
         return InputError(
-            f"{cost}, and this run has spent {dollars(limit.spent)}: more than max_cost_usd={limit.usd:g}. "
-            f"Finishing would take a max_cost_usd of about {dollars(enough)}.{other_way}"
+            f"{cost}, and this run has spent {dollars(limit.spent)}: more than max_cost_usd={cap}. "
+            f"Finishing would take a max_cost_usd of about {dollars(enough, up=True)}.{other_way}"
         )
     return InputError(
         f"{cost}, and the budget {limit.name!r} has spent {dollars(limit.spent)} of its {dollars(limit.usd)}"
-        f"{limit.period and f' for {limit.period}'}. Finishing would take about {dollars(enough - limit.usd)} more. "
-        f"Raise its usd and clear the task, and no answer is bought again.{other_way}"
+        f"{limit.period and f' for {limit.period}'}. Finishing would take about "
+        f"{dollars(enough - limit.usd, up=True)} more. "
+        f"Raise its usd and clear the task, or repeat the call, and no answer is bought again.{other_way}"
     )
 
 

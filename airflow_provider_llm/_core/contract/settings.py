@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from typing import Annotated, Any, Literal, Self, TypeVar
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import (
     AfterValidator,
@@ -40,9 +42,19 @@ MAX_TOKENS_NAMES = (
 ROWS_PER_PART = 10_000  # of on-demand work
 _CHOICE_COUNT_NAMES = ("n", "candidate_count", "candidateCount")
 
+_NAMED_ZONE = re.compile(r"(.+\d) ?\[?(UTC|GMT|[A-Za-z]+/[\w/-]+)\]?")
+_MOST_SECONDS = 10_000_000  # a larger number is a date or a Unix time
+
+
+def _no_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, and not a boolean")
+    return value
+
+
 Model = TypeVar("Model", bound=BaseModel)
 Count = Annotated[int, Field(ge=1)]
-Dollars = Annotated[float, Field(ge=0)]
+Dollars = Annotated[float, Field(ge=0), BeforeValidator(_no_flag)]
 _DEFAULT: Any = JobArguments
 
 Format = Literal["csv", "jsonl", "parquet", "xlsx", "files", "documents"]
@@ -60,18 +72,29 @@ def _still_ahead(left: timedelta) -> timedelta:
 
 
 def _time_or_duration(value: object) -> datetime | timedelta:
-    value = _seconds_as_number(value)
-    with suppress(ValueError, OverflowError):
-        # Not "06:00", which Pydantic would take for six hours.
-        if isinstance(value, int | float) or (isinstance(value, str) and value.startswith("P")):
-            value = TypeAdapter(timedelta).validate_python(value)
-        elif isinstance(value, str):
-            value = datetime.fromisoformat(value)
+    # "0600" and "06:00" are times of day, though they could be read as durations.
+    if not (isinstance(value, str) and re.match(r"0\d", value)):
+        value = _seconds_as_number(value)
+    with suppress(ValueError, OverflowError, OSError, ZoneInfoNotFoundError):
+        if isinstance(value, str):
+            value = TypeAdapter(timedelta).validate_python(value) if value.startswith("P") else _time(value)
+        elif isinstance(value, int | float) and not isinstance(value, bool) and value <= _MOST_SECONDS:
+            value = timedelta(seconds=value)
     if isinstance(value, timedelta) and value >= timedelta(0):
         return value
-    if isinstance(value, datetime) and value.utcoffset() is not None:
-        return value
-    raise ValueError('must be a time with a zone, as in "2027-01-31T06:00+01:00", or a timedelta that is not negative')
+    if isinstance(value, datetime) and (offset := value.utcoffset()) is not None:
+        # As it is read back from the ledger. A named zone's time that occurs twice would not equal that.
+        return datetime.combine(value.date(), value.time(), timezone(offset))
+    raise ValueError(
+        'must be a time with a zone, as in "2027-01-31T06:00+01:00" or "2027-01-31 06:00 Europe/Paris", or how long '
+        "after the run's first try, as a timedelta or in seconds, and not negative"
+    )
+
+
+def _time(text: str) -> datetime:
+    if not (named := _NAMED_ZONE.fullmatch(text)) or (local := datetime.fromisoformat(named[1])).tzinfo:
+        return datetime.fromisoformat(text.upper())
+    return local.replace(tzinfo=ZoneInfo(named[2]))
 
 
 def _in_lower_case(value: object) -> object:
@@ -176,6 +199,8 @@ Period = Literal["day", "month"]
 
 class Budget(Strict):
     """A cap that all runs with this name and work_dir share."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)  # a native template makes a number of "{{ ds_nodash }}"
 
     name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
     usd: Dollars

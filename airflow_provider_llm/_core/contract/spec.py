@@ -15,7 +15,7 @@ import jinja2
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from airflow_provider_llm._core.contract.arguments import JobArguments, OutputFormat, Prompt, WholeJobArguments
-from airflow_provider_llm._core.contract.declarations import declared, with_defaults
+from airflow_provider_llm._core.contract.declarations import declared, is_unset, with_defaults
 from airflow_provider_llm._core.contract.errors import InputError, about
 from airflow_provider_llm._core.contract.output_types import require_closed, schema_of
 from airflow_provider_llm._core.contract.settings import (
@@ -188,7 +188,8 @@ def _fallback_steps(spec: type[TableSpec], arguments: Mapping[str, Any]) -> tupl
 
 
 def _step_arguments(first: Mapping[str, Any], entry: Mapping[str, Any]) -> dict[str, Any]:
-    models = [Target.parse(each.get("model") or first["model"], None, None) for each in (first, entry)]
+    # A model that is None is refused here, or the default model would answer these rows.
+    models = [Target.parse(each.get("model", first["model"]), None, None) for each in (first, entry)]
     left_out = {*_FIRST_STEP_ONLY, *entry}
     if models[0] != models[1]:
         left_out.add("prices")
@@ -253,6 +254,8 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
             raise InputError(f"{name} must be a path or a URI, not {type(arguments[name]).__name__}.")
     if "fallback" in arguments:
         _check_fallback(arguments)
+    if "budget" in arguments and (budget := fields_of(Policy, arguments).budget) and is_unset(budget.name):
+        raise InputError('budget.name is "None", as a template makes of a value that is not set. Name the budget.')
     if "group" in arguments:
         _check_grouping(arguments)
     if "source" in arguments:
