@@ -164,3 +164,13 @@ def test_a_flex_reply_has_the_batch_price(service, live, flex, cached, bill):
     assert prices.bill(result, service, live=live) == pytest.approx(bill)
     assert prices.expected(live=live, flex=flex) == (prices.live if live and not flex else prices.batch)
     assert PriceList().bill(result, service, live=live) == (None, None)
+
+
+@one_vendor
+def test_after_batch_until_the_estimate_expects_the_standard_price(bench):
+    job = {"mode": "flex", "options": flex_options(bench.service), "prices": {"input": 100, "output": 100}}
+    early, late = (
+        bench.run(tickets(5), estimate_only=True, batch_until=seconds, **job)["estimate"]["expected_cost_usd"]
+        for seconds in (3_600, 0)
+    )
+    assert late == pytest.approx(2 * early)

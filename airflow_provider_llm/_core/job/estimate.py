@@ -34,6 +34,7 @@ from airflow_provider_llm._core.ledger.state import Pass
 from airflow_provider_llm._core.planning.packs import Packer, for_packs
 from airflow_provider_llm._core.planning.plan import PlanFiles
 from airflow_provider_llm._core.planning.prepared import PreparedPrompt
+from airflow_provider_llm._core.run.decisions import is_late
 from airflow_provider_llm._core.run.earlier_caches import last_noted
 from airflow_provider_llm._core.run.funding import limits_of, need_of, recent_answers, wave_of
 from airflow_provider_llm._core.run.loop import Run
@@ -143,7 +144,13 @@ def supposed(run: Run, job: TableSpec, files: PlanFiles, by: Try, scratch: Path)
     """Each step as if it had begun, with the rows that it may have to ask about. The run is then only for reading."""
     plans = list(zip(run.steps, (files, *files.fallback), strict=True))
     for (step, plan), own in zip(plans, (job, *job.fallback), strict=True):
-        step.space.ledger.suppose(step.describe(plan.plan, settings_of(own), by))
+        planned = step.describe(plan.plan, settings := settings_of(own), by)
+        if is_late(planned, step.space.clock.now()):  # flex calls then go to the standard tier
+            standard = settings.model_copy(
+                update={"generation": settings.generation.model_copy(update={"flex": False})}
+            )
+            planned = planned.model_copy(update={"settings": standard})
+        step.space.ledger.suppose(planned)
         step.space.supposed = plan
     if not job.fallback:
         return [(run, run.current, files)]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -42,6 +43,14 @@ class RunWithFallback(Run):
     def steps(self) -> Sequence[Run]:
         return [self, *self._later]
 
+    @contextmanager
+    def attending(self) -> Iterator[None]:
+        """A try that fails leaves every step, also those that it has not reached."""
+        with ExitStack() as stack:
+            for step in self.steps:
+                stack.enter_context(Run.attending(step))
+            yield
+
     def prepare(self) -> None:
         if not self._narrow(0):
             super().prepare()
@@ -49,9 +58,11 @@ class RunWithFallback(Run):
     def advance(self, *, leave_live: bool = False) -> Wait | None:
         for number, step in enumerate(self.steps):
             self._at_work = step
-            with naming_step(number), self.attending():
-                if wait := self._narrow(number) or Run.advance(step, leave_live=leave_live):
-                    return wait
+            with self.attending():
+                wait = self._narrow(number)
+                with naming_step(number):
+                    if wait := wait or Run.advance(step, leave_live=leave_live):
+                        return wait
         return None
 
     def poller(self, wait: Wait) -> Poller:
@@ -72,7 +83,8 @@ class RunWithFallback(Run):
         with scratch_folder() as scratch:
             left = pa.repeat(True, step.current.planned.plan.rows)
             if number:
-                _require_right_settings(steps[number - 1])
+                with naming_step(number - 1):
+                    _require_right_settings(steps[number - 1])
             for earlier in steps[:number]:
                 left = pc.and_not(left, rows_that_are(("ok", "skipped"), answers_of(earlier), scratch))
             plans = [(run, run.space.plan_files(run.current)) for run in steps[number:]]

@@ -1,6 +1,7 @@
 """Rows that still have no good answer go to the next step, and no rerun pays for them again."""
 
 import json
+import re
 import time
 from datetime import timedelta
 from typing import Literal
@@ -219,3 +220,32 @@ def test_each_row_has_the_answer_of_the_first_step_that_can_give_one(tmp_path_fa
     ]
     for number, service in enumerate(services[1:], 1):
         assert service.bill.answers == {json.dumps(n): 1 for n in needs if n and n[0] >= number}
+
+
+def test_a_task_that_fails_leaves_no_step_in_the_way_of_an_erasure(memory, dear):
+    with pytest.raises(AirflowFailException, match="Nothing was sent"):
+        memory.run(tickets(20), fallback=DEAR, subject_column="id", max_cost_usd=0)
+    report = forget(3, work_dir=memory.work_dir)
+    assert (report["under_way"], report["complete"]) == ([], True)
+
+
+def test_a_wrong_setting_is_put_down_to_the_step_that_has_it(memory, dear):
+    dear.respond = lambda call: Reply(error=400, message="No such parameter.")
+    with pytest.raises(AirflowFailException, match=r"^Fallback 1: dear:large turned down"):
+        memory.run(tickets(30), fallback=[*DEAR, {"max_tokens": 9}])
+
+
+def test_an_entry_whose_model_is_unset_does_not_go_to_the_default_model(memory):
+    with pytest.raises(AirflowFailException, match="Fallback 1: model must read service:model"):
+        memory.run(tickets(1), fallback=[{"model": None}])
+
+
+def test_the_cap_that_a_refusal_names_is_enough(memory):
+    money = {"prices": {"input": 1, "output": 100}, "max_tokens": 1220, "mode": "live"}
+    with pytest.raises(AirflowFailException, match=r"max_cost_usd=0\.00001\. ") as refused:
+        memory.run(tickets(1), max_cost_usd=1e-5, **money)
+    memory.ti.clear()
+    memory.run(
+        tickets(1), max_cost_usd=re.search(r"max_cost_usd of about \$(\d+\.\d+)", str(refused.value))[1], **money
+    )
+    assert memory.service.bill.total == 1
