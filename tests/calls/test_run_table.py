@@ -220,3 +220,16 @@ def test_the_rows_that_changed_have_their_own_index(job, tmp_path, monkeypatch):
     frame = pd.DataFrame(tickets(3), index=list("abc"))
     run_table(frame[:2], **job)
     assert run_table(frame, **job).to_pandas()["answer"].to_dict() == {"c": "echo: ticket 2"}
+
+
+@pytest.mark.parametrize(
+    ("user", "arguments"),
+    [
+        ("file_columns", {"file_columns": ["scan"]}),
+        ("split", {"source_options": {"split": {"column": "scan", "max_chars": 9}}}),
+    ],
+)
+def test_a_missing_column_is_not_put_down_to_the_prompt(memory, user, arguments):
+    (file := memory.folder / "tickets.csv").write_text("id,text\n1,a\n")
+    with pytest.raises(LLMError, match=f"no column 'scan', which {user} uses"):
+        run_table(file, prompt="{{ row.text }}", model=memory.service.model, work_dir=memory.work_dir, **arguments)

@@ -38,7 +38,7 @@ from airflow_provider_llm._core.planning.requests import make_plan
 from airflow_provider_llm._core.run.loop import Run
 from airflow_provider_llm._core.run.workspace import Workspace
 from airflow_provider_llm._core.sources import Source, open_source
-from airflow_provider_llm._core.sources.columns import listed, match_column, require_columns
+from airflow_provider_llm._core.sources.columns import listed, match_column, require_columns, used_by
 from airflow_provider_llm._core.sources.files.documents import library_versions
 from airflow_provider_llm._core.sources.sql.query import first_rows, lacks_order, read_query, some_columns
 from airflow_provider_llm._core.storage.locations import Location
@@ -143,7 +143,9 @@ def _rows_and_prompters(
         assert isinstance(source, Location)
         source = prepared_table(source, runtime.backends.batch(settings.target, settings.generation), scratch)
         prompters = [BODY_PROMPTER]
-    return open_source(source, needed=_columns_of(prompters), scratch=scratch, options=options, limit=limit), prompters
+    with used_by("file_columns", job.table.file_columns):
+        rows = open_source(source, needed=_columns_of(prompters), scratch=scratch, options=options, limit=limit)
+    return rows, prompters
 
 
 def _columns_of(prompters: Sequence[Prompter]) -> list[str]:

@@ -18,7 +18,7 @@ from airflow_provider_llm._core.sources import limits
 from airflow_provider_llm._core.sources.arrow import open_stream, open_table, unfit_column
 from airflow_provider_llm._core.sources.batches import Batch, Member, Readable, bounded
 from airflow_provider_llm._core.sources.chunks import CHUNK, split_rows
-from airflow_provider_llm._core.sources.columns import folded, match_column, require_columns
+from airflow_provider_llm._core.sources.columns import folded, match_column, require_columns, used_by
 from airflow_provider_llm._core.sources.files.csv import open_csv
 from airflow_provider_llm._core.sources.files.delta import open_delta
 from airflow_provider_llm._core.sources.files.discovery import HIDDEN_RULE, SourceFile, format_of, list_source
@@ -97,7 +97,8 @@ def open_source(
     `only` names the files to keep.
     """
     if isinstance(source, Location):
-        origin, members = str(source), _open_files(source, _before_split(needed, options), scratch, options)
+        with used_by("split", [options.split.column] if options.split else []):
+            origin, members = str(source), _open_files(source, _before_split(needed, options), scratch, options)
         members = [member for member in members if only is None or member.origin in only]
     else:
         origin, part = _open_in_memory(source, scratch, limit)
