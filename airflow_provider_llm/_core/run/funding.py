@@ -127,7 +127,10 @@ def wave_of(
     allowed, expected_usd = allowance(planned, need, limits), need.expected_usd + need.later_usd
     if fits and not (allowed.is_probe or allowed.awaited_usd):
         return Funded(whole, expected_usd=expected_usd)
-    cutter = cut(None) if allowed.is_probe and may_leave_jobs else PartCutter(planned, whole.scratch, list(whole.parts))
+    cutter = PartCutter(planned, whole.scratch, list(whole.parts))
+    if allowed.is_probe and may_leave_jobs:
+        calls = cut(None)  # which answer sooner, but cost more than a job
+        cutter = calls if within(calls.least_usd(calls.parts[0], None), allowed.usd) else cutter
     wave = Wave(requests=need.requests, expected_usd=need.expected_usd, awaited_usd=allowed.awaited_usd)
     if allowed.awaited_usd:
         holder = min(limits, key=lambda limit: limit.free).name

@@ -168,7 +168,12 @@ def release_holds(space: Workspace, hold: str | None = None) -> None:
         return balance
 
     for budget in state.budgets:
-        BudgetFolder.of(budget, space.work_dir).update(released)
+        try:
+            BudgetFolder.of(budget, space.work_dir).update(released)
+        except RecordError:
+            # A new name is the way out of a damaged record. If that is restored, its holds are settled by others.
+            if (named := state.current.policy.budget) and named.name == budget.name:
+                raise
 
 
 def _add(space: Workspace, turn: Turn, base: Catalog, *, merge: bool) -> bool:

@@ -343,3 +343,24 @@ def test_a_budget_needs_a_price(memory, monkeypatch):
         AirflowFailException, match="The budget 'team' cannot be kept, because the model has no known price"
     ):
         run_task(*day(memory, 1, 1, 100, prices=None))
+
+
+@pytest.mark.parametrize("has_job", [False, True])
+def test_a_new_name_is_a_way_out_of_a_damaged_record(memory, has_job):
+    run_task(*day(memory, 1, 1, 100))
+    task, ti = day(memory, 2, 5, 100, deferrable=True)
+    if has_job:
+        memory.service.hold()
+        execute(task, ti)
+        memory.service.release()
+    max(memory.work_dir.glob("budgets/*/*.json")).write_text("")
+    with pytest.raises(AirflowFailException, match="give the budget a new name"):
+        run_task(task, ti)
+    ti.clear()
+    renamed = memory.task(tickets(5, start=2_000), budget={"name": "other", "usd": 99}, **MONEY)
+    assert (run_task(renamed, ti)["counts"]["ok"], billed(memory)) == (5, 6)
+
+
+def test_a_job_finds_out_where_no_call_fits_a_twentieth_of_the_cap(memory):
+    prices = {"input": 0, "output": 2e6, "batch_output": 1e6}
+    assert memory.run(tickets(100), max_cost_usd=200, max_tokens=8, prices=prices)["counts"]["ok"] == 100
