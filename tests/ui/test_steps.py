@@ -1,10 +1,11 @@
 """A task with a fallback has one card, with a line for each step."""
 
+import json
 import re
 import time
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pytest
 from airflow.sdk import DAG, task
@@ -18,6 +19,7 @@ from airflow_provider_llm._core.contract.words import dollars
 from airflow_provider_llm._core.ledger.records import Ledger
 from airflow_provider_llm._core.run import decisions
 from airflow_provider_llm._core.run.progress import ProgressWriter
+from airflow_provider_llm._core.status.account import packing_in_words
 from airflow_provider_llm._ui.pages import history_page
 from airflow_provider_llm.testing import Reply
 from tests import memory_service
@@ -153,6 +155,21 @@ def test_a_runs_totals_count_the_rows_that_were_never_sent(memory):
 def test_the_shared_budget_is_named(memory):
     memory.run(tickets(3), budget={"name": "team", "usd": 1_000})
     assert "It draws on the shared budget team" in tab(task_of(memory.ti)).text
+
+
+@pytest.mark.parametrize("first", [1, 10])
+def test_the_packs_of_every_step_count(memory, dear, first):
+    def label_all(call):
+        return json.dumps({"answers": [{"id": row["id"], "answer": {"label": "a"}} for row in json.loads(call.prompt)]})
+
+    memory.service.respond, dear.respond = lambda call: Reply("No.", finish="refusal"), label_all
+    fallback = [DEAR[0] | {"rows_per_request": 20}]
+    receipt = memory.run(tickets(20), output_type=Literal["a", "b"], rows_per_request=first, fallback=fallback)
+    each = [step["packing"] for step in receipt["steps"] if step["packing"]]
+    assert each[-1]["packs"] == 1
+    for name in ("packs", "asked_again", "saved_usd"):
+        assert receipt["packing"][name] == pytest.approx(sum(one[name] for one in each))
+    assert f"Packing: {packing_in_words(receipt)}." in tab(task_of(memory.ti)).text
 
 
 def test_a_steps_cost_says_when_it_is_of_all_tries(memory, dear):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 from airflow_provider_llm._core.contract.backend import BatchBackend
@@ -86,7 +87,7 @@ class LevelsAbove(Strict):
 def estimate_of(notes: TableSpec, answers: TableSpec, level: Level, question: Question, runtime: Runtime) -> Receipt:
     above = LevelsAbove.of(level, answers, question, runtime)
     first = estimate(notes, StageRuntime(runtime, level_name(1)), quiet=True, later=above.expected_usd)["estimate"]
-    whole = estimate(answers, runtime, quiet=True)
+    whole = estimate(replace(answers, source=level.to_answer()), runtime, quiet=True)  # its own has been read
     fitting, price, longest = whole["estimate"], above.prices.live, notes.settings.generation.max_tokens
     likely = above.upper(first["to_send"], first["answer_tokens"], above.answer_tokens or first["answer_tokens"])
     worst = above.upper(first["to_send"], longest, longest).requests

@@ -21,6 +21,7 @@ from airflow_provider_llm._core.status.account import (
     cache_use,
     figures_of,
     packing_in_words,
+    packing_together,
     prediction_in_words,
     steps_in_words,
     vanishing_in_words,
@@ -77,9 +78,8 @@ def receipt_of(
         | {"down": one.current.left_service}
         for one, counts in zip(states, assembly.by_step, strict=True)
     ]
-    figures: dict[str, Any] = {name: steps[0][name] for name in ("model", "prediction", "packing")} | added_up(
-        [*stages.values(), *steps]
-    )
+    figures: dict[str, Any] = {name: steps[0][name] for name in ("model", "prediction")}
+    figures |= {"packing": packing_together(steps)} | added_up([*stages.values(), *steps])
     if stages:
         own = added_up(steps) | {
             "model": figures["model"],

@@ -208,6 +208,17 @@ def _packing(owner: Pass) -> dict[str, Any] | None:
     }
 
 
+def packing_together(runs: Iterable[Mapping[str, Any]]) -> dict[str, Any] | None:
+    """Each step of a fallback has packs of its own, or none."""
+    if not (each := [run["packing"] for run in runs if run["packing"]]):
+        return None
+    return {
+        "rows_per_request": max(one["rows_per_request"] for one in each),
+        **{name: sum(one[name] for one in each) for name in ("packs", "asked_again")},
+        "saved_usd": total([one["saved_usd"] for one in each]),
+    }
+
+
 def packing_saved_usd(planned: Planned, part: Part, input_tokens: int) -> float | None:
     """What the part's rows would have cost more alone, where its packs took that many tokens."""
     if (price := planned.tariff.expected(live=part.live, flex=planned.settings.generation.flex)) is None:
@@ -290,7 +301,8 @@ def prediction_in_words(receipt: Mapping[str, Any]) -> str:
         words += f", which saved about {dollars(made['saved_usd'])}"
     if made["sample_rows"]:
         words += f". The classifier agreed on {made['sample_agreement']:.1%} of a sample of {made['sample_rows']:,}"
-    whose = "the answer that the model gives in a pack" if receipt.get("packing") else "the model's answer"
+    is_packed = receipt.get("steps", [receipt])[0].get("packing")
+    whose = "the answer that the model gives in a pack" if is_packed else "the model's answer"
     return f"{words}. With 95% confidence, at least {made['bound']:.1%} of the new rows hold {whose}"
 
 

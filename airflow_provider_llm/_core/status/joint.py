@@ -8,7 +8,7 @@ from itertools import count, takewhile
 from typing import Any, cast
 
 from airflow_provider_llm._core.contract.prices import total
-from airflow_provider_llm._core.status.account import SUMMED_COUNTS, RunFigures
+from airflow_provider_llm._core.status.account import SUMMED_COUNTS, RunFigures, packing_together
 from airflow_provider_llm._core.status.overview import Overview, Phase, Rows, RunLine, TryCost, read_overview, rows_in
 from airflow_provider_llm._core.storage.locations import Location
 from airflow_provider_llm._core.storage.names import TaskRun, level_name
@@ -33,6 +33,7 @@ def joined(lines: Sequence[RunLine], rows: Rows, earlier: Sequence[Overview], he
         **head.figures,
         **{name: sum(one[name] for one in each) for name in SUMMED_COUNTS},
         **{name: total([one[name] for one in each]) for name in ("cost_usd", "cache_saved_usd")},
+        "packing": packing_together(each),
         "run_cost_usd": total([run.figures["run_cost_usd"] for run in paid]),
         "doubtful_usd": total([run.figures["doubtful_usd"] for run in paid]),
     }
