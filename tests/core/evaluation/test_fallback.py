@@ -4,8 +4,8 @@ import json
 from datetime import timedelta
 
 import pytest
+from airflow.providers.common.compat.sdk import XComNotFound
 from airflow.sdk import DAG
-from airflow.sdk.exceptions import XComNotFound
 from airflow.sdk.log import mask_secret
 
 from airflow_provider_llm import LLMError, LLMTableOperator, run_table
