@@ -1,6 +1,7 @@
 """A variant with a fallback is judged and priced over all of its steps."""
 
 import json
+import re
 from datetime import timedelta
 
 import pytest
@@ -158,7 +159,8 @@ def test_a_variant_that_is_under_way_has_one_card_with_its_steps(desk):
     started = EvaluationTask(task_of(ti, "deferred"), ti.xcoms["llm_evaluation"], None)
     page = Tab(cards_page([], {"run_id": ti.run_id}, [started]))
     assert page.states == ["running"]
-    assert [row[1:3] for row in page.table_rows[1:3]] == [["memory:small", "running"], ["memory:large", "not begun"]]
+    steps = [(re.search(r"memory:\w+", row[0])[0], row[1]) for row in page.table_rows[1:3]]
+    assert steps == [("memory:small", "running"), ("memory:large", "not begun")]
 
 
 def test_the_first_step_is_asked_though_the_fallback_has_answered_as_a_variant_of_its_own(desk):
