@@ -59,8 +59,8 @@ def run_once(
         "AIRFLOW_CONN_BENCHMARK": json.dumps(before["connection"] | {"conn_type": "pydanticai"}),
     }
     command = [sys.executable, "-m", "benchmarks.worker", which, runner, str(folder), run_id, json.dumps(before)]
-    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
-    figures = json.loads(output.splitlines()[-1])
+    subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
+    figures = json.loads((folder / "figures.json").read_text())
     if figures["ok"] != rows:
         raise RuntimeError(f"{which}: {figures['ok']} of {rows} rows are ok")
     return figures | {"billed": service.ask()["billed"] - before["billed"]}

@@ -1,4 +1,4 @@
-"""One task, ours or the peer's, run in a fresh process. Prints what it cost."""
+"""One task, ours or the peer's, run in a fresh process. Writes what it cost to its folder."""
 
 from __future__ import annotations
 
@@ -120,7 +120,7 @@ def main(which: str, runner: str, folder: str, run_id: str, service: str) -> Non
         "peak_mb": peak_bytes() / 1e6,
         "ok": result["counts"]["succeeded" if which == "peer" else "ok"],
     }
-    print(json.dumps(figures))
+    Path(folder, "figures.json").write_text(json.dumps(figures))  # Airflow logs to stdout, also as it exits
 
 
 if __name__ == "__main__":
